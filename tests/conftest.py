@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+REPO = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def repo():
+    return REPO
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write dedented text to a file in the test's folder, and return its path."""
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a fresh Python in the test's folder."""
+
+    def python(*args, env=None, timeout=200, **options):
+        return subprocess.run(
+            [sys.executable, *map(str, args)],
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+            check=False,
+            **{"cwd": tmp_path, **options},
+        )
+
+    return python
+
+
+@pytest.fixture
+def cli(python):
+    """Run the `toolkit` command in the test's folder."""
+    return lambda *args, **options: python("-m", "toolkit", *args, **options)

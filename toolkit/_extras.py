@@ -1,0 +1,19 @@
+"""Importing the libraries behind optional features."""
+
+import importlib
+from typing import Any
+
+from toolkit._errors import ToolkitImportError
+
+
+def require(module: str, *, purpose: str) -> Any:
+    """Import an optional library, or say what needs it and how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if error.name != package:
+            raise
+        raise ToolkitImportError(
+            f"{purpose} needs the {package!r} package. Run: pip install {package}"
+        ) from None
