@@ -1,0 +1,63 @@
+"""Checking a call against the builder's signature before it is made."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Any
+
+from toolkit._errors import ToolkitTypeError
+from toolkit._suggest import did_you_mean
+from toolkit.registry._signature import full_signature
+
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def check_arguments(
+    builder: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, label: str
+) -> None:
+    """Raise a `TypeError` that names every unknown and missing argument."""
+    if not callable(builder):
+        raise ToolkitTypeError(f"Cannot build {label!r}: its entry {builder!r} is not callable.")
+    signature = full_signature(builder)
+    if signature is None:
+        return
+    # A decorator may supply or swallow arguments while showing the signature of what it wraps.
+    initializer = vars(builder).get("__init__") if isinstance(builder, type) else builder
+    wrapped = hasattr(initializer, "__wrapped__")
+    parameters = signature.parameters.values()
+    names = [p.name for p in parameters if p.kind not in _VARIADIC]
+    takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
+    unknown = [] if takes_any else [key for key in kwargs if key not in names]
+    faults = [describe_unknown(builder, key, names) for key in unknown]
+    try:
+        known = {key: value for key, value in kwargs.items() if key not in unknown}
+        given = signature.bind_partial(*args, **known).arguments
+    except TypeError as error:
+        faults.append(f"{str(error).capitalize()}.")
+    else:
+        required = [n for n in names if signature.parameters[n].default is Parameter.empty]
+        missing = [name for name in required if name not in given]
+        if missing and not wrapped:
+            spare = [key for key in kwargs if key not in names] if takes_any else []
+            faults += [_describe_missing(name, spare) for name in missing]
+    if faults:
+        raise ToolkitTypeError(
+            f"Cannot build {label!r}. {' '.join(faults)}\n"
+            f"Signature: {label}({', '.join(list_arguments(signature))})"
+        )
+
+
+def describe_unknown(builder: object, key: str, names: Sequence[str]) -> str:
+    """Say that `key` is not an argument. A class's `_refused_options` can say why not."""
+    if reason := getattr(builder, "_refused_options", {}).get(key):
+        return f"The option {key!r} is not supported: {reason}."
+    return f"It has no argument {key!r}.{did_you_mean(key, names)}"
+
+
+def list_arguments(signature: Signature) -> list[str]:
+    """Return each argument as `name` or `name=default`."""
+    return [str(p.replace(annotation=Parameter.empty)) for p in signature.parameters.values()]
+
+
+def _describe_missing(name: str, spare: Sequence[str]) -> str:
+    typo = next((key for key in spare if did_you_mean(key, [name])), None)
+    return f"The argument {name!r} is missing." + (f" Is {typo!r} a typo for it?" if typo else "")

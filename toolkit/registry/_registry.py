@@ -1,0 +1,285 @@
+"""The registry: a dict of builders that knows where each came from."""
+
+import contextlib
+import reprlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from toolkit._errors import ToolkitAssertionError, ToolkitKeyError, ToolkitTypeError
+from toolkit._suggest import did_you_mean
+from toolkit.registry._lazy import Contested, Lazy, entry_points
+from toolkit.registry._site import Site, calling_site, is_redefinition
+
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+
+_NO_DEFAULT: Any = object()
+_MAX_NAMES_LISTED = 20
+_NAMED: "weakref.WeakValueDictionary[str, Registry]" = weakref.WeakValueDictionary()
+
+
+class Registry(dict[str, Any]):
+    """A dict of builders: classes or functions, by name.
+
+    Args:
+        entries: Builders, or `"pkg.mod:attr"` paths, to start with.
+        name: Lets configs find the entries, and installed packages add to them through the
+            entry-point group `toolkit.<name>`.
+    """
+
+    # dict's own methods would pass lazy entries and plug-ins by.
+    if not TYPE_CHECKING:
+        keys, values, items = Mapping.keys, Mapping.values, Mapping.items
+        update, setdefault = MutableMapping.update, MutableMapping.setdefault
+        popitem = MutableMapping.popitem
+        __eq__, __ne__ = Mapping.__eq__, object.__ne__
+
+    def __init__(
+        self,
+        entries: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        self.name = name
+        self._sites: dict[str, Site] = {}
+        self._plugins_pending = name is not None
+        self.update(entries or {})
+        if name is not None:
+            _NAMED[name] = self
+
+    @overload
+    def register(
+        self, module_name: str | None = None, module: None = None, force_overwrite: bool = False
+    ) -> Callable[[Builder], Builder]: ...
+    @overload
+    def register(
+        self, module_name: Builder, module: None = None, force_overwrite: bool = False
+    ) -> Builder: ...
+    @overload
+    def register(
+        self, module_name: str | None = None, module: Any = ..., force_overwrite: bool = False
+    ) -> Any: ...
+    def register(
+        self, module_name: Any = None, module: Any = None, force_overwrite: bool = False
+    ) -> Any:
+        """Add a builder, by a call or as a decorator with or without parentheses.
+
+        Args:
+            module_name: The entry's name; by default the builder's own.
+            module: The builder, or a `"pkg.mod:attr"` path to import at first use.
+            force_overwrite: Replace another object that has this name.
+        """
+        site = calling_site()
+        if module is None and callable(module_name):
+            module_name, module = None, module_name
+
+        def add(builder: Builder) -> Builder:
+            self._add(module_name, builder, site, overwrite=force_overwrite)
+            return builder
+
+        return add if module is None else add(module)
+
+    def build(self, name: str | Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Check the arguments against the builder's signature, then call it.
+
+        `name` may also be a dict, `{"class": name, **kwargs}`, which is left unchanged.
+        """
+        from toolkit.registry._arguments import check_arguments
+
+        if isinstance(name, Mapping):
+            kwargs = {**name, **kwargs}
+            if "class" not in kwargs:
+                raise ToolkitKeyError(
+                    f"A dict for {self._title} needs the key 'class', with the name to build; "
+                    f"found the keys {list(kwargs)}."
+                )
+            name = kwargs.pop("class")
+        builder = self[name] if isinstance(name, str) or not callable(name) else name
+        check_arguments(builder, args, kwargs, label=str(getattr(name, "__name__", name)))
+        try:
+            return builder(*args, **kwargs)
+        except Exception as error:
+            place = f", registered at {self._sites[name]}" if name in self._sites else ""
+            error.add_note(
+                f"While building {name!r} from {self._title}{place}, "
+                f"with {_describe_arguments(args, kwargs)}"
+            )
+            raise
+
+    def get(self, module_name: str, default: Any = _NO_DEFAULT) -> Any:
+        """Return a builder. Without a `default`, an unknown name is a `KeyError`."""
+        if default is not _NO_DEFAULT and module_name not in self:
+            return default
+        return self[module_name]
+
+    def query(self) -> KeysView[str]:
+        """Return the registered names."""
+        return self.keys()
+
+    def query_details(self, aliases: Iterable[str] | None = None) -> dict[str, tuple[str, int]]:
+        """Return the file and line at which each name, or each of `aliases`, was registered."""
+        if isinstance(aliases, str):
+            aliases = [aliases]
+        details = {}
+        for name in self if aliases is None else aliases:
+            self._require(name)
+            details[name] = (self._sites[name].file, self._sites[name].line)
+        return details
+
+    def copy(self) -> "Registry":
+        """Return an unnamed registry with the same entries, importing none of them."""
+        self._find_plugins()
+        return _restore(dict(dict.items(self)), self._sites)
+
+    def pop(self, name: str, default: Any = _NO_DEFAULT) -> Any:
+        builder = self.get(name, default)
+        if name in self:
+            del self[name]
+        return builder
+
+    def clear(self) -> None:
+        self._plugins_pending = False
+        self._sites.clear()
+        dict.clear(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._find_plugins()
+        sites = {name: Site(site.file, site.line) for name, site in self._sites.items()}
+        return _restore, (dict(dict.items(self)), sites)
+
+    def __getitem__(self, name: str) -> Any:
+        self._require(name)
+        builder = dict.__getitem__(self, name)
+        if isinstance(builder, Lazy):
+            # The path stays in place: its module may be reloaded, or register the name itself.
+            return builder.load(f"{name!r} of {self._title} ({self._sites[name]})")
+        return builder
+
+    def __setitem__(self, name: str, builder: Any) -> None:
+        self._add(name, builder, calling_site(), overwrite=True)
+
+    def __delitem__(self, name: str) -> None:
+        self._require(name)
+        dict.__delitem__(self, name)
+        del self._sites[name]
+
+    def __contains__(self, name: object) -> bool:
+        if name not in self._sites:
+            self._find_plugins()
+        return name in self._sites
+
+    def __iter__(self) -> Iterator[str]:
+        self._find_plugins()
+        return iter(list(self._sites))  # A copy: importing a lazy entry may register more.
+
+    def __len__(self) -> int:
+        self._find_plugins()
+        return len(self._sites)
+
+    def __repr__(self) -> str:
+        return f"Registry({list(self._sites)}, name={self.name!r})"
+
+    @property
+    def _title(self) -> str:
+        return "the registry" if self.name is None else f"the registry {self.name!r}"
+
+    def _add(self, name: object, builder: Any, site: Site, *, overwrite: bool) -> None:
+        if isinstance(builder, str):
+            builder = Lazy.parse(builder)
+        if name is None:
+            lazy = isinstance(builder, Lazy)
+            name = builder.attribute if lazy else getattr(builder, "__name__", None)
+        if not isinstance(name, str):
+            raise ToolkitTypeError(
+                f"An entry of {self._title} needs a string as its name; found {name!r}. "
+                "Write register('name', builder)."
+            )
+        if not overwrite and (conflict := self._conflict(name, builder, site)):
+            raise conflict
+        dict.__setitem__(self, name, builder)
+        self._sites[name] = site
+
+    def _conflict(self, name: str, builder: object, site: Site) -> Exception | None:
+        first = self._sites.get(name)
+        if first is None or is_redefinition(dict.__getitem__(self, name), first, builder, site):
+            return None
+        return ToolkitAssertionError(
+            f"{name!r} is registered twice in {self._title}: first at {first}, then at {site}. "
+            "Rename one, or pass force_overwrite=True to replace the first."
+        )
+
+    def _find_plugins(self) -> None:
+        # Reading every installed package's metadata is slow, so it waits for a miss or a listing.
+        if not self._plugins_pending:
+            return
+        self._plugins_pending = False
+        registered = set(self._sites)
+        for name, lazy, file, line in entry_points(f"toolkit.{self.name}"):
+            site = Site(file, line)
+            conflict = self._conflict(name, lazy, site)
+            if name not in registered:
+                entry = Contested(lazy.path, conflict) if conflict else lazy
+                self._add(name, entry, site, overwrite=True)
+            elif conflict:
+                warnings.warn(
+                    f"The plug-in {lazy.provider} declares {name!r} at {site}, but {self._title} "
+                    f"keeps the one registered at {self._sites[name]}.",
+                    stacklevel=2,
+                )
+
+    def _require(self, name: object) -> None:
+        if not isinstance(name, str):
+            raise ToolkitKeyError(f"Names in {self._title} are strings; found {name!r}.")
+        if name in self:
+            return
+        hint = did_you_mean(name, self)
+        for other in named_registries().values():
+            if other is not self and name in other:
+                hint += f" The registry {other.name!r} has it."
+        if not hint:
+            hint = " Is the module that registers it imported?"
+            if 0 < len(self) <= _MAX_NAMES_LISTED:
+                hint += f" Registered: {', '.join(sorted(self))}."
+        raise ToolkitKeyError(f"{name!r} is not in {self._title}.{hint}")
+
+
+def named_registries() -> dict[str, Registry]:
+    """Return the registries in which configs can find entries, by name."""
+    return dict(_NAMED)
+
+
+@contextlib.contextmanager
+def temporary_registrations() -> Iterator[None]:
+    """Undo, on leaving, whatever was added to the named registries inside."""
+    before = [
+        (registry, dict(dict.items(registry)), dict(registry._sites), registry._plugins_pending)
+        for registry in _NAMED.values()
+    ]
+    try:
+        yield
+    finally:
+        _NAMED.clear()
+        for registry, entries, sites, plugins_pending in before:
+            dict.clear(registry)
+            dict.update(registry, entries)
+            registry._sites, registry._plugins_pending = sites, plugins_pending
+            _NAMED[str(registry.name)] = registry
+
+
+def _restore(entries: dict[str, Any], sites: dict[str, Site]) -> Registry:
+    registry = Registry()
+    dict.update(registry, entries)
+    registry._sites = dict(sites)
+    return registry
+
+
+def _describe_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    from toolkit._secrets import HIDDEN, hide_secrets, is_secret_name
+
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 80
+    described = [brief.repr(value) for value in args]
+    for key, value in kwargs.items():
+        described.append(f"{key}={HIDDEN if is_secret_name(key) else brief.repr(value)}")
+    return hide_secrets(", ".join(described)) or "no arguments"
