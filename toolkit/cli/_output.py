@@ -1,0 +1,64 @@
+"""How commands print: colour on a terminal only, and a user's text stays text."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from toolkit import ToolkitError, diagnostics
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+BAD_INPUT = 2
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+_CONTROLS = {
+    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
+}
+_UNLIMITED_WIDTH = 10_000
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, which could otherwise drive the terminal."""
+    return str(text).translate(_CONTROLS).encode("utf-8", "backslashreplace").decode()
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Return a console that reads no markup, and does not wrap lines in a pipe."""
+    from rich.console import Console
+
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _UNLIMITED_WIDTH
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(printable(header), overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
+
+
+@contextlib.contextmanager
+def bad_input_exits() -> Iterator[None]:
+    """Exit with status 2 on an error: ours as a message, any other as a report."""
+    try:
+        yield
+    except ToolkitError as error:
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        print(f"error: {printable(message)}", file=sys.stderr)
+        raise SystemExit(BAD_INPUT) from None
+    except Exception as error:
+        print(diagnostics.capture(error).text(), end="", file=sys.stderr)
+        raise SystemExit(BAD_INPUT) from None

@@ -1,0 +1,91 @@
+"""The one interface between sources, wrappers and the loader.
+
+A corpus is `Rows` in storage order. An epoch is `Rows` too: a selection from a corpus, or a chain
+or join of other epochs. So whoever holds an epoch can count it, measure it and fetch any part of
+it, without knowing what it is made of. An epoch that can only be read in order is a `Stream`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from toolkit.datasets._spec import Array, Indices, Seq, Spec
+
+_TAGS_PER_STEP = 1 << 16
+
+
+class Padded(NamedTuple):
+    """One key of several sequences. A key without a time axis is stacked, and has lengths of 1."""
+
+    values: Array
+    lengths: Indices
+
+
+class Rows(ABC):
+    """Numbered sequences that never change. Can be pickled, and used after a fork.
+
+    Arrays that are returned belong to the caller: they are writable, and never reused.
+    """
+
+    spec: Mapping[str, Spec]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> dict[str, Array]:
+        """Fetch one sequence, which fits `spec`, or raise a `DataError`."""
+
+    @abstractmethod
+    def tags(self, indices: Indices) -> list[str]:
+        """Name some sequences, without reading their data."""
+
+    @abstractmethod
+    def lengths(self, key: str) -> Indices:
+        """Return every sequence's length. Reads the data only where no index holds them."""
+
+    def sort_lengths(self) -> Indices:
+        """Return what `sorted`, `laplace` and the like sort by."""
+        return self.lengths("data" if "data" in self.spec else min(self.spec))
+
+    def tag_array(self) -> Array:
+        """Return all tags as UTF-8 in one fixed-width array, for joining and filtering in bulk."""
+        steps = range(0, len(self), _TAGS_PER_STEP)
+        parts = (self.tags(np.arange(at, min(at + _TAGS_PER_STEP, len(self)))) for at in steps)
+        arrays = [np.array([tag.encode() for tag in part]) for part in parts]
+        return np.concatenate(arrays) if arrays else np.empty(0, "S1")
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        """Fetch the keys in `pad_values` of several sequences, each padded to its longest."""
+        seqs = [self.read(index) for index in indices.tolist()]
+        return {
+            key: pad([seq[key] for seq in seqs], self.spec[key], value)
+            for key, value in pad_values.items()
+        }
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An epoch that can only be read in order.
+
+    `open()` starts it anew. It yields each sequence with the share of the epoch that is done
+    after it, or None where that is unknown. `count` is None if unknown or infinite.
+    """
+
+    spec: Mapping[str, Spec]
+    open: Callable[[], Iterator[tuple[Seq, float | None]]]
+    count: int | None = None
+
+
+def pad(arrays: Sequence[Array], spec: Spec, value: Any) -> Padded:
+    """Stack one key of several sequences."""
+    if not spec.has_time:
+        return Padded(np.stack(arrays), np.ones(len(arrays), np.int64))
+    lengths = np.array([len(array) for array in arrays], np.int64)
+    values = np.full((len(arrays), lengths.max(), *arrays[0].shape[1:]), value, spec.dtype)
+    for row, array in zip(values, arrays, strict=True):
+        row[: len(array)] = array
+    return Padded(values, lengths)
