@@ -2,7 +2,7 @@
 
 import typer
 
-from toolkit.cli import _registry, _run
+from toolkit.cli import _config, _data, _registry, _run
 from toolkit.cli._output import bad_input_exits
 
 app = typer.Typer(
@@ -14,7 +14,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(_run.run)
+app.add_typer(_config.app)
 app.command()(_registry.registry)
+app.add_typer(_data.app, name="data")
 
 
 def main() -> None:

@@ -2,8 +2,35 @@
 
 from toolkit.registry._registry import Registry
 
-_DATASET_CLASSES = ("MapDataset",)
-_VOCABULARY_CLASSES: tuple[str, ...] = ()
+_DATASET_CLASSES = (
+    "CachedDataset",
+    "CombinedDataset",
+    "ConcatDataset",
+    "ConcatSeqsDataset",
+    "DistributeFilesDataset",
+    "DummyDataset",
+    "DummyDatasetMultipleDataKeys",
+    "HDFDataset",
+    "LibriSpeechCorpus",
+    "LmDataset",
+    "MapDataset",
+    "MetaDataset",
+    "OggZipDataset",
+    "PostprocessingDataset",
+    "SprintCacheDataset",
+    "StaticDataset",
+    "Task12AXDataset",
+    "TranslationDataset",
+    "TranslationFactorsDataset",
+)
+_VOCABULARY_CLASSES = (
+    "BytePairEncoding",
+    "CharacterTargets",
+    "HuggingFaceTokenizer",
+    "SentencePieces",
+    "Utf8ByteTargets",
+    "Vocabulary",
+)
 
 DATASETS = Registry(
     {name: f"toolkit.datasets:{name}" for name in _DATASET_CLASSES}, name="datasets"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from toolkit.datasets._batch import Batch
-    from toolkit.datasets._loader import Loader
+    from toolkit.datasets._loading._batch import Batch
+    from toolkit.datasets._loading._loader import Loader
 
 
 class Place(NamedTuple):

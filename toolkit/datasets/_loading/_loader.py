@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._batch import Batch
+from toolkit.datasets._loading._batch import Batch
 from toolkit.datasets._dataset import Dataset, as_dataset
 from toolkit.datasets._rows import Rows, Stream
 from toolkit.diagnostics._context import loop_context

@@ -1,0 +1,5 @@
+"""`toolkit check`, `show` and `diff`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,3 @@
+"""Audio corpora and feature archives."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""RETURNN's HDF files."""
+
+__all__: list[str] = []

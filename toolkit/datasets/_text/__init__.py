@@ -1,0 +1,3 @@
+"""Text corpora and vocabularies."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Datasets made of other datasets."""
+
+__all__: list[str] = []
