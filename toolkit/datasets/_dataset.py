@@ -1,88 +1,328 @@
 """The base class of all datasets."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Never
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Never, TypeVar
 
 import numpy as np
 
-from toolkit._errors import ToolkitIndexError, ToolkitValueError
+from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError, ToolkitValueError
+from toolkit._suggest import did_you_mean
 from toolkit.datasets._items import ItemRows
-from toolkit.datasets._rows import Rows, Stream
-from toolkit.datasets._spec import Array, Indices, Seq, Spec
-from toolkit.datasets._views import Selected
+from toolkit.datasets._options import warn_no_effect, whole_number
+from toolkit.datasets._order import FilePath, Inherited, LengthTable, Order, Shard, TagFilter
+from toolkit.datasets._orderings import Ordering
+from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
+from toolkit.datasets._spec import Array, Indices, Seq, Spec, as_specs
+from toolkit.datasets._window import Window
 from toolkit.registry import DATASETS
+from toolkit.registry._arguments import describe_unknown
+from toolkit.registry._signature import full_signature
+
+Value = TypeVar("Value")
+
+REFUSED_OPTIONS = {
+    "chunking": "chunks are cut in batching, so pass it as Loader(chunking=...)",
+    "min_chunk_size": "chunks are cut in batching; see Loader(chunking=...)",
+    "chunking_variance": "chunks are cut in batching, all alike; see Loader(chunking=...)",
+    "context_window": "let chunks overlap with Loader(chunking=...), or stack frames with window",
+    "shuffle_frames_of_nseqs": "it makes a sequence depend on those read before it",
+}
+
+
+class _OrderOption(Generic[Value]):
+    """Shows a field of the dataset's `Order` as an attribute of the dataset."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, dataset: "Dataset | None", owner: type) -> Value:
+        value: Value = getattr(Order if dataset is None else dataset._order_options, self._name)
+        return value
+
+    def __set__(self, dataset: "Dataset", value: Value) -> None:
+        change: dict[str, Any] = {self._name: value}
+        dataset._order_options = dataclasses.replace(dataset._order_options, **change)
 
 
 class Dataset:
     """Sequences, and their order in each epoch. A dataset never changes.
 
     To write one, define `__len__` and `__getitem__` (a dict of arrays) and pass `**options` up.
+    It may also set `spec` and `tags`, and define `lengths` to save reading the data for them.
 
     Args:
         name: Names the dataset in errors and reports.
-        seq_ordering: The order of an epoch.
+        seq_ordering: The order of an epoch, such as "random", "sorted" or "laplace:.1000", or a
+            function of `epoch` that returns one.
+        partition_epoch: Spreads one pass over the data over this many epochs.
+        repeat_epoch: Repeats the order this many times in each epoch.
+        fixed_random_seed: Shuffles every epoch with this seed.
+        random_seed_offset: Is added to each epoch's seed.
+        unique_seq_tags: Keeps only the first sequence with each tag.
+        seq_list_filter_file: Keeps only the tags that this file lists.
+        seq_order_seq_lens_file: A file with a dict from tag to length, to sort by.
+        window: Stacks this many neighbouring frames of the key "data".
+        estimated_num_seqs: RETURNN's; has no effect.
+        cache_byte_size: RETURNN's; has no effect. See `CachedDataset`.
+        use_cache_manager: RETURNN's; has no effect.
+        _num_shards: Cuts each epoch into this many shards.
+        _shard_index: The shard to keep, from 0.
     """
 
+    # Private names are long, so that a user's subclass does not take them by accident.
+
     # RETURNN options that this class does not take, each with the reason or the way out.
-    _refused_options: ClassVar[Mapping[str, str]] = {}
+    _refused_options: ClassVar[Mapping[str, str]] = REFUSED_OPTIONS
+    # Values of `seq_ordering` that only this class knows.
+    _own_orderings: ClassVar[tuple[str, ...]] = ()
+    # All sequences in storage order. The toolkit's sources assign theirs in `__init__`.
+    _corpus: Rows
+    _declared_spec: Mapping[str, Spec] | None = None
+    _declared_tags: Sequence[str] | None = None
+    _frame_window = Window(1, "")
+
+    seq_ordering = _OrderOption[str | Callable[..., str]]()
+    partition_epoch = _OrderOption[int]()
+    repeat_epoch = _OrderOption[int]()
+    fixed_random_seed = _OrderOption[int | None]()
+    random_seed_offset = _OrderOption[int | None]()
+    unique_seq_tags = _OrderOption[bool]()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        inherited = [vars(base).get("_refused_options", {}) for base in reversed(cls.__mro__)]
+        cls._refused_options = {key: why for table in inherited for key, why in table.items()}
 
     def __init__(
-        self, *, name: str | None = None, seq_ordering: str = "default", **unknown: Never
+        self,
+        *,
+        name: str | None = None,
+        seq_ordering: str | Callable[..., str] = "default",
+        partition_epoch: int | None = None,
+        repeat_epoch: int | None = None,
+        fixed_random_seed: int | None = None,
+        random_seed_offset: int | None = None,
+        unique_seq_tags: bool = False,
+        seq_list_filter_file: FilePath | None = None,
+        seq_order_seq_lens_file: FilePath | None = None,
+        window: int = 1,
+        estimated_num_seqs: int | None = None,
+        cache_byte_size: int = 0,
+        use_cache_manager: bool = False,
+        _num_shards: int | None = None,
+        _shard_index: int | None = None,
+        **unknown: Never,
     ) -> None:
-        if unknown or seq_ordering not in ("default", "random"):
-            raise ToolkitValueError(f"Unknown option: {unknown or seq_ordering}")
-        self.name = name or type(self).__name__
-        self.seq_ordering = seq_ordering
+        if name is not None:
+            self.name = name
+        name = self.name
+        if unknown:
+            signature = full_signature(type(self))
+            known = list(signature.parameters) if signature else []
+            faults = " ".join(describe_unknown(type(self), key, known) for key in unknown)
+            raise ToolkitTypeError(f"Cannot build {type(self).__name__!r}. {faults}")
+        self._order_options = Order(
+            name,
+            seq_ordering,
+            1 if partition_epoch is None else partition_epoch,
+            1 if repeat_epoch is None else repeat_epoch,
+            fixed_random_seed,
+            random_seed_offset,
+            unique_seq_tags,
+            TagFilter(seq_list_filter_file, name) if seq_list_filter_file else None,
+            LengthTable(seq_order_seq_lens_file, name) if seq_order_seq_lens_file else None,
+            _shard(_shard_index, _num_shards, name),
+        )
+        self._frame_window = Window(whole_number(window, "window", dataset=name, minimum=1), name)
+        if not callable(seq_ordering) and seq_ordering not in self._own_orderings:
+            ordering = Ordering.parse(seq_ordering, dataset=name)
+            if seq_order_seq_lens_file and not ordering.uses_lengths:
+                self._warn_no_effect("seq_order_seq_lens_file", f"{seq_ordering!r} does not sort")
+        if estimated_num_seqs is not None:
+            self._warn_no_effect("estimated_num_seqs", "counts are exact, or unknown")
+        if cache_byte_size:
+            self._warn_no_effect("cache_byte_size", "to keep data in memory, use CachedDataset")
+        if use_cache_manager:
+            self._warn_no_effect("use_cache_manager", "files are read where they are")
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Names the dataset in errors and reports."""
+        return type(self).__name__
 
     @property
     def spec(self) -> Mapping[str, Spec]:
         """The type of each key."""
-        return self._corpus.spec
+        return self._frame_window.spec(self._declared_spec or self._source_rows.spec)
+
+    @spec.setter
+    def spec(self, spec: Mapping[str, Spec] | None) -> None:
+        who = f"The spec of dataset {self.name!r}"
+        self._declared_spec = None if spec is None else as_specs(spec, who=who)
 
     @property
-    def tags(self) -> list[str]:
+    def tags(self) -> Sequence[str]:
         """Every sequence's tag, in storage order."""
-        return self._corpus.tags(np.arange(len(self)))
+        if self._declared_tags is not None:
+            return self._declared_tags
+        return self._source_rows.tags(np.arange(len(self)))
+
+    @tags.setter
+    def tags(self, tags: Sequence[str] | None) -> None:
+        self._declared_tags = tags
 
     def lengths(self, key: str) -> Indices:
         """Return every sequence's length in `key`, in storage order."""
-        return self._corpus.lengths(key)
+        rows = self._plain_rows
+        if key not in rows.spec:
+            raise ToolkitKeyError(
+                f"Dataset {self.name!r} has no key {key!r}; it has {list(rows.spec)}."
+                f"{did_you_mean(key, rows.spec)}"
+            )
+        return rows.lengths(key).copy() if rows.exact_lengths else measure(rows)[key]
 
     def epoch(self, n: int) -> Iterator[Seq]:
         """Yield the sequences of epoch `n`, counted from 1."""
-        rows = self._epoch(n)
-        if isinstance(rows, Stream):
-            return (seq for seq, _ in rows.open())
-        tags = rows.tags(np.arange(len(rows)))
-        return (Seq(tag, rows.read(index)) for index, tag in enumerate(tags))
+        return (seq for seq, _ in iterate(self._epoch(n)))
 
     def __len__(self) -> int:
-        return len(self._corpus)
+        return len(self._built_in_rows())
 
     def __getitem__(self, index: int) -> Mapping[str, Array]:
-        if not 0 <= index < len(self):
-            raise ToolkitIndexError(f"Dataset {self.name!r} has no sequence {index}.")
-        return Seq(self._corpus.tags(np.array([index]))[0], self._corpus.read(index))
+        rows = self._built_in_rows()
+        if not self._overrides("__getitem__"):
+            rows = self._frame_window.rows(rows)
+        if not -len(rows) <= operator.index(index) < len(rows):
+            raise ToolkitIndexError(
+                f"Dataset {self.name!r} has {len(rows)} sequences, so none at index {index}."
+            )
+        index = operator.index(index) % len(rows)
+        return Seq(rows.tags(np.array([index]))[0], rows.read(index))
 
-    @functools.cached_property
-    def _corpus(self) -> Rows:
-        """All sequences in storage order. The toolkit's sources assign theirs in `__init__`."""
-        return ItemRows(self)
+    def __iter__(self) -> Iterator[Mapping[str, Array]]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        kind = type(self).__name__
+        return f"<{kind}>" if self.name == kind else f"<{kind} {self.name!r}>"
+
+    # What the loader and wrappers call.
+
+    def _epoch(self, n: int, parent: Inherited | None = None) -> Rows | Stream:
+        """Return epoch `n`: a pure function of the options and `n`."""
+        n = whole_number(n, "the epoch, which is counted from 1,", dataset=self.name, minimum=1)
+        order = self._order_options.under(parent or Inherited())
+        return self._frame_window.epoch(self._arrange_epoch(n, order))
+
+    def _stored_rows(self, epoch: int = 1, parent: Inherited | None = None) -> Rows:
+        """Return all sequences in storage order, with the random choices of `epoch`."""
+        order = self._order_options.under(parent or Inherited())
+        return self._frame_window.rows(self._rows_in_epoch(epoch, order))
 
     @property
     def _num_shards(self) -> int:
         """Into how many shards this dataset, or one that it wraps, cuts each epoch."""
-        return 1
+        return self._order_options.shard.total
 
-    def _epoch(self, n: int) -> Rows | Stream:
-        """Return epoch `n`: a pure function of the options and `n`."""
-        count = len(self._corpus)
-        shuffle = self.seq_ordering == "random"
-        order = np.random.RandomState(n).permutation(count) if shuffle else np.arange(count)
-        return Selected(self._corpus, order)
+    def _fingerprint(self) -> Fingerprint:
+        """Return a flat JSON dict that changes with the data or its order. Reads no data."""
+        keys = ", ".join(f"{key}: {spec}" for key, spec in sorted(self.spec.items()))
+        options = self._order_options.fingerprint()
+        return {"class": type(self).__name__, "keys": keys, **options, **self._data_fingerprint()}
+
+    # What the toolkit's own classes override.
+
+    def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        """Return the corpus as `epoch` sees it. Only its arrays may depend on the epoch."""
+        return self._source_rows
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
+        return order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+
+    def _data_fingerprint(self) -> Fingerprint:
+        return self._source_rows.fingerprint()
+
+    def _built_in_rows(self) -> Rows:
+        corpus = getattr(self, "_corpus", None)
+        if not isinstance(corpus, Rows):
+            raise ToolkitTypeError(
+                f"Dataset {self.name!r} must define both __len__ and __getitem__. "
+                "For an unknown or infinite number of sequences, subclass GeneratingDataset."
+            )
+        return corpus
+
+    def _warn_no_effect(self, option: str, reason: str) -> None:
+        warn_no_effect(option, reason, dataset=self.name)
+
+    # A user's subclass is first read when it is first used, so after all of its `__init__`.
+
+    @functools.cached_property
+    def _order_options(self) -> Order:
+        return Order(self.name)
+
+    @functools.cached_property
+    def _order_memo(self) -> dict[str, Array]:
+        return {}
+
+    @functools.cached_property
+    def _source_rows(self) -> Rows:
+        return self._user_rows(own_lengths=self._overrides("lengths"))
+
+    @functools.cached_property
+    def _plain_rows(self) -> Rows:
+        """The rows without a subclass's `lengths`, which may fall back on ours."""
+        return (
+            self._user_rows(own_lengths=False) if self._overrides("lengths") else self._source_rows
+        )
+
+    def _user_rows(self, *, own_lengths: bool) -> Rows:
+        if not self._overrides("__getitem__"):
+            return self._built_in_rows()
+        spec = self.spec if self._overrides("spec") else self._declared_spec
+        tags = self.tags if self._overrides("tags") else self._declared_tags
+        if tags is None and isinstance(corpus := vars(self).get("_corpus"), Rows):
+            tags = corpus.tags(np.arange(len(corpus))) if len(corpus) == len(self) else None
+        return ItemRows(
+            self.__getitem__,
+            len(self),
+            dataset=self.name,
+            spec=spec and as_specs(spec, who=f"The spec of dataset {self.name!r}"),
+            tags=tags,
+            known_lengths=self.lengths if own_lengths else None,
+        )
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(Dataset, name)
+
+
+def _shard(index: int | None, count: int | None, dataset: str) -> Shard | None:
+    if index is None and count is None:
+        return None
+    count = whole_number(1 if count is None else count, "_num_shards", dataset=dataset, minimum=1)
+    index = whole_number(index or 0, "_shard_index", dataset=dataset)
+    if index >= count:
+        raise ToolkitValueError(
+            f"Dataset {dataset!r}: _shard_index counts from 0 and must be less than "
+            f"_num_shards={count}; found {index}."
+        )
+    return Shard(index, count)
 
 
 def as_dataset(dataset: Dataset | Mapping[str, Any]) -> Dataset:
     """Accept a dataset, or a `{"class": ...}` dict that describes one."""
-    return dataset if isinstance(dataset, Dataset) else as_dataset(DATASETS.build(dataset))
+    found: object = DATASETS.build(dataset) if isinstance(dataset, Mapping) else dataset
+    if isinstance(found, Dataset):
+        return found
+    if isinstance(found, Mapping):
+        return as_dataset(found)
+    advice = ""
+    if isinstance(found, str):
+        advice = " A string is never evaluated: write the dict itself."
+    elif hasattr(type(found), "__getitem__"):
+        advice = " Wrap it: MapDataset(source)."
+    raise ToolkitTypeError(
+        f"Expected a Dataset or a dict with the key 'class'; found a {type(found).__name__}.{advice}"
+    )

@@ -1,31 +1,112 @@
-"""Rows over anything with `__len__` and `__getitem__`, such as a user's own dataset."""
+"""Rows over a user's function from index to arrays, such as a dataset's `__getitem__`."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._rows import Rows
+from toolkit.datasets._checks import check_seq, infer_spec
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._rows import Fingerprint, Rows, measure, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 
 
 class ItemRows(Rows):
-    """The first item gives the dtypes and shapes, with axis 0 as time; tags are `seq-I`."""
+    """Checks every item against `spec`, which the first item gives unless it is declared.
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
-        self.spec = {
-            key: Spec(array.dtype, (None, *array.shape[1:]) if array.ndim else ())
-            for key, array in self.read(0).items()
-        }
+    Tags are `seq-I` unless they are declared. Lengths come from `known_lengths` where that gives
+    them, and otherwise from reading everything, once, when they are first asked for.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[int], object],
+        count: int,
+        *,
+        dataset: str,
+        spec: Mapping[str, Spec] | None = None,
+        tags: Sequence[str] | None = None,
+        known_lengths: Callable[[str], Any] | None = None,
+    ) -> None:
+        self._fetch = fetch
+        self._count = count
+        self._dataset = dataset
+        self._tags = None if tags is None else self._checked_tags(tags)
+        self._known_lengths = known_lengths
+        self._lengths: dict[str, Indices] = {}
+        self.spec = self._infer_spec() if spec is None else spec
 
     def __len__(self) -> int:
-        return len(self._source)
+        return self._count
 
     def read(self, index: int) -> dict[str, Array]:
-        return {key: np.array(value) for key, value in self._source[index].items()}
+        tag = self._tag(index)
+        arrays = check_seq(
+            self._item(index), self.spec, dataset=self._dataset, tag=tag, origin="source"
+        )
+        return {key: array.copy() for key, array in arrays.items()}
 
     def tags(self, indices: Indices) -> list[str]:
-        return [f"seq-{index}" for index in indices.tolist()]
+        return [self._tag(index) for index in indices.tolist()]
 
     def lengths(self, key: str) -> Indices:
-        return np.array([len(self.read(index)[key]) for index in range(len(self))], np.int64)
+        if not self.spec[key].has_time:
+            return np.ones(self._count, np.int64)
+        if key not in self._lengths:
+            known = self._known_lengths and self._known_lengths(key)
+            if known is None:
+                self._lengths = measure(self) | self._lengths
+            else:
+                self._lengths[key] = self._checked_lengths(np.asarray(known), key)
+        return self._lengths[key]
+
+    def sort_lengths(self) -> Indices:
+        timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
+        return self.lengths("data" if "data" in timed else min(timed))
+
+    def fingerprint(self) -> Fingerprint:
+        return tags_fingerprint(self)
+
+    def _tag(self, index: int) -> str:
+        return f"seq-{index}" if self._tags is None else str(self._tags[index])
+
+    def _item(self, index: int) -> object:
+        try:
+            return self._fetch(index)
+        except Exception as error:
+            error.add_note(
+                f"While reading sequence {self._tag(index)!r} (index {index}) "
+                f"of dataset {self._dataset!r}"
+            )
+            raise
+
+    def _infer_spec(self) -> dict[str, Spec]:
+        if not self._count:
+            raise DataError(
+                "expected a first sequence to take the spec from, but the dataset is empty. "
+                "Check where its data comes from, or declare a spec.",
+                dataset=self._dataset,
+            )
+        return infer_spec(self._item(0), dataset=self._dataset, tag=self._tag(0), origin="source")
+
+    def _checked_tags(self, tags: Sequence[str]) -> list[str]:
+        tags = tags if isinstance(tags, list) else list(tags)
+        odd = [tag for tag in tags if not isinstance(tag, str)]
+        if odd or len(tags) != self._count:
+            found = f"a {type(odd[0]).__name__} among them" if odd else f"{len(tags)} tags"
+            raise DataError(
+                f"expected `tags` to name each of the {self._count} sequences with a string, "
+                f"found {found}. If the attribute means something else, rename it.",
+                dataset=self._dataset,
+            )
+        return tags
+
+    def _checked_lengths(self, lengths: Array, key: str) -> Indices:
+        if lengths.shape != (self._count,) or (lengths.size and lengths.dtype.kind not in "iu"):
+            raise DataError(
+                f"expected `lengths` to return {self._count} whole numbers, found "
+                f"{lengths.dtype} of shape {lengths.shape}.",
+                dataset=self._dataset,
+                key=key,
+            )
+        return lengths.astype(np.int64)

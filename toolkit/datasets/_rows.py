@@ -5,6 +5,7 @@ or join of other epochs. So whoever holds an epoch can count it, measure it and 
 it, without knowing what it is made of. An epoch that can only be read in order is a `Stream`.
 """
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ import numpy as np
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
 
 _TAGS_PER_STEP = 1 << 16
+_TAGS_IN_FINGERPRINT = 4096
+
+Fingerprint = dict[str, str | int | float | bool | None]
 
 
 class Padded(NamedTuple):
@@ -31,6 +35,8 @@ class Rows(ABC):
     """
 
     spec: Mapping[str, Spec]
+    # False behind a `map_seq`: `lengths` then gives those of its inputs, and `measure` the truth.
+    exact_lengths: bool = True
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -66,6 +72,17 @@ class Rows(ABC):
             for key, value in pad_values.items()
         }
 
+    def positions(self, indices: Indices) -> Indices:
+        """Return the places of some sequences in the unsharded order, which seed their `rng`."""
+        return indices
+
+    def fingerprint(self) -> Fingerprint:
+        """Tell this corpus from another, from its index alone."""
+        return {**tags_fingerprint(self), "lengths": digest(self.sort_lengths())}
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -89,3 +106,42 @@ def pad(arrays: Sequence[Array], spec: Spec, value: Any) -> Padded:
     for row, array in zip(values, arrays, strict=True):
         row[: len(array)] = array
     return Padded(values, lengths)
+
+
+def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
+    """Read an epoch in order, as `Stream.open` does."""
+    if isinstance(epoch, Stream):
+        yield from epoch.open()
+        return
+    count = len(epoch)
+    for start in range(0, count, 1024):
+        tags = epoch.tags(np.arange(start, min(start + 1024, count)))
+        for index, tag in enumerate(tags, start):
+            yield Seq(tag, epoch.read(index)), (index + 1) / count
+
+
+def count_of(epoch: Rows | Stream) -> int | None:
+    return epoch.count if isinstance(epoch, Stream) else len(epoch)
+
+
+def measure(rows: Rows) -> dict[str, Indices]:
+    """Read every sequence once, and return the lengths of all keys."""
+    lengths = {key: np.ones(len(rows), np.int64) for key in rows.spec}
+    timed = [key for key, spec in rows.spec.items() if spec.has_time]
+    for index in range(len(rows) if timed else 0):
+        seq = rows.read(index)
+        for key in timed:
+            lengths[key][index] = len(seq[key])
+    return lengths
+
+
+def tags_fingerprint(rows: Rows) -> Fingerprint:
+    """Return the count, and a digest of tags from all over the corpus."""
+    count = len(rows)
+    sample = np.linspace(0, count - 1, min(count, _TAGS_IN_FINGERPRINT)).astype(np.int64)
+    return {"count": count, "tags": digest("\n".join(rows.tags(sample)))}
+
+
+def digest(value: Array | str) -> str:
+    data = value.encode() if isinstance(value, str) else np.ascontiguousarray(value).data
+    return f"{zlib.crc32(data):08x}"

@@ -2,18 +2,33 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from toolkit._errors import ToolkitKeyError, ToolkitTypeError, ToolkitValueError
+from toolkit._suggest import did_you_mean
+
 Array = npt.NDArray[Any]
 Indices = npt.NDArray[np.int64]
 
+TEXT_KINDS = "OSUT"
 
-@dataclass(frozen=True, init=False)
+
+@dataclass(frozen=True, init=False, repr=False)
 class Spec:
-    """One key's type. `None` in `shape` is the time axis; text has the dtype `object`."""
+    """One key's type.
+
+    Args:
+        dtype: A NumPy dtype or its name. Text (`str`, `"string"`) has the dtype `object`.
+        shape: One sequence's shape. `None` is the time axis, which comes first.
+        num_classes: For integer labels: each lies in `range(num_classes)`.
+        labels: The name of each class.
+    """
+
+    __module__ = "toolkit.datasets"
 
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
@@ -27,20 +42,88 @@ class Spec:
         num_classes: int | None = None,
         labels: Sequence[str] | None = None,
     ) -> None:
-        object.__setattr__(self, "dtype", np.dtype(dtype))
-        object.__setattr__(self, "shape", tuple(shape))
-        object.__setattr__(self, "num_classes", num_classes)
+        object.__setattr__(self, "dtype", _dtype(dtype))
+        object.__setattr__(self, "shape", _shape(shape))
         object.__setattr__(self, "labels", None if labels is None else tuple(labels))
+        object.__setattr__(self, "num_classes", self._count_classes(num_classes))
 
     @property
     def has_time(self) -> bool:
         """Whether axis 0 is time. A key without it is stacked in a batch, not padded."""
         return self.shape[:1] == (None,)
 
+    def __repr__(self) -> str:
+        dtype = "string" if self.dtype == object else self.dtype.name
+        classes = "" if self.num_classes is None else f", num_classes={self.num_classes}"
+        labels = "" if self.labels is None else f", labels=<{len(self.labels)} names>"
+        return f"Spec({dtype!r}, {self.shape}{classes}{labels})"
+
+    def _count_classes(self, given: int | None) -> int | None:
+        holds_labels = self.dtype.kind in "iub"
+        if given is None:
+            return len(self.labels) if self.labels and holds_labels else None
+        if not isinstance(given, Integral) or given < 1:
+            raise ToolkitValueError(f"A Spec's num_classes must be 1 or more; found {given!r}.")
+        if not holds_labels:
+            raise ToolkitValueError(
+                f"A Spec with num_classes needs an integer dtype; found {self.dtype}. "
+                "The size of a dense feature belongs in the shape."
+            )
+        if self.labels is not None and len(self.labels) != given:
+            raise ToolkitValueError(
+                f"A Spec with num_classes={given} needs as many labels; found {len(self.labels)}."
+            )
+        return int(given)
+
+
+def _dtype(given: npt.DTypeLike) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(object if isinstance(given, str) and given == "string" else given)
+    except TypeError:
+        raise ToolkitTypeError(
+            f"A Spec needs a NumPy dtype, such as 'float32' or 'string'; found {given!r}."
+        ) from None
+    return np.dtype(object) if dtype.kind in TEXT_KINDS else dtype.newbyteorder("=")
+
+
+def _shape(given: Sequence[int | None]) -> tuple[int | None, ...]:
+    if not isinstance(given, Sequence) or not all(
+        size is None or (isinstance(size, Integral) and size >= 0) for size in given
+    ):
+        raise ToolkitValueError(
+            f"A Spec's shape is a tuple of sizes, with None for time, as in (None, 80); "
+            f"found {given!r}."
+        )
+    if None in given[1:]:
+        raise ToolkitValueError(
+            f"Only axis 0 of a Spec's shape can be None (time); found {tuple(given)}. "
+            "Move time to the front, and pad or flatten other axes that vary."
+        )
+    return tuple(None if size is None else int(size) for size in given)
+
+
+def as_specs(given: Mapping[str, Any], *, who: str) -> dict[str, Spec]:
+    """Accept a mapping from key to `Spec`, or to a dict of `Spec`'s arguments as in a YAML file."""
+    if not isinstance(given, Mapping) or not given:
+        raise ToolkitTypeError(f"{who} must map each key to a Spec; found {given!r}.")
+    specs = {}
+    for key, value in given.items():
+        fields = set(value) if isinstance(value, Mapping) else set()
+        if {"dtype", "shape"} <= fields <= {"dtype", "shape", "num_classes", "labels"}:
+            value = Spec(**value)
+        if not isinstance(value, Spec):
+            raise ToolkitTypeError(
+                f"{who} must map each key to a Spec, such as Spec('float32', (None, 80)); "
+                f"found {value!r} for {key!r}."
+            )
+        specs[key] = value
+    return specs
+
 
 class Seq(Mapping[str, Array]):
     """One sequence: a mapping from key to array, with a `tag` that names it."""
 
+    __module__ = "toolkit.datasets"
     __slots__ = ("_arrays", "tag")
 
     def __init__(self, tag: str, arrays: Mapping[str, Array]) -> None:
@@ -48,10 +131,36 @@ class Seq(Mapping[str, Array]):
         self._arrays = arrays
 
     def __getitem__(self, key: str) -> Array:
-        return self._arrays[key]
+        try:
+            return self._arrays[key]
+        except KeyError:
+            raise ToolkitKeyError(
+                f"Sequence {self.tag!r} has no key {key!r}; it has {list(self)}."
+                f"{did_you_mean(key, self)}"
+            ) from None
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._arrays
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)
 
     def __len__(self) -> int:
         return len(self._arrays)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Seq):
+            return NotImplemented
+        same_names = self.tag == other.tag and self.keys() == other.keys()
+        return same_names and all(np.array_equal(self[key], other[key]) for key in self)
+
+    def __repr__(self) -> str:
+        arrays = "".join(f", {key}={describe(value)}" for key, value in self.items())
+        return f"Seq({self.tag!r}{arrays})"
+
+
+def describe(value: object) -> str:
+    """Return an array's dtype and shape, as in `float32[12, 80]`."""
+    if not isinstance(value, np.ndarray):
+        return type(value).__name__
+    return f"{'string' if value.dtype.kind in TEXT_KINDS else value.dtype}{list(value.shape)}"

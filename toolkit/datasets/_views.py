@@ -1,19 +1,54 @@
 """Rows made of other rows."""
 
-from collections.abc import Mapping
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from toolkit.datasets._rows import Padded, Rows
-from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._spec import Array, Indices, Spec
+
+
+class View(Rows):
+    """The same rows as `source`. A subclass overrides what it changes."""
+
+    def __init__(self, source: Rows, spec: Mapping[str, Spec] | None = None) -> None:
+        self.source = source
+        self.spec = source.spec if spec is None else spec
+        self.exact_lengths = source.exact_lengths
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, index: int) -> dict[str, Array]:
+        return self.source.read(index)
+
+    def tags(self, indices: Indices) -> list[str]:
+        return self.source.tags(indices)
+
+    def tag_array(self) -> Array:
+        return self.source.tag_array()
+
+    def lengths(self, key: str) -> Indices:
+        return self.source.lengths(key)
+
+    def sort_lengths(self) -> Indices:
+        return self.source.sort_lengths()
+
+    def positions(self, indices: Indices) -> Indices:
+        return self.source.positions(indices)
 
 
 class Selected(Rows):
     """Some of `source`'s rows, in any order; they may repeat."""
 
-    def __init__(self, source: Rows, indices: Indices) -> None:
+    def __init__(self, source: Rows, indices: Indices, positions: Indices | None = None) -> None:
         self.spec = source.spec
+        self.exact_lengths = source.exact_lengths
         self.source = source
         self.indices = indices
+        self._positions = positions
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -24,6 +59,11 @@ class Selected(Rows):
     def tags(self, indices: Indices) -> list[str]:
         return self.source.tags(self.indices[indices])
 
+    def tag_array(self) -> Array:
+        if len(self) * 16 < len(self.source):  # Too few to be worth making all of the source's.
+            return super().tag_array()
+        return self.source.tag_array()[self.indices]
+
     def lengths(self, key: str) -> Indices:
         return self.source.lengths(key)[self.indices]
 
@@ -32,3 +72,85 @@ class Selected(Rows):
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         return self.source.gather(self.indices[indices], pad_values)
+
+    def positions(self, indices: Indices) -> Indices:
+        return indices if self._positions is None else self._positions[indices]
+
+
+class Chained(Rows):
+    """One or more parts, end to end. Each has the keys of `spec`, by default the first part's."""
+
+    def __init__(self, parts: Sequence[Rows], spec: Mapping[str, Spec] | None = None) -> None:
+        self.spec = parts[0].spec if spec is None else spec
+        self.exact_lengths = all(part.exact_lengths for part in parts)
+        self.parts = list(parts)
+        self.starts: Indices = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def read(self, index: int) -> dict[str, Array]:
+        number = bisect.bisect_right(self.starts, index) - 1
+        arrays = self.parts[number].read(index - int(self.starts[number]))
+        return {key: arrays[key] for key in self.spec}
+
+    def tags(self, indices: Indices) -> list[str]:
+        tags = np.empty(len(indices), object)
+        for number, where, own in self._split(indices):
+            tags[where] = self.parts[number].tags(own)
+        return list(tags)
+
+    def tag_array(self) -> Array:
+        return np.concatenate([part.tag_array() for part in self.parts])
+
+    def lengths(self, key: str) -> Indices:
+        return np.concatenate([part.lengths(key) for part in self.parts])
+
+    def sort_lengths(self) -> Indices:
+        return np.concatenate([part.sort_lengths() for part in self.parts])
+
+    def positions(self, indices: Indices) -> Indices:
+        positions = np.empty_like(indices)
+        for number, where, own in self._split(indices):
+            # Interleaved, because a part's size depends on the shard.
+            positions[where] = self.parts[number].positions(own) * len(self.parts) + number
+        return positions
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        pieces = [
+            (where, self.parts[number].gather(own, pad_values))
+            for number, where, own in self._split(indices)
+        ]
+        if len(pieces) == 1:
+            return pieces[0][1]
+        return {
+            key: _merge([(where, keys[key]) for where, keys in pieces], self.spec[key], value)
+            for key, value in pad_values.items()
+        }
+
+    def _split(self, indices: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+        """Yield each part that is asked for, where in `indices`, and by which of its own."""
+        numbers = self.starts.searchsorted(indices, "right") - 1
+        by_part = numbers.argsort(kind="stable")
+        counts = np.bincount(numbers)
+        start = 0
+        for number in counts.nonzero()[0].tolist():
+            where = by_part[start : start + counts[number]]
+            start += len(where)
+            yield number, where, indices[where] - self.starts[number]
+
+
+def _merge(pieces: Sequence[tuple[Indices, Padded]], spec: Spec, value: Any) -> Padded:
+    """Put padded pieces into the given rows of one array."""
+    count = sum(len(where) for where, _ in pieces)
+    shape = max(piece.values.shape[1:] for _, piece in pieces)
+    values, lengths = np.empty((count, *shape), spec.dtype), np.empty(count, np.int64)
+    for where, piece in pieces:
+        lengths[where] = piece.lengths
+        if piece.values.shape[1:] == shape:
+            values[where] = piece.values
+        else:
+            width = piece.values.shape[1]
+            values[where, :width] = piece.values
+            values[where, width:] = value
+    return Padded(values, lengths)

@@ -1,14 +1,65 @@
 """A dataset over another library's dataset."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows
+from toolkit.datasets._spec import Spec
 
 
 class MapDataset(Dataset):
-    """Anything with `__len__` and `__getitem__`, such as a PyTorch or Hugging Face dataset."""
+    """Anything with `__len__` and `__getitem__`, such as a PyTorch or Hugging Face dataset.
 
-    def __init__(self, source: Any, **options: Any) -> None:
+    Args:
+        source: Its items are dicts, tuples or single arrays (which get the key "data").
+        keys: Names a tuple's items, or picks some of a dict's.
+        spec: The type of each key. By default the first item gives it, with axis 0 as time.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        keys: Sequence[str] | None = None,
+        spec: Mapping[str, Spec] | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
-        self._corpus = ItemRows(source)
+        if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+            raise ToolkitTypeError(
+                f"Dataset {self.name!r} needs a source with __len__ and __getitem__; found a "
+                f"{type(source).__name__}. For a stream, subclass GeneratingDataset."
+            )
+        self.source = source
+        self.spec = spec
+        names = [keys] if isinstance(keys, str) else keys or spec
+        self._keys = None if names is None else list(names)
+        if self._keys and len(set(self._keys)) < len(self._keys):
+            raise ToolkitValueError(f"Dataset {self.name!r}: keys must differ; found {keys}.")
+        self._corpus = ItemRows(
+            self._item, len(source), dataset=self.name, spec=self._declared_spec
+        )
+
+    def _item(self, index: int) -> Mapping[str, Any]:
+        item, keys = self.source[index], self._keys
+        if keys is None and hasattr(item, "_asdict"):
+            item = item._asdict()
+        if isinstance(item, Mapping):
+            if missing := [key for key in keys or () if key not in item]:
+                problem = f"expected an item with the keys {keys}, found {list(item)}."
+                raise DataError(problem, dataset=self.name, tag=f"seq-{index}", key=missing[0])
+            return item if keys is None else {key: item[key] for key in keys}
+        keys = keys or ["data"]
+        is_record = isinstance(item, tuple) or (isinstance(item, list) and len(keys) > 1)
+        values = item if is_record else [item]
+        if len(values) != len(keys):
+            raise DataError(
+                f"expected one value for each of the keys {keys}, found a {type(item).__name__} "
+                f"that holds {len(values)}. Name each with keys=[...].",
+                dataset=self.name,
+                tag=f"seq-{index}",
+            )
+        return dict(zip(keys, values, strict=True))

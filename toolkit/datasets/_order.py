@@ -1,0 +1,235 @@
+"""Which sequences an epoch has, and in what order: a pure function of options and epoch."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import read_literal, read_tag_list
+from toolkit.datasets._options import function_name, whole_number
+from toolkit.datasets._orderings import Ordering
+from toolkit.datasets._rows import Fingerprint, Rows, digest
+from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, encode_tags, sample_tags
+from toolkit.datasets._views import Selected
+
+FilePath = str | os.PathLike[str]
+
+_OFFSET_VARIABLE = "RETURNN_RANDOM_SEED_OFFSET"
+_SEEDS = 2**32
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    total: int = 1
+
+
+class Inherited(NamedTuple):
+    """What a wrapper hands to children that do not set it themselves."""
+
+    seed_offset: int | None = None
+    shard: Shard | None = None
+
+
+class TagFilter:
+    """The tags of a `seq_list_filter_file`."""
+
+    def __init__(self, path: FilePath, dataset: str) -> None:
+        self.path = path
+        self.tags = encode_tags(read_tag_list(path, dataset=dataset))
+
+
+class LengthTable:
+    """A file that holds a dict from tag to length."""
+
+    def __init__(self, path: FilePath, dataset: str) -> None:
+        table = read_literal(path, dataset=dataset)
+        self._path, self._dataset = path, dataset
+        if not isinstance(table, dict):
+            problem = f"expected a dict from tag to length, found a {type(table).__name__}."
+            raise DataError(problem, dataset=dataset, file=path)
+        for tag, length in table.items():
+            if not isinstance(tag, str) or not isinstance(length, int | float | Real):
+                problem = f"expected a tag and a number, found {tag!r}: {length!r}."
+                raise DataError(problem, dataset=dataset, file=path)
+        self._index = TagIndex(encode_tags(table))
+        self.lengths = np.array(list(table.values()))
+
+    def of(self, tags: Array) -> Array:
+        found = self._index.find(tags)
+        if len(missing := tags[found == MISSING]):
+            listed = sample_tags(decode_tags(self._index.tags[:3]), len(self.lengths))
+            raise DataError(
+                f"expected a length for every sequence, but {len(missing)} of {len(tags)} have "
+                f"none, this one first. The file lists {listed}.",
+                dataset=self._dataset,
+                file=self._path,
+                tag=missing[0].decode(),
+            )
+        return self.lengths[found]
+
+
+def offset_from_environment() -> int:
+    text = os.environ.get(_OFFSET_VARIABLE) or "0"
+    try:
+        return int(text)
+    except ValueError:
+        raise ToolkitValueError(
+            f"${_OFFSET_VARIABLE} must be a whole number; found {text!r}."
+        ) from None
+
+
+@dataclass(frozen=True, repr=False)
+class Order:
+    """A dataset's order options. `dataset` is its name."""
+
+    dataset: str = "Dataset"
+    seq_ordering: str | Callable[..., str] = "default"
+    partition_epoch: int = 1
+    repeat_epoch: int = 1
+    fixed_random_seed: int | None = None
+    random_seed_offset: int | None = None
+    unique_seq_tags: bool = False
+    tag_filter: TagFilter | None = None
+    length_table: LengthTable | None = None
+    own_shard: Shard | None = None
+    default_offset: int = field(default_factory=offset_from_environment)
+
+    def __post_init__(self) -> None:
+        for option, minimum in (("partition_epoch", 1), ("repeat_epoch", 1)):
+            whole_number(getattr(self, option), option, dataset=self.dataset, minimum=minimum)
+        for option in ("fixed_random_seed", "random_seed_offset"):
+            if getattr(self, option) is not None:
+                whole_number(getattr(self, option), option, dataset=self.dataset, minimum=None)
+        if self.partition_epoch > 1 and self.repeat_epoch > 1:
+            raise DataError(
+                f"expected partition_epoch or repeat_epoch, found both ({self.partition_epoch} "
+                f"and {self.repeat_epoch}). One shortens an epoch and the other lengthens it.",
+                dataset=self.dataset,
+            )
+
+    @property
+    def shard(self) -> Shard:
+        return self.own_shard or Shard()
+
+    @property
+    def offset(self) -> int:
+        return self.default_offset if self.random_seed_offset is None else self.random_seed_offset
+
+    def under(self, parent: Inherited) -> "Order":
+        """Return these options, with the parent's where they are not set."""
+        offset = parent.seed_offset if self.random_seed_offset is None else self.random_seed_offset
+        shard = self.own_shard or parent.shard
+        return dataclasses.replace(self, random_seed_offset=offset, own_shard=shard)
+
+    def handed_down(self, *, shard: bool) -> Inherited:
+        """Return what children get. A wrapper that cuts shards itself does not hand them on."""
+        return Inherited(self.random_seed_offset, self.own_shard if shard else None)
+
+    def given(self) -> list[str]:
+        """Name the options that were set to change the order, except those handed down."""
+        changed = {
+            "seq_ordering": self.seq_ordering != "default",
+            "partition_epoch": self.partition_epoch > 1,
+            "repeat_epoch": self.repeat_epoch > 1,
+            "fixed_random_seed": self.fixed_random_seed is not None,
+            "unique_seq_tags": self.unique_seq_tags,
+            "seq_list_filter_file": self.tag_filter is not None,
+            "seq_order_seq_lens_file": self.length_table is not None,
+        }
+        return [option for option, is_set in changed.items() if is_set]
+
+    def ordering_text(self, epoch: int) -> str:
+        return self.seq_ordering(epoch=epoch) if callable(self.seq_ordering) else self.seq_ordering
+
+    def seed(self, epoch: int, hold: int = 1) -> int:
+        """Return RETURNN's seed for the full epoch that `epoch` is a part of."""
+        if self.fixed_random_seed is not None:
+            return self.fixed_random_seed % _SEEDS
+        return ((epoch - 1) // self.partition_epoch // hold + 1 + self.offset) % _SEEDS
+
+    def rng(self, epoch: int, position: int, *more: int) -> np.random.Generator:
+        """Return one sequence's own generator. A `fixed_random_seed` makes all epochs alike."""
+        varying = epoch if self.fixed_random_seed is None else 0
+        return np.random.default_rng([self.seed(epoch), varying, position, *more])
+
+    def select(self, rows: Rows, epoch: int, memo: dict[str, Array] | None = None) -> Selected:
+        """Order `rows` for an epoch. `memo` keeps what was looked up, if they are always alike."""
+        memo = {} if memo is None else memo
+        ordering = Ordering.parse(self.ordering_text(epoch), dataset=self.dataset)
+        seed = self.seed(epoch, ordering.hold)
+        indices = ordering.indices(len(rows), seed, lambda: self._sort_lengths(rows, memo))
+        return self.cut(rows, indices, epoch, memo)
+
+    def cut(self, rows: Rows, indices: Indices, epoch: int, memo: dict[str, Array]) -> Selected:
+        """Take a full order through `unique_seq_tags`, parts and shards, repeats and the filter."""
+        if self.unique_seq_tags:
+            indices = _first_of_each_tag(rows, indices, memo)
+        count = len(indices)
+        size, larger = divmod(count, self.partition_epoch * self.shard.total)
+        part = (epoch - 1) % self.partition_epoch * self.shard.total + self.shard.number
+        start = part * size + min(part, larger)
+        stop = start + size + (part < larger)
+        if stop - start == count and self.repeat_epoch == 1 and self.tag_filter is None:
+            return Selected(rows, indices)
+        positions = (np.arange(self.repeat_epoch)[:, None] * count + np.arange(start, stop)).ravel()
+        indices = np.tile(indices[start:stop], self.repeat_epoch)
+        if self.tag_filter is not None and len(indices):
+            kept = self._kept(self.tag_filter, rows, indices, epoch, memo)
+            indices, positions = indices[kept], positions[kept]
+        return Selected(rows, indices, positions)
+
+    def fingerprint(self) -> Fingerprint:
+        """The shard's number is left out, since all ranks resume from one rank's state."""
+        ordering = self.seq_ordering
+        return {
+            "seq_ordering": function_name(ordering) if callable(ordering) else ordering,
+            "partition_epoch": int(self.partition_epoch),
+            "repeat_epoch": int(self.repeat_epoch),
+            "fixed_random_seed": None if self.fixed_random_seed is None else int(self.seed(1)),
+            "random_seed_offset": int(self.offset),
+            "unique_seq_tags": bool(self.unique_seq_tags),
+            "seq_list_filter_file": self.tag_filter and digest(self.tag_filter.tags.view(np.uint8)),
+            "seq_order_seq_lens_file": self.length_table and digest(self.length_table.lengths),
+            "_num_shards": self.shard.total,
+        }
+
+    def _sort_lengths(self, rows: Rows, memo: dict[str, Array]) -> Array:
+        if self.length_table is None:
+            return rows.sort_lengths()
+        if "lengths" not in memo:
+            memo["lengths"] = self.length_table.of(rows.tag_array())
+        return memo["lengths"]
+
+    def _kept(
+        self, listed: TagFilter, rows: Rows, indices: Indices, epoch: int, memo: dict[str, Array]
+    ) -> Array:
+        if "listed" not in memo:
+            memo["listed"] = TagIndex(listed.tags).find(rows.tag_array()) != MISSING
+        kept = memo["listed"][indices]
+        if not kept.any():
+            raise DataError(
+                f"seq_list_filter_file leaves nothing of the {len(indices)} sequences of epoch "
+                f"{epoch}. The dataset has the tags "
+                f"{sample_tags(rows.tags(indices[:3]), len(indices))}; the file lists "
+                f"{sample_tags(decode_tags(listed.tags[:3]), len(listed.tags))}.",
+                dataset=self.dataset,
+                file=listed.path,
+            )
+        return kept
+
+
+def _first_of_each_tag(rows: Rows, indices: Indices, memo: dict[str, Array]) -> Indices:
+    if "same_tag" not in memo:
+        tags = rows.tag_array()
+        memo["same_tag"] = TagIndex(tags).find(tags)
+    ids, places = memo["same_tag"][indices], np.arange(len(indices))
+    first = np.full(len(rows), len(indices))
+    np.minimum.at(first, ids, places)
+    return indices[first[ids] == places]

@@ -1,0 +1,80 @@
+"""Tags in bulk: fixed-width UTF-8 arrays, matched through 64-bit hashes and then verified."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from toolkit.datasets._spec import Array, Indices
+
+MISSING = -1
+
+_STEP = 1 << 16  # Tags at a time, so that temporary arrays stay in the cache.
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def encode_tags(tags: Iterable[str]) -> Array:
+    """Return the tags in the form of `Rows.tag_array`."""
+    return np.array([tag.encode() for tag in tags], np.bytes_)
+
+
+def decode_tags(tags: Array) -> list[str]:
+    return [tag.decode() for tag in tags.tolist()]
+
+
+def sample_tags(tags: Iterable[str], count: int) -> str:
+    """Show the first few of `count` tags in a message."""
+    shown = [repr(tag) for _, tag in zip(range(3), tags, strict=False)]
+    return ", ".join([*shown, "..."] if count > len(shown) else shown) or "none"
+
+
+class TagIndex:
+    """Finds tags among known ones. Of equal tags it finds the last, as RETURNN does."""
+
+    def __init__(self, tags: Array) -> None:
+        self.tags = tags
+        self._hashed = True
+        if not self._sort(_hash(tags)):
+            self._hashed = False
+            self._sort(tags)
+
+    def find(self, wanted: Array) -> Indices:
+        """Return where each wanted tag is, or `MISSING`."""
+        if not len(self.tags):
+            return np.full(len(wanted), MISSING)
+        if len(self._keys) == len(self.tags) and np.array_equal(wanted, self.tags):
+            return np.arange(len(wanted))
+        keys = _hash(wanted) if self._hashed else wanted
+        ascending = np.argsort(keys)  # Searching in order is several times faster.
+        slots = np.searchsorted(self._keys, keys[ascending]).clip(max=len(self._keys) - 1)
+        found = np.empty(len(wanted), np.int64)
+        found[ascending] = self._last[slots]
+        for at in range(0, len(found), _STEP):
+            part = found[at : at + _STEP]
+            part[self.tags[part] != wanted[at : at + _STEP]] = MISSING
+        return found
+
+    def _sort(self, keys: Array) -> bool:
+        """Index the tags by `keys`. Return False if two different tags share a key."""
+        order = np.argsort(keys)
+        keys = keys[order]
+        repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+        self._keys, self._last = keys, order
+        if len(repeats):
+            starts = np.delete(np.arange(len(keys)), repeats)
+            self._keys, self._last = keys[starts], np.maximum.reduceat(order, starts)
+        return np.array_equal(self.tags[order[repeats]], self.tags[order[repeats - 1]])
+
+
+def _hash(tags: Array) -> Array:
+    """Hash each tag. Zero bytes add nothing, so the array's width does not matter."""
+    words = -(-tags.dtype.itemsize // 8)
+    hashes = np.zeros(len(tags), np.uint64)
+    for at in range(0, len(tags), _STEP):
+        table = tags[at : at + _STEP].astype(f"S{8 * words}").view(np.uint64).reshape(-1, words)
+        for column in range(words):
+            mixed = table[:, column] * np.uint64(2 * column + 1)
+            for _ in range(2):
+                mixed ^= mixed >> np.uint64(31)
+                mixed *= _MIXER
+            hashes[at : at + _STEP] += mixed ^ (mixed >> np.uint64(29))
+    return hashes
