@@ -1,7 +1,6 @@
 """Descriptive assertions: does a sequence fit its spec, and do two specs agree?"""
 
 import functools
-import os
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -9,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath
 from toolkit.datasets._spec import TEXT_KINDS, Array, Spec
 
 Origin = Literal["source", "map_seq", "map_seq_stream", "writer"]
-File = str | os.PathLike[str] | None
 _Fail = Callable[..., DataError]
 
 
@@ -37,7 +36,7 @@ def check_seq(
     dataset: str | None,
     tag: str,
     origin: Origin,
-    file: File = None,
+    file: FilePath | None = None,
 ) -> dict[str, Array]:
     """Return `arrays` as NumPy arrays that fit `spec`, or raise a `DataError` that says why not.
 
@@ -59,7 +58,7 @@ def check_seq(
 
 
 def infer_spec(
-    arrays: object, *, dataset: str | None, tag: str, origin: Origin, file: File = None
+    arrays: object, *, dataset: str | None, tag: str, origin: Origin, file: FilePath | None = None
 ) -> dict[str, Spec]:
     """Take dtypes and shapes from one sequence, with axis 0 as time."""
     fail = functools.partial(_mismatch, origin, dataset=dataset, file=file, tag=tag)

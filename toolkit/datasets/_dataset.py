@@ -10,9 +10,10 @@ import numpy as np
 
 from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError, ToolkitValueError
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._files import FilePath
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._options import warn_no_effect, whole_number
-from toolkit.datasets._order import FilePath, Inherited, LengthTable, Order, Shard, TagFilter
+from toolkit.datasets._order import Inherited, LengthTable, Order, Shard, TagFilter
 from toolkit.datasets._orderings import Ordering
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
 from toolkit.datasets._spec import Array, Indices, Seq, Spec, as_specs
@@ -274,9 +275,9 @@ class Dataset:
     @functools.cached_property
     def _plain_rows(self) -> Rows:
         """The rows without a subclass's `lengths`, which may fall back on ours."""
-        return (
-            self._user_rows(own_lengths=False) if self._overrides("lengths") else self._source_rows
-        )
+        if self._overrides("lengths"):
+            return self._user_rows(own_lengths=False)
+        return self._source_rows
 
     def _user_rows(self, *, own_lengths: bool) -> Rows:
         if not self._overrides("__getitem__"):
@@ -324,5 +325,5 @@ def as_dataset(dataset: Dataset | Mapping[str, Any]) -> Dataset:
     elif hasattr(type(found), "__getitem__"):
         advice = " Wrap it: MapDataset(source)."
     raise ToolkitTypeError(
-        f"Expected a Dataset or a dict with the key 'class'; found a {type(found).__name__}.{advice}"
+        f"Expected a Dataset or a dict with a 'class'; found a {type(found).__name__}.{advice}"
     )

@@ -11,15 +11,13 @@ import numpy as np
 
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import read_literal, read_tag_list
+from toolkit.datasets._files import FilePath, read_literal, read_tag_list
 from toolkit.datasets._options import function_name, whole_number
 from toolkit.datasets._orderings import Ordering
 from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, encode_tags, sample_tags
 from toolkit.datasets._views import Selected
-
-FilePath = str | os.PathLike[str]
 
 _OFFSET_VARIABLE = "RETURNN_RANDOM_SEED_OFFSET"
 _SEEDS = 2**32
@@ -187,7 +185,7 @@ class Order:
 
     def fingerprint(self) -> Fingerprint:
         """The shard's number is left out, since all ranks resume from one rank's state."""
-        ordering = self.seq_ordering
+        ordering, listed, table = self.seq_ordering, self.tag_filter, self.length_table
         return {
             "seq_ordering": function_name(ordering) if callable(ordering) else ordering,
             "partition_epoch": int(self.partition_epoch),
@@ -195,8 +193,8 @@ class Order:
             "fixed_random_seed": None if self.fixed_random_seed is None else int(self.seed(1)),
             "random_seed_offset": int(self.offset),
             "unique_seq_tags": bool(self.unique_seq_tags),
-            "seq_list_filter_file": self.tag_filter and digest(self.tag_filter.tags.view(np.uint8)),
-            "seq_order_seq_lens_file": self.length_table and digest(self.length_table.lengths),
+            "seq_list_filter_file": digest(listed.tags) if listed else None,
+            "seq_order_seq_lens_file": digest(table.lengths) if table else None,
             "_num_shards": self.shard.total,
         }
 
@@ -232,4 +230,4 @@ def _first_of_each_tag(rows: Rows, indices: Indices, memo: dict[str, Array]) -> 
     ids, places = memo["same_tag"][indices], np.arange(len(indices))
     first = np.full(len(rows), len(indices))
     np.minimum.at(first, ids, places)
-    return indices[first[ids] == places]
+    return indices[np.flatnonzero(first[ids] == places)]
