@@ -1,0 +1,150 @@
+"""Open files: few at a time, and only while they are what was indexed."""
+
+import contextlib
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from toolkit.datasets._errors import DataError, MissingFileError
+
+if TYPE_CHECKING:
+    import h5py
+
+_MAX_HANDLES = 128
+# A handle takes up to three descriptors, and most of the process's limit is the user's.
+_LIMIT_PER_HANDLE = 8
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class Stamp(NamedTuple):
+    """What tells one version of a file from another."""
+
+    inode: int
+    size: int
+    modified: int
+
+
+@dataclass(frozen=True, eq=False)
+class DataFile:
+    """A file as it was when its index was read. It holds nothing open, so it can be pickled."""
+
+    name: str  # As the user gave it.
+    path: str  # Absolute, since the working folder may change.
+    stamp: Stamp
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "DataFile":
+        name = os.fspath(path)
+        absolute = os.path.join(os.getcwd(), os.path.expanduser(name))
+        try:
+            status = os.stat(absolute)
+        except FileNotFoundError:
+            raise MissingFileError(f"no such file (looked for {absolute}).", file=name) from None
+        except OSError as error:
+            raise DataError(f"cannot be read: {error.strerror}.", file=name) from None
+        return cls(name, absolute, Stamp(status.st_ino, status.st_size, status.st_mtime_ns))
+
+    def verify(self) -> None:
+        """Raise a `DataError` if the file is no longer the one that was indexed."""
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            change = f"has gone ({error.strerror})"
+        else:
+            if (status.st_ino, status.st_size, status.st_mtime_ns) == self.stamp:
+                return
+            change = "was replaced or modified"
+            if status.st_size < self.stamp.size:
+                change = f"was truncated or replaced ({status.st_size} of {self.stamp.size} bytes)"
+        _handles.pop(weakref.ref(self), None)
+        raise DataError(
+            f"the file {change} after its index was read. A dataset's files must not change "
+            "while it is in use: restore the file, and build the dataset again.",
+            file=self.name,
+        )
+
+    def handle(self) -> "Handle":
+        """Return the open file. Touching a mapped page that was cut off would kill the process."""
+        self.verify()
+        handle = _handles.get(weakref.ref(self))
+        if handle is None:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _LIMIT_PER_HANDLE
+            if len(_handles) >= (min(limit, _MAX_HANDLES) if limit > 0 else _MAX_HANDLES):
+                with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # Another thread.
+                    del _handles[next(iter(_handles))]
+            handle = _handles[weakref.ref(self, _forget)] = Handle(self.path)
+        return handle
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator["h5py.File"]:
+        """Open with h5py for a moment, turning its failures into a `DataError`."""
+        import h5py
+
+        # HDF5 would answer from what it remembers of a version that is still open.
+        for reference in list(_handles):
+            other = reference()
+            if other and other.stamp.inode == self.stamp.inode and other.stamp != self.stamp:
+                _handles.pop(reference, None)
+        try:
+            with h5py.File(self.path, "r") as h5:
+                yield h5
+        except DataError as error:
+            error.file = error.file or self.name
+            raise
+        except (OSError, KeyError, RuntimeError) as error:
+            raise DataError(self._diagnose(error), file=self.name) from None
+
+    def _diagnose(self, error: Exception) -> str:
+        try:
+            with open(self.path, "rb") as file:
+                start = file.read(len(_SIGNATURE))
+        except OSError as unreadable:
+            return f"expected an HDF5 file, but it cannot be read: {unreadable.strerror}."
+        if not start:
+            return "expected an HDF5 file, found an empty file. Write or copy it again."
+        if not _SIGNATURE.startswith(start):
+            return f"not an HDF5 file: expected it to start with {_SIGNATURE!r}, found {start!r}."
+        if isinstance(error, BlockingIOError):
+            return "the file is locked, because another process has it open for writing."
+        return f"the HDF5 file is truncated or damaged. Write or copy it again. HDF5 says: {error}"
+
+
+class Handle:
+    """Three ways into one file, each opened at first use. Dropping the handle closes them."""
+
+    descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._arrays: dict[str, h5py.Dataset] = {}
+        self.descriptor = os.open(path, os.O_RDONLY)
+
+    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at shutdown.
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+    @cached_property
+    def mapped(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+
+    def array(self, name: str) -> "h5py.Dataset":
+        import h5py
+
+        if name not in self._arrays:
+            self._arrays[name] = h5py.File(self._path, "r")[name]
+        return self._arrays[name]
+
+
+def _forget(reference: "weakref.ref[DataFile]") -> None:
+    _handles.pop(reference, None)
+
+
+# Shared by all datasets, as the limit on open files is. The oldest goes first.
+_handles: dict["weakref.ref[DataFile]", Handle] = {}
+# HDF5's open files are not meant to be used on both sides of a fork.
+os.register_at_fork(after_in_child=_handles.clear)

@@ -1,0 +1,161 @@
+"""Reading the index of some files: types, lengths and tags, and none of the data."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._hdf import _layout
+from toolkit.datasets._hdf._handles import DataFile
+from toolkit.datasets._hdf._storage import Storage, choose_storage
+from toolkit.datasets._hdf._tags import Tags
+from toolkit.datasets._spec import Array, Indices, Spec
+
+if TYPE_CHECKING:
+    import h5py
+
+_TAGS_PER_READ = 1 << 16
+
+
+class Part(NamedTuple):
+    """One file. `bases` counts each key's frames in the files before it."""
+
+    file: DataFile
+    storages: dict[str, Storage]
+    bases: dict[str, int]
+
+
+class Index:
+    """Files chained in order. The first fixes the keys; more keys in later ones are ignored.
+
+    Attributes:
+        firsts: The number of each part's first sequence.
+        offsets: For each key, where each sequence starts among the frames of all files, and
+            where the last one ends.
+        sort_key: The key in the first column of `seqLengths`.
+    """
+
+    def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        self.spec: dict[str, Spec] = {}
+        self.sort_key = ""
+        self.parts: list[Part] = []
+        self.tags = Tags()
+        lengths: list[dict[str, Array]] = []
+        firsts = []
+        frames: dict[str, int] = {}
+        for path in paths:
+            file, first = DataFile.at(path), len(self.tags)
+            with file.open() as h5:
+                storages, file_lengths = self._read(h5, file)
+            file.verify()
+            if storages:
+                bases = {key: frames.get(key, 0) for key in storages}
+                frames = {key: bases[key] + _total(file_lengths[key]) for key in storages}
+                self.parts.append(Part(file, storages, bases))
+                lengths.append(file_lengths)
+                firsts.append(first)
+        self.firsts: Indices = np.array(firsts, np.int64)
+        self.offsets = {key: _running_sum([part[key] for part in lengths]) for key in self.spec}
+
+    def _read(self, h5: "h5py.File", file: DataFile) -> tuple[dict[str, Storage], dict[str, Array]]:
+        _layout.check_version(h5)
+        stored_lengths = _layout.find_array(h5, _layout.LENGTHS)
+        first = len(self.tags)
+        self._read_tags(_layout.find_array(h5, _layout.TAGS), len(stored_lengths))
+        places = _layout.find_places(h5)
+        if not places:
+            if len(stored_lengths):
+                raise DataError(
+                    f"the index lists {len(stored_lengths)} sequences, but the file has no data: "
+                    f"expected {_layout.INPUTS!r}, or arrays under {_layout.TARGETS!r}."
+                )
+            return {}, {}  # A writer that was given nothing knows no types either.
+        lengths = _split_columns(stored_lengths, list(places))
+        if self.parts:
+            shared = {key: place for key, place in places.items() if key in self.spec}
+            self._check_agreement(_layout.read_specs(h5, shared), list(places), file)
+        else:
+            self.spec, self.sort_key = _layout.read_specs(h5, places), next(iter(places))
+        storages = {
+            key: choose_storage(h5, places[key], spec, file) for key, spec in self.spec.items()
+        }
+        for key, storage in storages.items():
+            self._check_lengths(key, lengths[key], storage.frames, first)
+        return storages, lengths
+
+    def _read_tags(self, stored: "h5py.Dataset", count: int) -> None:
+        import h5py
+
+        if stored.shape != (count,) or h5py.check_string_dtype(stored.dtype) is None:
+            raise DataError(
+                f"expected {count} tags as text in {_layout.TAGS!r}, one for each row of "
+                f"{_layout.LENGTHS!r}, found {stored.dtype} of shape {stored.shape}."
+            )
+        for at in range(0, count, _TAGS_PER_READ):
+            self.tags.extend(stored[at : at + _TAGS_PER_READ].tolist())
+
+    def _check_agreement(self, found: Mapping[str, Spec], keys: list[str], file: DataFile) -> None:
+        model = self.parts[0].file.name
+        for key, spec in self.spec.items():
+            if key not in found:
+                raise DataError(
+                    f"the files disagree: expected this key, as in {model!r}, found only {keys}.",
+                    key=key,
+                )
+            for field in ("shape", "dtype", "num_classes"):
+                expected, actual = getattr(spec, field), getattr(found[key], field)
+                if expected != actual:
+                    raise DataError(
+                        f"the files disagree: expected {field} {expected}, as in {model!r}, found "
+                        f"{actual}. Write both with the same types, or use two datasets.",
+                        key=key,
+                    )
+            if spec.labels and found[key].labels and spec.labels != found[key].labels:
+                warnings.warn(
+                    f"The files {model!r} and {file.name!r} name the labels of {key!r} "
+                    "differently. The first file's names are used for both.",
+                    stacklevel=2,
+                )
+
+    def _check_lengths(self, key: str, lengths: Array, frames: int, first: int) -> None:
+        if lengths.min(initial=0) < 0:
+            bad = lengths < 0
+            problem = f"expected a length of 0 or more in the index, found {lengths.min()}."
+        elif _total(lengths) > frames or lengths.max(initial=0) > frames:
+            bad = np.cumsum(lengths, dtype=np.float64) > frames
+            problem = (
+                f"the index promises {_total(lengths)} frames, but the file has only {frames}: "
+                "the data ends before this sequence does. Write the file again."
+            )
+        elif not self.spec[key].has_time and (bad := lengths != 1).any():
+            problem = f"expected length 1 for a key without time, found {lengths[bad][0]}."
+        else:
+            return
+        (tag,) = self.tags.get(np.array([first + bad.argmax()]))
+        raise DataError(problem, tag=tag, key=key)
+
+
+def _split_columns(stored: "h5py.Dataset", keys: list[str]) -> dict[str, Array]:
+    if stored.dtype.kind in "iu" and stored.ndim == 1:  # Old files: one length for all keys.
+        return dict.fromkeys(keys, stored[:])
+    # RETURNN adds a meaningless column to a file without targets.
+    columns = (1, 2) if keys == ["data"] else (len(keys),)
+    if stored.dtype.kind not in "iu" or stored.ndim != 2 or stored.shape[1] not in columns:
+        raise DataError(
+            f"expected {_layout.LENGTHS!r} to hold integers in one column for each of the keys "
+            f"{keys}, found {stored.dtype} of shape {stored.shape}."
+        )
+    return dict(zip(keys, stored[:].T, strict=False))
+
+
+def _total(lengths: Array) -> int:
+    return int(lengths.sum(dtype=np.int64))
+
+
+def _running_sum(parts: list[Array]) -> Indices:
+    offsets = np.concatenate([[0], *parts], dtype=np.int64, casting="unsafe")
+    np.cumsum(offsets, out=offsets)
+    return offsets

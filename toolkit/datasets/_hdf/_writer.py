@@ -1,0 +1,204 @@
+"""Writing sequences to a file in RETURNN's layout."""
+
+import array
+import contextlib
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+
+from toolkit._errors import ToolkitRuntimeError, ToolkitValueError
+from toolkit.datasets._checks import check_seq, infer_spec
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._hdf import _layout
+from toolkit.datasets._hdf._draft import drafted, prepare_target
+from toolkit.datasets._hdf._spool import Spool, TextSpool
+from toolkit.datasets._spec import Array, Spec, as_specs
+
+if TYPE_CHECKING:
+    import h5py
+
+# Tags of a fixed width are read faster, but one long tag must not widen millions of short ones.
+_MAX_WASTE_PER_TAG = 32
+
+_Encoded = dict[str, tuple[bytes, int]]
+
+
+class HDFWriter:
+    """Writes sequences to a file that `HDFDataset` and RETURNN read.
+
+    The file appears, whole, at `close()` or at the end of a `with` block. If the block raises or
+    the process dies, there is no file, and one that was to be replaced stays as it was.
+
+    Args:
+        path: The file to make.
+        spec: The type of each key. Without it the first sequence gives dtypes and shapes, with
+            axis 0 as time, and the number of classes is unknown.
+        overwrite: Replace the file if it exists.
+    """
+
+    path: str
+    spec: Mapping[str, Spec] | None
+    _state: Literal["open", "closed", "discarded"] = "discarded"
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        spec: Mapping[str, Spec] | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> None:
+        self.path = os.fspath(path)
+        self.spec = None
+        self._target = prepare_target(path, overwrite=overwrite)
+        self._overwrite = overwrite
+        self._spools: dict[str, Spool] = {}
+        self._lengths: dict[str, array.array[int]] = {}
+        self._longest_tag = self._tag_bytes = 0
+        self._owner = os.getpid()
+        try:
+            self._tags = TextSpool(self._target.parent, np.dtype(object), ())
+        except OSError as error:
+            raise ToolkitValueError(f"Cannot write {self.path!r}: {error.strerror}.") from None
+        if spec is not None:
+            self._declare(as_specs(spec, who=f"The spec of {self.path!r}"))
+        self._state = "open"
+
+    def write(self, tag: str, arrays: Mapping[str, Any]) -> None:
+        """Add one sequence. If it is refused, the writer goes on without it."""
+        spec = self.spec or infer_spec(
+            arrays, dataset=None, tag=tag, origin="writer", file=self.path
+        )
+        self._write_all([(tag, arrays)], spec)
+
+    def close(self) -> None:
+        """Finish the file, and give it its name."""
+        if self._state == "closed":
+            return
+        self._require_open()
+        try:
+            with drafted(self._target, overwrite=self._overwrite) as h5:
+                self._store(h5)
+        finally:
+            self._discard()
+        self._state = "closed"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        elif self._state == "open":
+            self._discard()
+
+    def __del__(self) -> None:
+        if self._state == "open":
+            self._discard()
+            if self._owner == os.getpid():
+                message = f"{self.path!r} was not written, because its writer was never closed."
+                warnings.warn(message, stacklevel=1)
+
+    def _declare(self, spec: Mapping[str, Spec]) -> None:
+        for key, one in spec.items():
+            if not isinstance(key, str) or key in ("", ".") or {"/", "\0"} & set(key):
+                raise DataError(
+                    "expected a name that HDF5 allows: text without '/' or NUL. Rename the key.",
+                    file=self.path,
+                    key=key,
+                )
+            if one.dtype.kind not in "Obiufc":
+                problem = f"expected numbers or text, found the dtype {one.dtype}."
+                raise DataError(problem, file=self.path, key=key)
+        for key, one in spec.items():
+            kind = TextSpool if one.dtype.hasobject else Spool
+            self._spools[key] = kind(self._target.parent, one.dtype, _layout.frame_shape(one))
+            self._lengths[key] = array.array("q")
+        self.spec = dict(spec)
+
+    def _write_all(
+        self, seqs: Sequence[tuple[str | bytes, Mapping[str, Any]]], spec: Mapping[str, Spec]
+    ) -> None:
+        """Add all of `seqs`, or none."""
+        self._require_open()
+        checked = [self._encode(tag, arrays, spec) for tag, arrays in seqs]
+        if self.spec is None:
+            self._declare(spec)
+        try:
+            for tag, encoded in checked:
+                self._tags.append(tag, 1)
+                self._tag_bytes += len(tag)
+                self._longest_tag = max(self._longest_tag, len(tag))
+                for key, (content, frames) in encoded.items():
+                    self._spools[key].append(content, frames)
+                    self._lengths[key].append(frames)
+        except BaseException:  # A full disk or Ctrl-C leaves the keys out of step.
+            self._discard()
+            raise
+
+    def _encode(
+        self, tag: str | bytes, arrays: Mapping[str, Any], spec: Mapping[str, Spec]
+    ) -> tuple[bytes, _Encoded]:
+        tag_bytes = self._encode_text(tag, tag=None, key=None)
+        name = tag_bytes[:-1].decode()
+        checked = check_seq(arrays, spec, dataset=None, tag=name, origin="writer", file=self.path)
+        return tag_bytes, {
+            key: (self._encode_array(values, name, key), len(values) if spec[key].has_time else 1)
+            for key, values in checked.items()
+        }
+
+    def _encode_array(self, values: Array, tag: str, key: str) -> bytes:
+        if values.dtype.hasobject:
+            return b"".join(self._encode_text(text, tag=tag, key=key) for text in values.flat)
+        return values.tobytes()
+
+    def _encode_text(self, text: object, *, tag: str | None, key: str | None) -> bytes:
+        with contextlib.suppress(UnicodeError):
+            decoded = text.decode() if isinstance(text, bytes) else text
+            if isinstance(decoded, str) and "\0" not in decoded:
+                return decoded.encode() + b"\0"
+        raise DataError(
+            f"expected {'text' if key else 'a tag that is text'} in UTF-8 without NUL, as HDF5 "
+            f"needs, found {text!r:.100}.",
+            file=self.path,
+            tag=tag,
+            key=key,
+        )
+
+    def _store(self, h5: "h5py.File") -> None:
+        spec, count = self.spec or {}, self._tags.frames
+        places = _layout.places_for(spec)
+        _layout.write_specs(h5, spec)
+        columns = [np.frombuffer(self._lengths[key], np.int64) for key in places]
+        fits_int32 = all(column.max(initial=0) < 2**31 for column in columns)
+        # Where there are no targets, RETURNN expects one more column.
+        width = 2 if set(places) <= {"data"} else len(places)
+        lengths = np.zeros((count, width), np.int32 if fits_int32 else np.int64)
+        for number, column in enumerate(columns):
+            lengths[:, number] = column
+        h5[_layout.LENGTHS] = lengths
+        is_even = self._longest_tag * count <= self._tag_bytes + _MAX_WASTE_PER_TAG * count
+        self._tags.store(h5, _layout.TAGS, max(self._longest_tag, 1) if is_even else None)
+        for key, place in places.items():
+            self._spools[key].store(h5, place)
+
+    def _require_open(self) -> None:
+        if self._state == "closed":
+            raise ToolkitRuntimeError(f"The writer of {self.path!r} is closed.")
+        if self._state == "discarded":
+            raise ToolkitRuntimeError(f"{self.path!r} was not written: its writer failed earlier.")
+        if self._owner != os.getpid():
+            raise ToolkitRuntimeError(
+                f"The writer of {self.path!r} belongs to another process. Give each process a "
+                "file of its own; HDFDataset chains them."
+            )
+
+    def _discard(self) -> None:
+        self._state = "discarded"
+        for spool in (self._tags, *self._spools.values()):
+            spool.close()
