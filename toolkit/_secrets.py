@@ -1,18 +1,109 @@
-"""Recognising credentials, for everything that writes a user's values into a message or a file."""
+"""Recognising credentials, for everything that writes a user's values into a message or a file.
 
+This is best effort. The patterns are compiled at first use, which keeps the import cheap.
+"""
+
+import functools
 import re
 
 HIDDEN = "<hidden>"
 
-_SECRET_NAME = re.compile(r"passw(or)?d|secret|api_?key|(^|_)(auth|access|hf)_token$", re.I)
-_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s@]+(?=@)")
+_SERVICES = (
+    "access|admin|api|app|auth|aws|azure|bearer|bot|ci|client|comet|csrf|deploy|discord|gcp|gh|"
+    "github|gitlab|hf|hub|huggingface|jwt|mlflow|neptune|npm|oauth|private|pypi|refresh|secret|"
+    "security|service|session|slack|telegram|tracking|vault|wandb"
+)
+_KEY_OWNERS = (
+    "access|account|admin|anthropic|api|app|auth|aws|client|deploy|encryption|hmac|licen[cs]e|"
+    "master|openai|private|secret|signing|ssh|storage|subscription|wandb"
+)
+# A name counts by how it ends: `password_file` and `api_key_name` hold no credential.
+_SECRET_NAME = (
+    r"(?:pass(?:word|wd|phrase|code)s?|secrets?|credentials?|authorization"
+    rf"|(?:^|_)(?:creds|cookies?|\w+_pwd|(?:db|smtp|ftp|admin|user)_pass"
+    rf"|(?:{_SERVICES})_?token|(?:{_KEY_OWNERS})_?keys?))"
+    r"(?:_(?:id|value|str|string|bytes|b64|hash|header))?[_\d]*$"
+)
+# In ML code these are as often a piece of text, so the value decides.
+_DOUBTFUL_NAME = r"(?:^|_)(?:token|auth|pwd|pw|pass|sig|signature)[_\d]*$"
+_RANDOM_WORD = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{10}|[A-Za-z\d]{24}"
+
+_HINTS = r"pass|secret|cred|auth|cookie|pw|token|key|sig"
+_ASSIGNMENT = (
+    rf"(?i)(?<![\w-])(?P<name>[\w-]{{0,60}}?(?:{_HINTS})[\w-]{{0,20}}+)"
+    r"""(?P<sign>\\?["']?\]?(?:: \w+)? *(?:==?|:) *| (?=[^-]))"""
+    r"""(?:(?P<quote>b?\\?["'])(?P<quoted>[^"'\n]+?)(?=\\?["'\n]|$)"""
+    r"""|(?P<bare>[^\s"'&,;()\[\]{}<>]+))"""
+)
+_URL_PASSWORD = r"(://[^/\s:@]*:)(?!\{)[^/\s]+(?=@)|(://)[\w-]{20,}(?=@)"
+_AUTH_HEADER = r"\b((?:Bearer|Basic|Token) )(?=[A-Za-z]*[\d_=.-]\w|\w{20})[\w.~+/=-]{8,}"
+_KNOWN_FORMAT = (
+    r"\b(?:hf_[A-Za-z\d]{20,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z\d]{20,}|github_pat_\w{20,}"
+    r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z\d]{16}\b|AIza[\w-]{35}"
+    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*-----)?"
+)
+_FORMAT_HINTS = r"hf_|sk-|gh[pousr]_|_pat_|glpat|xox|IA|AIza|eyJ|slack|-----|Bearer|Basic|Token"
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_matches(pattern: str, name: str) -> bool:
+    if not re.search(_HINTS, name.lower()):
+        return False
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
+    return re.search(pattern, snake_case) is not None
 
 
 def is_secret_name(name: str) -> bool:
     """Tell whether a variable, argument or key of this name holds a credential."""
-    return _SECRET_NAME.search(name) is not None
+    return _name_matches(_SECRET_NAME, name[-80:])
 
 
-def hide_secrets(text: str) -> str:
-    """Replace the credentials that can be recognised in free text."""
-    return _URL_PASSWORD.sub(rf"\1:{HIDDEN}", text)
+def is_secret(name: str, text: str) -> bool:
+    """Like `is_secret_name`, and also true for a name such as `token` with a random text."""
+    if is_secret_name(name):
+        return True
+    return (
+        _name_matches(_DOUBTFUL_NAME, name[-80:])
+        and not text.startswith(("/", "<"))
+        and re.search(_RANDOM_WORD, text[:200]) is not None
+    )
+
+
+def hide_secrets(text: str, *, is_code: bool = False) -> str:
+    """Replace the credentials that can be recognised in free text.
+
+    In source code only a literal is a credential: `login(password=password)` stays.
+    """
+    if "://" in text:
+        text = re.sub(_URL_PASSWORD, rf"\1\2{HIDDEN}", text)
+    if re.search(_FORMAT_HINTS, text):
+        text = re.sub(_AUTH_HEADER, rf"\1{HIDDEN}", re.sub(_KNOWN_FORMAT, HIDDEN, text))
+    if re.search(_HINTS, text.lower()):
+        text = _hide_assignments(text, is_code)
+    return text
+
+
+def _hide_assignments(text: str, is_code: bool) -> str:
+    pattern = re.compile(_ASSIGNMENT)
+    pieces, copied, position = [], 0, 0
+    while match := pattern.search(text, position):
+        # A harmless value is searched too: it may be a URL with a credential in its query.
+        position = match.end("name")
+        if _assigns_secret(match, is_code):
+            start, position = match.span("quoted" if match["quote"] else "bare")
+            pieces += [text[copied:start], HIDDEN]
+            copied = position
+    return "".join([*pieces, text[copied:]])
+
+
+def _assigns_secret(match: re.Match[str], is_code: bool) -> bool:
+    name, sign, value = match["name"], match["sign"], match["quoted"] or match["bare"]
+    if sign == " " and not name.startswith("--"):
+        return False
+    if match["bare"]:
+        is_prose = sign.strip() == ":" and value.rstrip(".").isalpha() and len(value) < 12
+        if is_code or is_prose or value in ("None", "True", "False"):
+            return False
+    return not (is_code and "{" in value) and is_secret(name, value)

@@ -1,25 +1,228 @@
-"""Turning live frames into a report: the only place that touches a user's objects."""
+"""Turning live exceptions and frames into plain data. Only capture touches a user's objects."""
 
-import linecache
+from __future__ import annotations
+
+import contextlib
+import itertools
 import re
-import reprlib
-import traceback
-from types import FrameType
+import types
 
-from toolkit.diagnostics._context import facts_of
-from toolkit.diagnostics._report import Frame, Report
+from toolkit._errors import ToolkitTypeError
+from toolkit.diagnostics import _messages
+from toolkit.diagnostics import _static as static
+from toolkit.diagnostics._context import layers_of_error, layers_of_thread
+from toolkit.diagnostics._guard import Guard
+from toolkit.diagnostics._layers import Layer
+from toolkit.diagnostics._options import Options
+from toolkit.diagnostics._redaction import Redactor
+from toolkit.diagnostics._report import Report, WorkerText, blank_error
+from toolkit.diagnostics._stack import Place, StackReader, places_of_traceback
+from toolkit.diagnostics._summary import WIDTH, Summarizer, exception_name
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from toolkit.diagnostics._schema import Chain, Error, Facts
+
+_CAUSE = "The above exception was the direct cause of the following exception:"
+_CONTEXT = "During handling of the above exception, another exception occurred:"
+_FIRST_IN_CHAIN, _LAST_IN_CHAIN = 3, 7
+_MOST_MEMBERS, _MOST_ERRORS = 15, 60
+_ROOM_FOR_TAGS = 10_000
+_DEVICE_FAILURE = (
+    r"(?i)out ?of ?memory|MemoryError|AcceleratorError|(Xla|Jax)RuntimeError|RESOURCE_EXHAUSTED"
+    r"|\b(cuda|hip|xpu|mps)\b.{0,20}(error|fail)|device-side|illegal memory|cublas|cudnn|nccl"
+)
 
 
-def capture(error: BaseException) -> Report:
+def capture(error: BaseException, **options: object) -> Report:
     """Describe an exception, with the values that each frame's statement uses."""
-    frames = [_frame(frame, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    facts = {name: repr(value) for name, value in facts_of(error).items()}
-    return Report(type(error).__name__, str(error), getattr(error, "__notes__", []), frames, facts)
+    if not isinstance(error, BaseException):
+        raise ToolkitTypeError(
+            f"capture takes an exception, not {type(error).__name__}. "
+            "Call it as `except Exception as error: capture(error)`."
+        )
+    return capture_error(error, traceback_of(error), Options(options))
 
 
-def _frame(frame: FrameType, line: int) -> Frame:
-    code = frame.f_code
-    source = linecache.getline(code.co_filename, line).strip()
-    names = [name for name in re.findall(r"\w+", source) if name in frame.f_locals]
-    variables = {name: reprlib.repr(frame.f_locals[name]) for name in names}
-    return Frame(code.co_filename, line, code.co_qualname, source, variables)
+def capture_error(
+    error: BaseException, traceback: types.TracebackType | None, options: Options
+) -> Report:
+    try:
+        with _Capture(options) as session:
+            chain = session.chain(error, traceback)
+            session.redactor.finish(chain)
+    except Exception:
+        return Report([_messages.as_python_would(error, traceback)])
+    if options.clear_frames:
+        session.clear_frames()
+    return Report(chain)
+
+
+def capture_stacks(
+    stacks: list[tuple[int | None, list[Place]]], options: Options, *, fold: bool
+) -> Chain:
+    """Describe stacks that have no exception, each with the facts of its thread if it is given."""
+    with _Capture(options) as session:
+        # A device may be what the program is waiting for.
+        session.summarizer.read_devices = all(thread is None for thread, _ in stacks)
+        records = [session.stack(thread, places, fold) for thread, places in stacks]
+        session.redactor.finish(records)
+    if options.clear_frames:
+        session.clear_frames()
+    return records
+
+
+def traceback_of(error: BaseException) -> types.TracebackType | None:
+    return _field(error, "__traceback__")  # type: ignore[no-any-return]
+
+
+def is_device_failure(error: BaseException | None) -> bool:
+    """Tell whether reading a tensor on an accelerator could now fail or hang."""
+    if error is None:
+        return False
+    texts = [one[:2000] for one in _field(error, "args") if type(one) is str]
+    return bool(re.search(_DEVICE_FAILURE, " ".join([exception_name(type(error)), *texts])))
+
+
+def _field(error: BaseException, name: str) -> Any:
+    return vars(BaseException)[name].__get__(error)
+
+
+def _worker_text(error: BaseException) -> WorkerText | None:
+    """`multiprocessing` hands a worker's traceback over as the `tb` of a made-up cause."""
+    text = static.instance_dict(_field(error, "__cause__")).get("tb")
+    return text if type(text) is WorkerText else None
+
+
+def _predecessor(error: BaseException) -> tuple[BaseException | None, str]:
+    if _worker_text(error):
+        return None, ""
+    if (cause := _field(error, "__cause__")) is not None:
+        return cause, _CAUSE
+    return None if _field(error, "__suppress_context__") else _field(error, "__context__"), _CONTEXT
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    if not static.is_a(error, BaseExceptionGroup):
+        return ()
+    return vars(BaseExceptionGroup)["exceptions"].__get__(error)  # type: ignore[no-any-return]
+
+
+def _follows_device_failure(error: BaseException | None) -> bool:
+    """Look through everything that led here, also what `from None` keeps out of the report."""
+    pending, seen = [error], set[int]()
+    while pending and len(seen) < 200:
+        if (one := pending.pop()) is not None and id(one) not in seen:
+            seen.add(id(one))
+            if is_device_failure(one):
+                return True
+            pending += [_field(one, "__cause__"), _field(one, "__context__"), *_members(one)]
+    return False
+
+
+class _Capture:
+    """The making of one report."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._guard = Guard()
+        self.redactor = Redactor(options)
+        self.summarizer = Summarizer(self._guard, self.redactor)
+        self._reader = StackReader(self.summarizer, options)
+        self._seen: set[int] = set()
+        self._layers_shown: set[int] = set()
+        self._places: list[Place] = []
+
+    def __enter__(self) -> _Capture:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._guard.close()
+
+    def stack(self, thread: int | None, places: list[Place], fold: bool) -> Error:
+        record = blank_error()
+        self._places += places
+        record["stack"] = self._reader.read(places, fold=fold)
+        if thread is not None:
+            record["context"] = self._facts(layers_of_thread(thread, places))
+        return record
+
+    def chain(self, error: BaseException, traceback: types.TracebackType | None) -> Chain:
+        if _follows_device_failure(error):
+            self.summarizer.read_devices = False
+        linked = self._linked(error)
+        stacks = [
+            places_of_traceback(traceback if e is error else traceback_of(e)) for e, _ in linked
+        ]
+        self._places += itertools.chain.from_iterable(stacks)
+        kept = list(zip(linked, stacks, strict=True))
+        omitted = len(kept) - _FIRST_IN_CHAIN - _LAST_IN_CHAIN
+        if self._options.fold and omitted > 0:
+            del kept[_LAST_IN_CHAIN:-_FIRST_IN_CHAIN]
+            (last, link), places = kept[_LAST_IN_CHAIN - 1]
+            kept[_LAST_IN_CHAIN - 1] = (last, f"[{omitted} more exceptions] {link}"), places
+        # The facts of the whole chain stand at its end, where a reader looks first.
+        facts = self._facts([one for (e, _), places in kept for one in layers_of_error(e, places)])
+        chain: Chain = []
+        for (one, link), places in kept:
+            chain[:0] = self._error(one, link, places)
+        chain[-1]["context"][:0] = [one for one in facts if one not in chain[-1]["context"]]
+        return chain
+
+    def _linked(self, error: BaseException) -> list[tuple[BaseException, str]]:
+        """Return the exception and those that led to it, the latest first."""
+        linked: list[tuple[BaseException, str]] = []
+        while True:
+            self._seen.add(id(error))
+            before, link = _predecessor(error)
+            if before is None or id(before) in self._seen or not self._options.chain:
+                return [*linked, (error, "")]
+            linked.append((error, link))
+            error = before
+
+    def _error(self, error: BaseException, link: str, places: list[Place]) -> Chain:
+        worker = _worker_text(error)
+        notes = _messages.notes_of(error, self.summarizer)
+        if worker:
+            *causes, record = worker.chain()
+            stack = self._reader.read(places, fold=self._options.fold, ends_here=False)
+            record["stack"][:0] = [*stack, {"kind": "boundary", "label": worker.origin}]
+            record["notes"] += notes[worker.notes_sent :]
+            return [*causes, record]
+        record = blank_error()
+        record["link"], record["type"], record["notes"] = link, exception_name(type(error)), notes
+        record["message"] = _messages.message_of(error, self.summarizer)
+        record["hint"] = _messages.hint_for(error, record["message"], places)
+        syntax = _messages.syntax_error_frame(error)
+        record["stack"] = self._reader.read(places, fold=self._options.fold, ends_here=not syntax)
+        record["stack"] += [syntax] if syntax else []
+        self._add_members(record, _members(error))
+        return [record]
+
+    def _add_members(self, record: Error, members: tuple[BaseException, ...]) -> None:
+        for member in members[: _MOST_MEMBERS if self._options.fold else None]:
+            if self._options.fold and len(self._seen) > _MOST_ERRORS:
+                break
+            record["members"].append(self.chain(member, traceback_of(member)))
+        record["omitted_members"] = len(members) - len(record["members"])
+
+    def _facts(self, layers: list[Layer]) -> list[Facts]:
+        described = []
+        for layer in sorted(layers, key=lambda layer: layer.order):
+            if id(layer) not in self._layers_shown:
+                self._layers_shown.add(id(layer))
+                with contextlib.suppress(Exception):
+                    facts = layer.describe().items()
+                    described.append({name: self._fact(name, value) for name, value in facts})
+        return [facts for facts in described if facts]
+
+    def _fact(self, name: str, value: object) -> str:
+        return self.summarizer.named(name, value, _ROOM_FOR_TAGS if name == "tags" else WIDTH)
+
+    def clear_frames(self) -> None:
+        for frame, _, _ in self._places:
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+                _ = frame.f_locals  # Before 3.13 this is a copy, and reading it renews it.

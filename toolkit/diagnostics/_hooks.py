@@ -1,0 +1,130 @@
+"""Installing reports for every way that a process can die."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+
+from toolkit._secrets import hide_secrets
+from toolkit.diagnostics import _options, _signals
+from toolkit.diagnostics._capture import capture_error
+from toolkit.diagnostics._options import Options
+from toolkit.diagnostics._output import is_terminal, write
+from toolkit.diagnostics._patches import Patches
+from toolkit.diagnostics._text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType, TracebackType
+
+# The libraries that catch an exception before any hook sees it, and their adapters.
+_ADAPTERS = {
+    "asyncio.log": "adapt_asyncio",
+    "concurrent.futures.process": "adapt_executor",
+    "multiprocessing.pool": "adapt_pool",
+    "multiprocessing.process": "adapt_process",
+    "multiprocessing.spawn": "adapt_spawn",
+    "torch._utils": "adapt_torch_workers",
+    "torch.multiprocessing.spawn": "adapt_torch_spawn",
+}
+_RESERVE_BYTES = 4 << 20
+
+_patches: Patches | None = None
+_reserve: list[bytes] = []
+
+
+def install(**options: object) -> None:
+    """Report every uncaught exception, fatal signal and failing worker from now on.
+
+    The options also become the defaults of `capture` and the printing functions. A second call
+    only updates them.
+    """
+    install_with(options, is_worker=False)
+
+
+def install_with(options: dict[str, object], *, is_worker: bool) -> None:
+    global _patches
+    _options.installed.update(vars(Options(options)))
+    if _patches is not None:
+        return
+    _patches = Patches()
+    _patches.replace(sys, "excepthook", _on_uncaught)
+    _patches.replace(sys, "unraisablehook", _on_unraisable)
+    _patches.replace(threading, "excepthook", _on_thread_error)
+    _patches.on_import(_ADAPTERS, _adapt)
+    _signals.install(is_worker=is_worker)
+    # Room for the report of a MemoryError. The pages are never touched, so they cost no RAM.
+    _reserve.append(bytes(_RESERVE_BYTES))
+
+
+def uninstall() -> None:
+    """Put back everything that `install` changed."""
+    global _patches
+    if _patches is not None:
+        _patches.undo()
+        _patches = None
+        _signals.uninstall()
+        _options.installed.clear()
+        _reserve.clear()
+
+
+def is_installed() -> bool:
+    return _patches is not None
+
+
+def report(error: BaseException, traceback: TracebackType | None, heading: str = "") -> None:
+    """Print a report to stderr or, if that fails, Python's own."""
+    if issubclass(type(error), MemoryError):
+        _reserve.clear()
+    try:
+        options = Options({"clear_frames": False} if Options({}).post_mortem else {})
+        captured = capture_error(error, traceback, options)
+        write(lambda color: printable(heading) + captured.text(color), None, options.with_color)
+    except BaseException:
+        sys.__excepthook__(type(error), error, traceback)
+
+
+def _adapt(module: ModuleType) -> None:
+    # A release of the library that lacks what an adapter changes keeps its own tracebacks.
+    with contextlib.suppress(AttributeError):
+        from toolkit.diagnostics import _adapters
+
+        if _patches is not None:
+            getattr(_adapters, _ADAPTERS[module.__name__])(module, _patches)
+
+
+def _on_uncaught(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    report(error, traceback)
+    if kind is KeyboardInterrupt:
+        _keep_death_by_sigint(error)
+    elif traceback and Options({}).post_mortem and all(map(is_terminal, (sys.stdin, sys.stdout))):
+        import pdb
+
+        pdb.post_mortem(traceback)
+
+
+def _keep_death_by_sigint(error: BaseException) -> None:
+    """Python forgets an uncaught Ctrl-C if any `exec` of a string follows, as in many imports."""
+    if getattr(sys, "last_value", None) is error:
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
+def _on_thread_error(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_value is not None and failure.exc_type is not SystemExit:
+        name = failure.thread.name if failure.thread else threading.get_ident()
+        report(failure.exc_value, failure.exc_traceback, f"Exception in thread {name}:\n")
+
+
+def _on_unraisable(failure: sys.UnraisableHookArgs) -> None:
+    """Report an exception in a `__del__`, an `atexit` function or a callback."""
+    if failure.exc_value is None or failure.exc_traceback is None:
+        sys.__unraisablehook__(failure)
+        return
+    heading = hide_secrets(failure.err_msg or "Exception ignored in")
+    if failure.object is not None:
+        heading += f": {failure.exc_traceback.tb_frame.f_code.co_qualname}"
+    report(failure.exc_value, failure.exc_traceback, heading + "\n")

@@ -1,0 +1,93 @@
+"""The plain data of a report, which is also its JSON form, and the check of a stored one."""
+
+import typing
+from types import UnionType
+from typing import Literal, TypedDict
+
+from toolkit._errors import ToolkitValueError
+
+
+class Variable(TypedDict):
+    name: str
+    scope: str  # "local", "global", "builtin" or "unknown"
+    value: str
+    same_as: str  # Where the value is shown instead, such as "above" or "x below"; else "".
+
+
+class Line(TypedDict):
+    number: int
+    text: str
+    mark_start: int  # The failing part, in characters; empty if there is none on this line.
+    mark_end: int
+
+
+class Frame(TypedDict):
+    kind: Literal["frame"]
+    file: str
+    line: int
+    function: str
+    library: bool
+    source: list[Line]
+    remark: str
+    variables: list[Variable]
+
+
+class Fold(TypedDict):
+    kind: Literal["fold"]
+    label: str
+    frames: list[Frame]  # Each place once, without source or variables.
+
+
+class Boundary(TypedDict):
+    """The frames after this ran in a worker."""
+
+    kind: Literal["boundary"]
+    label: str
+
+
+Entry = Frame | Fold | Boundary
+Facts = dict[str, str]
+
+
+class Error(TypedDict):
+    link: str  # The sentence that joins it to the one before it in its chain.
+    stack: list[Entry]
+    context: list[Facts]  # Outermost first.
+    type: str
+    message: str
+    hint: str
+    notes: list[str]
+    members: "list[list[Error]]"  # An exception group's chains.
+    omitted_members: int
+
+
+Chain = list[Error]  # The first cause first.
+
+
+def check(value: object, expected: object, path: str) -> None:
+    """Raise unless `value`, read from JSON, has the shape of one of the types above."""
+    origin, arguments = typing.get_origin(expected), typing.get_args(expected)
+    if origin in (typing.Union, UnionType):
+        kinds = {typing.get_args(one.__annotations__["kind"])[0]: one for one in arguments}
+        kind = value.get("kind") if isinstance(value, dict) else None
+        _require(isinstance(kind, str) and kind in kinds, f"one of {', '.join(kinds)}", path)
+        check(value, kinds[kind], path)
+    elif typing.is_typeddict(expected) and isinstance(value, dict):
+        for name, hint in typing.get_type_hints(expected).items():
+            check(value.get(name), hint, f"{path}.{name}")
+    elif origin is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            check(item, arguments[0], f"{path}[{index}]")
+    elif origin is dict and isinstance(value, dict):
+        for name, item in value.items():
+            check(item, arguments[1], f"{path}.{name}")
+    elif origin is not Literal:
+        _require(type(value) is expected, getattr(expected, "__name__", "a value"), path)
+
+
+def _require(holds: bool, expected: str, path: str) -> None:
+    if not holds:
+        raise ToolkitValueError(
+            f"The crash report is damaged: expected {expected} at {path}. "
+            "Pass the text that Report.to_json() wrote, unchanged."
+        )

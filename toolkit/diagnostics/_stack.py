@@ -1,0 +1,189 @@
+"""From live frames to a report's stack: what is shown, what folds, and what is not repeated."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import os
+import re
+import types
+
+from toolkit.diagnostics._options import Options
+from toolkit.diagnostics._report import blank_frame
+from toolkit.diagnostics._source import SourceChanged, source_of, span_of
+from toolkit.diagnostics._summary import Summarizer
+from toolkit.diagnostics._variables import MOST_VARIABLES, Scope
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from toolkit.diagnostics._schema import Entry, Fold, Frame, Variable
+    from toolkit.diagnostics._variables import Found
+
+Place = tuple[types.FrameType, int, int]  # With the instruction and the line that it is at.
+
+_TOOLKIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(collections.__path__[0]) + os.sep
+_RUNNER = os.path.join(os.path.dirname(__file__), "__main__.py")
+_MOST_REPEATS = 5
+_HEAD, _TAIL = 15, 45  # The frames that a very deep stack keeps.
+
+
+def places_of_traceback(traceback: types.TracebackType | None) -> list[Place]:
+    places = []
+    while traceback:
+        places.append((traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno or 0))
+        traceback = traceback.tb_next
+    return _without_runner(places)
+
+
+def places_of_stack(frame: types.FrameType | None) -> list[Place]:
+    places = []
+    while frame:
+        places.append((frame, frame.f_lasti, frame.f_lineno or 0))
+        frame = frame.f_back
+    return _without_runner(places[::-1])
+
+
+def _without_runner(places: list[Place]) -> list[Place]:
+    """Under `python -m toolkit.diagnostics`, the stack starts where the program's does."""
+    files = [place[0].f_code.co_filename for place in places[:10]]
+    launch = list(itertools.takewhile(lambda file: file in (_RUNNER, "<frozen runpy>"), files))
+    return places[len(launch) :] if _RUNNER in launch else places
+
+
+@functools.lru_cache(maxsize=1024)
+def library_of(file: str) -> str:
+    """Name the package that a file belongs to, or return "" for the user's own code."""
+    if file.startswith(_TOOLKIT):
+        return "toolkit"
+    if match := re.match(r"<frozen (\w+)|.*[/\\](?:site|dist)-packages[/\\](\w+)", file):
+        return match[1] or match[2]
+    if file.startswith(_STANDARD_LIBRARY):
+        return file.removeprefix(_STANDARD_LIBRARY).split(os.sep)[0].removesuffix(".py")
+    return ""
+
+
+class StackReader:
+    """Reads the stacks of one report."""
+
+    def __init__(self, summarizer: Summarizer, options: Options) -> None:
+        self._summarizer, self._options = summarizer, options
+
+    def read(self, places: list[Place], *, fold: bool, ends_here: bool = True) -> list[Entry]:
+        """Describe a stack. Unless it `ends_here`, its last frame only passed an exception on."""
+        if (limit := self._options.limit) is not None:
+            places = places[:limit] if limit >= 0 else places[limit:]
+        folds = _folds(places, ends_here) if fold else [""] * len(places)
+        # Innermost first: if time runs out, the frames that matter most have had it.
+        shown = {i: self._frame(places[i]) for i in reversed(range(len(places))) if not folds[i]}
+        if self._options.fold:
+            _mark_repeats([shown[index] for index in sorted(shown)])
+        entries: list[Entry] = []
+        for is_folded, group in itertools.groupby(range(len(places)), lambda i: bool(folds[i])):
+            indices = list(group)
+            if is_folded:
+                entries.append(_fold([places[i] for i in indices], {folds[i] for i in indices}))
+            else:
+                entries += [shown[index][0] for index in indices]
+        return entries
+
+    def _frame(self, place: Place) -> tuple[Frame, list[Found]]:
+        frame, instruction, line = place
+        record = _bare_frame(place)
+        span = span_of(frame.f_code, instruction, line)
+        statement = None
+        try:
+            if (source := source_of(frame)) and line > 0:
+                statement = source.statement(span)
+                record["source"] = source.excerpt(span, statement)
+        except SourceChanged:
+            record["remark"] = "source not shown: the file has changed since it was loaded"
+        is_overdue = self._summarizer.guard.seconds_left() < -1
+        scope = Scope(frame, self._summarizer, self._options)
+        if not is_overdue:
+            scope.learn_secrets()
+        found: list[Found] = []
+        if self._options.with_vars and not is_overdue:
+            if statement:
+                chains = statement.chains
+                if len(chains) > MOST_VARIABLES:
+                    chains = sorted(chains, key=lambda chain: abs(chain.position[0] - line))
+                found = scope.used_by(chains)
+            elif not record["library"]:
+                found = scope.without_source()
+        record["variables"] = [variable for variable, _ in found]
+        return record, found
+
+
+def _bare_frame(place: Place) -> Frame:
+    code = place[0].f_code
+    frame = blank_frame(code.co_filename, place[2], code.co_qualname)
+    frame["library"] = bool(library_of(code.co_filename))
+    return frame
+
+
+def _folds(places: list[Place], ends_here: bool) -> list[str]:
+    """Give each frame's reason to fold, or "" to show it."""
+    files = [frame.f_code.co_filename for frame, _, _ in places]
+    folds = ["library" if library_of(file) else "" for file in files]
+    if all(folds) and ends_here:
+        # The user's own code may be installed: take the first package that is not Python's.
+        installed = (f for f in files if "-packages" in f and not f.startswith(_TOOLKIT))
+        own = library_of(next(installed, ""))
+        folds = ["" if library_of(file) == own else "library" for file in files]
+    visits = collections.defaultdict(list)
+    for index, (frame, _, line) in enumerate(places):
+        visits[id(frame.f_code), line].append(index)
+    for indices in visits.values():
+        if len(indices) > _MOST_REPEATS:
+            for index in indices[2:-2]:
+                folds[index] = folds[index] or "recursion"
+    for index in [index for index, fold in enumerate(folds) if not fold][_HEAD:-_TAIL]:
+        folds[index] = "depth"
+    if folds and ends_here:
+        folds[-1] = ""
+    return folds
+
+
+def _fold(places: list[Place], reasons: set[str]) -> Fold:
+    distinct = list({(id(place[0].f_code), place[2]): place for place in places}.values())
+    codes = [frame.f_code for frame, _, _ in distinct]
+    if reasons == {"library"}:
+        kind, names = "library", [library_of(code.co_filename) for code in codes]
+    else:
+        kind = "more" if "depth" in reasons else "recursive"
+        names = [code.co_qualname for code in codes if not library_of(code.co_filename)]
+    names = list(dict.fromkeys(names))
+    listed = ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
+    label = f"{len(places)} {kind} frame{'s' if len(places) > 1 else ''} in {listed}"
+    return {"kind": "fold", "label": label, "frames": [_bare_frame(p) for p in distinct[:100]]}
+
+
+def _mark_repeats(frames: list[tuple[Frame, list[Found]]]) -> None:
+    """Show a value that neighbouring frames share only once.
+
+    That is in the first of them, unless the user's innermost frame is one: it always has its
+    values, because it may be all that a reader sees.
+    """
+    own = [index for index, (frame, _) in enumerate(frames) if not frame["library"]]
+    innermost = own[-1] if own else len(frames) - 1
+    runs: list[list[tuple[int, Variable]]] = []
+    latest: dict[object, list[tuple[int, Variable]]] = {}
+    for index, (_, found) in enumerate(frames):
+        for variable, identity in found:
+            text = variable["value"]
+            if len(text) <= 4 or text.startswith("<hidden"):
+                continue
+            key = identity if len(text) > 30 else (variable["name"], text)
+            if key not in latest or latest[key][-1][0] < index - 1:
+                latest[key] = []
+                runs.append(latest[key])
+            latest[key].append((index, variable))
+    for run in runs:
+        home, original = next((use for use in run if use[0] == innermost), run[0])
+        for index, variable in run:
+            if variable is not original:
+                name = "" if variable["name"] == original["name"] else original["name"]
+                side = "" if index == home else "above" if index > home else "below"
+                variable["same_as"] = f"{name} {side}".strip()

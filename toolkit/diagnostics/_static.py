@@ -1,0 +1,180 @@
+"""Looking into objects without running any of their code.
+
+Even `isinstance` can run a `__class__` property and `cls.__name__` a metaclass, so everything
+here goes through `type()` and the interpreter's own descriptors.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+import types
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+MISSING: Any = object()
+
+_TYPE_FIELDS = vars(type)
+_PLAIN_KEYS = (str, int, bool, bytes, float, type(None))
+_FIELD_DESCRIPTORS = ("member_descriptor", "_tuplegetter")
+
+
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` for concrete classes."""
+    return issubclass(type(value), kinds)
+
+
+def is_exactly(value: object, kinds: tuple[type, ...]) -> bool:
+    kind = type(value)
+    return type(kind) is type and kind in kinds
+
+
+def type_field(cls: type, name: str) -> Any:
+    """Read `__mro__`, `__dict__`, `__name__` and the like, past any metaclass."""
+    return _TYPE_FIELDS[name].__get__(cls)
+
+
+def module_of(cls: type) -> str:
+    try:
+        module = type_field(cls, "__module__")
+    except AttributeError:
+        return ""
+    return module if type(module) is str else ""
+
+
+def short_name(cls: type) -> str:
+    """Name a class by its top package, wherever inside it is defined: `torch.Tensor`."""
+    return f"{module_of(cls).partition('.')[0]}.{type_field(cls, '__name__')}"
+
+
+def derives_from(value: object, *short_names: str) -> bool:
+    return any(short_name(cls) in short_names for cls in type_field(type(value), "__mro__"))
+
+
+def public_name(module: str, qualname: str) -> str:
+    """Join a dotted name, without the toolkit's private modules, which may move."""
+    return qualname if module in ("builtins", "") else without_private(f"{module}.{qualname}")
+
+
+def without_private(text: str) -> str:
+    if "toolkit." not in text:
+        return text
+    return re.sub(r"\b(toolkit(?:\.[a-z]+)?)(?:\._[a-z]\w*)+", r"\1", text)
+
+
+def defined_by(cls: type, name: str) -> type | None:
+    """Return the class that gives `cls` its attribute `name`."""
+    for base in type_field(cls, "__mro__"):
+        if name in type_field(base, "__dict__"):
+            return base  # type: ignore[no-any-return]
+    return None
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    base = defined_by(cls, name)
+    return MISSING if base is None else type_field(base, "__dict__")[name]
+
+
+def instance_dict(value: object) -> dict[str, Any]:
+    descriptor = class_attribute(type(value), "__dict__")
+    if is_exactly(descriptor, (types.GetSetDescriptorType, types.MemberDescriptorType)):
+        found = descriptor.__get__(value)
+        if type(found) is dict:
+            return found
+        if is_a(found, dict):
+            return dict(dict.items(found))
+    return {}
+
+
+def fields(value: object) -> Mapping[str, Any]:
+    """Return what an instance stores, in its slots and its dict."""
+    slots = {
+        name: found
+        for cls in type_field(type(value), "__mro__")
+        if "__slots__" in type_field(cls, "__dict__")
+        for name, member in type_field(cls, "__dict__").items()
+        if type(member) is types.MemberDescriptorType
+        and (found := _read_field(member, value)) is not MISSING
+    }
+    return {**slots, **instance_dict(value)} if slots else instance_dict(value)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """Return `owner.name`, or MISSING if it is absent or only code could tell."""
+    if is_a(owner, type):
+        return _bind(class_attribute(owner, name), None)
+    inherited = class_attribute(type(owner), name)
+    if short_name(type(inherited)).partition(".")[2] in _FIELD_DESCRIPTORS:
+        return _read_field(inherited, owner)
+    if inherited is not MISSING and defined_by(type(inherited), "__set__"):
+        return _gradient(owner) if name == "grad" else MISSING
+    stored = instance_dict(owner).get(name, MISSING)
+    if stored is not MISSING:
+        return stored
+    return _computed_attribute(owner, name) if inherited is MISSING else _bind(inherited, owner)
+
+
+def item(owner: Any, key: Any) -> Any:
+    """Return `owner[key]`, or MISSING if it is absent or only code could tell."""
+    if not all(is_exactly(part, _PLAIN_KEYS) for part in (key if type(key) is tuple else [key])):
+        return MISSING
+    cls = defined_by(type(owner), "__getitem__")
+    if cls is None:
+        return MISSING
+    name = short_name(cls)
+    try:
+        if cls is dict:
+            return dict.get(owner, key, MISSING)  # Not `__missing__`, which may insert.
+        if name in ("builtins.list", "builtins.tuple", "collections.deque"):
+            return class_attribute(cls, "__getitem__")(owner, key)
+        if owner is os.environ or name in ("toolkit.Seq", "toolkit.Batch"):
+            return owner[key]
+        if cls is collections.UserDict or name == "transformers.BatchEncoding":
+            return item(attribute(owner, "data"), key)
+        if name in ("torch.Sequential", "torch.ModuleList") and type(key) is int:
+            return list(instance_dict(owner)["_modules"].values())[key]
+        if name in ("torch.ModuleDict", "torch.ParameterDict", "torch.ParameterList"):
+            return _computed_attribute(owner, str(key))
+    except (LookupError, TypeError):
+        pass
+    return MISSING
+
+
+def _read_field(descriptor: Any, owner: object) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except (AttributeError, TypeError):
+        return MISSING
+
+
+def _bind(found: Any, owner: object) -> Any:
+    if is_exactly(found, (staticmethod, classmethod)):
+        return found.__func__
+    if is_exactly(found, (types.FunctionType, types.MethodDescriptorType)):
+        return found if owner is None else types.MethodType(found, owner)
+    is_descriptor = found is not MISSING and defined_by(type(found), "__get__")
+    return MISSING if is_descriptor else found
+
+
+def _computed_attribute(owner: Any, name: str) -> Any:
+    """Find what the `__getattr__` of a well-known kind of object would."""
+    cls = defined_by(type(owner), "__getattr__")
+    if cls is None:
+        return MISSING
+    if derives_from(owner, "torch.Module"):
+        tables = (instance_dict(owner).get(t, {}) for t in ("_parameters", "_buffers", "_modules"))
+        return next((t[name] for t in tables if is_a(t, dict) and name in t), MISSING)
+    if is_a(owner, dict):
+        return dict.get(owner, name, MISSING)
+    if short_name(cls) == "toolkit.Params":
+        return getattr(owner, name, MISSING)
+    return MISSING
+
+
+def _gradient(tensor: Any) -> Any:
+    is_plain = short_name(type(tensor)) in ("torch.Tensor", "torch.Parameter")
+    return tensor.grad if is_plain and tensor.is_leaf else MISSING
