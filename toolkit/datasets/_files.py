@@ -12,7 +12,7 @@ import os
 import pickle
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NoReturn, TypeAlias, cast
 
 from toolkit._errors import ToolkitTypeError
@@ -25,14 +25,28 @@ GZIP_MAGIC = b"\x1f\x8b"
 # Where a Python literal and JSON commonly differ: strings, and a comma before a closing bracket.
 _NOT_JSON = re.compile(r"""'(?:[^'\\\n]+|\\.)*+'|"(?:[^"\\\n]+|\\.)*+"|,(?=\s*[]}])""")
 
+# Python refuses an indented first line.
+_INDENTATION = re.compile(r"^[ \t]*(?=\S)", re.MULTILINE)
 
-def open_file(path: FilePath, *, dataset: str | None) -> io.BufferedReader:
+
+def as_paths(given: FilePath | Sequence[FilePath], option: str, *, dataset: str) -> list[FilePath]:
+    """Return an option that is one path, or a list of them, as a list."""
+    paths: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise ToolkitTypeError(
+            f"Dataset {dataset!r}: {option} must be a path or a list of one or more paths; "
+            f"found {given!r:.200}."
+        )
+    return paths
+
+
+def open_file(path: FilePath, *, dataset: str | None, buffering: int = -1) -> BinaryIO:
     """Open a file's bytes as they are stored, or say why that cannot be done."""
     if not isinstance(path, str | os.PathLike):
         who = f"Dataset {dataset!r}: expected" if dataset else "Expected"
         raise ToolkitTypeError(f"{who} the path of a file, found {path!r:.200}.")
     try:
-        return open(path, "rb")
+        return open(path, "rb", buffering)
     except (FileNotFoundError, NotADirectoryError):
         hint = "" if os.path.isabs(path) else f" The working folder is {os.getcwd()!r}."
         raise MissingFileError(
@@ -48,7 +62,7 @@ def open_unzipped(path: FilePath, *, dataset: str | None) -> Iterator[BinaryIO]:
     """Open a file that may be gzipped."""
     with open_file(path, dataset=dataset) as file:
         try:
-            zipped = file.peek(2).startswith(GZIP_MAGIC)
+            zipped = cast(io.BufferedReader, file).peek(2).startswith(GZIP_MAGIC)
             yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if zipped else file
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             problem = f"the gzip data is truncated or damaged ({error}). Copy the file again."
@@ -62,9 +76,9 @@ def read_bytes(path: FilePath, *, dataset: str | None) -> bytes:
 
 
 def decode(content: bytes, *, dataset: str | None, file: FilePath, first_line: int = 1) -> str:
-    """Decode UTF-8 text that starts at line `first_line` of `file`."""
+    """Decode what starts at line `first_line` of `file`, with "\\n" for every line end."""
     try:
-        return content.decode("utf-8-sig")
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         found = error.object[error.start]
         raise DataError(
@@ -77,8 +91,7 @@ def decode(content: bytes, *, dataset: str | None, file: FilePath, first_line: i
 
 def read_text(path: FilePath, *, dataset: str | None) -> str:
     """Return a file's text, with "\\n" for every line end."""
-    text = decode(read_bytes(path, dataset=dataset), dataset=dataset, file=path)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return decode(read_bytes(path, dataset=dataset), dataset=dataset, file=path)
 
 
 def read_numbered_lines(path: FilePath, *, dataset: str | None) -> list[tuple[int, str]]:
@@ -122,7 +135,7 @@ def parse_literal(text: str, *, dataset: str | None, file: FilePath) -> Any:
     with contextlib.suppress(ValueError, SyntaxError, RecursionError):
         return json.loads(_NOT_JSON.sub(_as_json, text), strict=False)
     try:
-        return ast.literal_eval(text)
+        return ast.literal_eval(_INDENTATION.sub("", text.rstrip(), count=1))
     except SyntaxError as error:
         line, found = error.lineno or None, f"a syntax error ({error.msg})"
     except (ValueError, TypeError, RecursionError, MemoryError) as error:

@@ -1,0 +1,72 @@
+"""Finding lines and words in blocks of UTF-8, with NumPy."""
+
+import codecs
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from toolkit.datasets._files import FilePath, decode
+from toolkit.datasets._spec import Array, Indices
+
+BLOCK_BYTES = 1 << 20
+
+_LF, _CR, _SPACE = b"\n\r "
+_IS_ASCII_SPACE = np.array([byte < 128 and chr(byte).isspace() for byte in range(256)])
+# What else `str.split` splits at. U+3000 is the last of them.
+_WIDE_SPACES = [chr(code).encode() for code in range(128, 0x3001) if chr(code).isspace()]
+
+
+def read_blocks(source: BinaryIO, *, dataset: str, file: FilePath) -> Iterator[bytes]:
+    """Yield all of `source` as blocks of whole lines, each known to be UTF-8."""
+    line = 1
+    while block := source.read(BLOCK_BYTES) + source.readline():
+        if line == 1 and b"\n" not in block:
+            # Elsewhere a lone CR is whitespace: a stray one must not shift a parallel corpus.
+            block = block.replace(b"\r", b"\n")
+        if not block.isascii():
+            decode(block, dataset=dataset, file=file, first_line=line)
+        yield block
+        line += block.count(b"\n")
+
+
+def find_lines(block: bytes, *, is_first: bool, skip_blank: bool) -> tuple[Indices, Indices]:
+    """Return where each line starts, and its size without a BOM or line end."""
+    begin = len(codecs.BOM_UTF8) if is_first and block.startswith(codecs.BOM_UTF8) else 0
+    codes = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(codes == _LF)
+    if len(block) > begin and block[-1] != _LF:
+        ends = np.append(ends, len(block))
+    starts = np.concatenate([[begin], ends + 1])[:-1]
+    ends -= (ends > starts) & (codes[ends - 1] == _CR)
+    if skip_blank:
+        kept = ends > starts
+        suspects = np.flatnonzero(kept & (codes[starts] <= _SPACE) & (codes[ends - 1] <= _SPACE))
+        spans = zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True)
+        kept[suspects] = [not block[start:end].isspace() for start, end in spans]
+        starts, ends = starts[kept], ends[kept]
+    return starts, ends - starts
+
+
+def count_words(block: bytes, starts: Indices, sizes: Indices) -> Indices:
+    """Return `len(line.split())` for each line of a block."""
+    is_space = _spaces(block)
+    is_first_letter = ~is_space
+    is_first_letter[1:] &= is_space[:-1]
+    words = np.flatnonzero(is_first_letter)
+    return np.searchsorted(words, starts + sizes) - np.searchsorted(words, starts)
+
+
+def _spaces(block: bytes) -> Array:
+    codes = np.frombuffer(block, np.uint8)
+    is_space = codes <= _SPACE
+    controls = np.flatnonzero(codes < _SPACE)
+    is_space[controls] = _IS_ASCII_SPACE[codes[controls]]
+    if not block.isascii():
+        leads = np.flatnonzero((codes == 0xC2) | ((codes >= 0xE1) & (codes <= 0xE3)))
+        packed = codes[leads].astype(np.int32)
+        for width in (2, 3):
+            packed = packed << 8 | codes.take(leads + width - 1, mode="clip")
+            spaces = [int.from_bytes(space) for space in _WIDE_SPACES if len(space) == width]
+            is_space[leads[np.isin(packed, spaces)][:, None] + np.arange(width)] = True
+    return is_space

@@ -1,0 +1,146 @@
+"""The lines of text files, indexed by offsets."""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from toolkit.datasets._files import GZIP_MAGIC, FilePath, open_unzipped
+from toolkit.datasets._pinned import PinnedFile
+from toolkit.datasets._spec import Indices
+from toolkit.datasets._text._bliss import HEAD_BYTES, is_bliss, read_bliss_blocks
+from toolkit.datasets._text._blocks import BLOCK_BYTES, count_words, find_lines, read_blocks
+from toolkit.datasets._text._spool import Spool
+
+
+@dataclass(frozen=True)
+class _TextFile:
+    pinned: PinnedFile
+    kind: Literal["plain", "gzip", "bliss"]
+    origin: int  # Where its text starts in the spool; 0 for a plain file, which is read in place.
+
+    def blocks(self) -> Iterator[bytes]:
+        path, dataset = self.pinned.path, self.pinned.dataset
+        read = read_bliss_blocks if self.kind == "bliss" else read_blocks
+        with open_unzipped(path, dataset=dataset) as source:
+            yield from read(source, dataset=dataset, file=path)
+        self.pinned.check()
+
+
+class TextLines:
+    """The lines of several files, end to end, at 16 bytes each. Every line is read stripped.
+
+    Attributes:
+        sizes: Each line's size in bytes, without a BOM or line end.
+        counts: The number of lines of each file.
+    """
+
+    def __init__(
+        self, paths: Sequence[FilePath], *, dataset: str, skip_blank: bool, xml: bool = False
+    ) -> None:
+        self._spool = Spool()
+        self._files: list[_TextFile] = []
+        self.counts: list[int] = []
+        starts, sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for path in paths:
+            file = self._recognize(PinnedFile(path, dataset=dataset), xml)
+            found = list(self._scan(file, skip_blank and file.kind != "bliss"))
+            starts += [part for part, _ in found]
+            sizes += [part for _, part in found]
+            self._files.append(file)
+            self.counts.append(sum(len(part) for part, _ in found))
+        self._starts: Indices = np.concatenate(starts)
+        self.sizes: Indices = np.concatenate(sizes)
+        self._ends_of_files = np.cumsum(self.counts)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_spool"}
+
+    def read(self, indices: Indices) -> list[str]:
+        """Return some lines. Each file that holds any is opened once."""
+        starts, sizes = self._starts[indices].tolist(), self.sizes[indices].tolist()
+        if len(self._files) == 1:
+            return [line.decode().strip() for line in self._fetch(self._files[0], starts, sizes)]
+        places: dict[int, list[int]] = {}
+        for place, number in enumerate(self._ends_of_files.searchsorted(indices, "right").tolist()):
+            places.setdefault(number, []).append(place)
+        texts = [""] * len(indices)
+        for number, mine in places.items():
+            spans = [starts[place] for place in mine], [sizes[place] for place in mine]
+            for place, line in zip(mine, self._fetch(self._files[number], *spans), strict=True):
+                texts[place] = line.decode().strip()
+        return texts
+
+    def walk(self) -> Iterator[list[str]]:
+        """Yield all lines in order, many at a time."""
+        for block, starts, sizes in self._blocks():
+            spans = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+            yield [block[start:end].decode().strip() for start, end in spans]
+
+    def word_counts(self) -> Indices:
+        """Return each line's number of words, without making a string."""
+        return np.concatenate([self.sizes[:0], *itertools.starmap(count_words, self._blocks())])
+
+    def locate(self, index: int) -> tuple[str, int | None]:
+        """Return a line's file and its number there. This reads the file up to that line."""
+        file = self._files[self._ends_of_files.searchsorted(index, "right")]
+        if file.kind == "bliss":
+            return file.pinned.path, None
+        number, left = 1, int(self._starts[index]) - file.origin
+        for block in file.blocks():
+            number += block.count(b"\n", 0, left)
+            if (left := left - len(block)) <= 0:
+                break
+        return file.pinned.path, number
+
+    @functools.cached_property
+    def _spool(self) -> Spool:
+        """The text of the packed files. A pickle leaves it out, so a copy unpacks them again."""
+        spool = Spool()
+        for file in self._files:
+            for block in file.blocks() if file.kind != "plain" else ():
+                spool.append(block)
+        return spool
+
+    def _recognize(self, pinned: PinnedFile, xml: bool) -> _TextFile:
+        with open_unzipped(pinned.path, dataset=pinned.dataset) as source:
+            if xml and is_bliss(source.read(HEAD_BYTES)):
+                return _TextFile(pinned, "bliss", self._spool.size)
+        with pinned.opened() as descriptor:
+            zipped = os.pread(descriptor, len(GZIP_MAGIC), 0) == GZIP_MAGIC
+        return (
+            _TextFile(pinned, "gzip", self._spool.size) if zipped else _TextFile(pinned, "plain", 0)
+        )
+
+    def _scan(self, file: _TextFile, skip_blank: bool) -> Iterator[tuple[Indices, Indices]]:
+        offset = 0
+        for block in file.blocks():
+            starts, sizes = find_lines(block, is_first=offset == 0, skip_blank=skip_blank)
+            yield starts + (file.origin + offset), sizes
+            offset += len(block)
+            if file.kind != "plain":
+                self._spool.append(block)
+
+    def _fetch(self, file: _TextFile, starts: list[int], sizes: list[int]) -> list[bytes]:
+        with file.pinned.opened() as descriptor:
+            if file.kind != "plain":
+                return self._spool.read(starts, sizes)
+            return list(map(file.pinned.read, itertools.repeat(descriptor), starts, sizes))
+
+    def _blocks(self) -> Iterator[tuple[bytes, Indices, Indices]]:
+        """Yield runs of lines as one block, with their starts in it and their sizes."""
+        for file, count, end in zip(self._files, self.counts, self._ends_of_files, strict=True):
+            first = end - count
+            while first < end:
+                begin = int(self._starts[first])
+                last = first + self._starts[first:end].searchsorted(begin + BLOCK_BYTES)
+                starts, sizes = self._starts[first:last] - begin, self.sizes[first:last]
+                yield self._fetch(file, [begin], [int(starts[-1] + sizes[-1])])[0], starts, sizes
+                first = last

@@ -1,0 +1,214 @@
+"""One sequence per line of text."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, as_paths, read_tag_list
+from toolkit.datasets._order import Order
+from toolkit.datasets._spec import Array, Spec
+from toolkit.datasets._tags import encode_tags
+from toolkit.datasets._text._blame import blaming
+from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._columns import Column, DelayedColumn
+from toolkit.datasets._text._lines import TextLines
+from toolkit.datasets._text._rows import TextRows
+from toolkit.datasets._text._symbols import SymbolOptions, SymbolVocabulary
+from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
+from toolkit.datasets._views import Selected
+
+_Paths: TypeAlias = FilePath | Sequence[FilePath]
+_LatePath: TypeAlias = FilePath | Callable[[], FilePath] | None
+
+_NO_PHONES = "phoneme sequences are drawn at random. Make them in a PostprocessingDataset"
+
+
+class LmDataset(Dataset):
+    """A text corpus: each line is one sequence of label ids, under the key "data".
+
+    The text stays on disk. Give one of `orth_vocab`, `orth_symbols_file` and
+    `orth_symbols_map_file`. Orders sort by a line's size in bytes.
+
+    Args:
+        corpus_file: One or more files of UTF-8 text or Bliss XML. They may be gzipped.
+        orth_vocab: A vocabulary, or a dict that describes one.
+        skip_empty_lines: Leave out blank lines.
+        seq_list_file: A list of tags, one for each sequence, or such a list for each file.
+        tag_prefix: Without `seq_list_file`, a tag is this and the sequence's number.
+        orth_post_process: Applied to a line first: a function, a name such as "lowercase", or
+            a list of them.
+        dtype: The ids' type. The default is the smallest of int8, uint8 and int32 that fits.
+        add_delayed_seq_data: Add the key "delayed": a start label, then `data[:-1]`.
+        delayed_seq_data_start_symbol: That start label.
+        orth_symbols_file: One symbol per line. The options from here on are for symbol files.
+        orth_symbols_map_file: Lines of a symbol and its id, or a dict of them.
+        orth_replace_map_file: A JSON dict from a symbol to the text that replaces it.
+        word_based: Symbols are words, not characters.
+        word_end_symbol: For characters: replaces each space, and follows the last word.
+        seq_end_symbol: Ends each sequence.
+        parse_orth_opts: Details of how a line is cut into symbols, such as `remove_chars`.
+        auto_replace_unknown_symbol: Replace an unknown symbol with `unknown_symbol`.
+        unknown_symbol: With None, unknown symbols are dropped instead of replaced.
+        error_on_invalid_seq: If false, epochs skip lines that have an unknown symbol.
+        log_skipped_seqs: If false, do not warn of those.
+        log_auto_replace_unknown_symbols: RETURNN's; has no effect.
+    """
+
+    corpus_files: list[FilePath]
+    orth_vocab: Vocabulary
+    vocabularies: Mapping[str, Vocabulary]
+    dtype: np.dtype[Any]
+    skip_empty_lines: bool
+    error_on_invalid_seq: bool
+
+    _refused_options: ClassVar = {
+        "phone_info": _NO_PHONES,
+        "add_random_phone_seqs": _NO_PHONES,
+        "_debug_limit_line_count": "for a shorter epoch, use partition_epoch",
+    }
+
+    def __init__(
+        self,
+        corpus_file: _Paths | Callable[[], _Paths],
+        *,
+        orth_vocab: Vocabulary | Mapping[str, Any] | None = None,
+        skip_empty_lines: bool = True,
+        seq_list_file: _Paths | None = None,
+        tag_prefix: str | None = None,
+        orth_post_process: Cleaning = None,
+        dtype: npt.DTypeLike | None = None,
+        add_delayed_seq_data: bool = False,
+        delayed_seq_data_start_symbol: str = "[START]",
+        orth_symbols_file: _LatePath = None,
+        orth_symbols_map_file: _LatePath = None,
+        orth_replace_map_file: _LatePath = None,
+        word_based: bool = False,
+        word_end_symbol: str | None = None,
+        seq_end_symbol: str | None = "[END]",
+        parse_orth_opts: Mapping[str, Any] | None = None,
+        auto_replace_unknown_symbol: bool = False,
+        unknown_symbol: str | None = "[UNKNOWN]",
+        error_on_invalid_seq: bool = True,
+        log_skipped_seqs: bool | int = True,
+        log_auto_replace_unknown_symbols: bool | int = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        symbols = SymbolOptions(
+            orth_symbols_file=_called(orth_symbols_file),
+            orth_symbols_map_file=_called(orth_symbols_map_file),
+            orth_replace_map_file=_called(orth_replace_map_file),
+            word_based=word_based,
+            word_end_symbol=word_end_symbol,
+            seq_end_symbol=seq_end_symbol,
+            parse_orth_opts=parse_orth_opts,
+            auto_replace_unknown_symbol=auto_replace_unknown_symbol,
+            unknown_symbol=unknown_symbol,
+        )
+        self.orth_vocab = self._vocabulary(orth_vocab, symbols)
+        self.dtype = self._dtype_for(dtype)
+        self.skip_empty_lines = skip_empty_lines
+        self.error_on_invalid_seq = error_on_invalid_seq
+        self._warn_of_skipping = bool(log_skipped_seqs)
+        if not error_on_invalid_seq and orth_vocab:
+            self._warn_no_effect("error_on_invalid_seq", "orth_vocab's unknown_label decides")
+        if log_auto_replace_unknown_symbols:
+            self._warn_no_effect("log_auto_replace_unknown_symbols", "nothing is logged")
+        if delayed_seq_data_start_symbol != "[START]" and not add_delayed_seq_data:
+            self._warn_no_effect("delayed_seq_data_start_symbol", "set add_delayed_seq_data")
+        if tag_prefix and seq_list_file:
+            self._warn_no_effect("tag_prefix", "the tags come from seq_list_file")
+
+        clean = as_cleaner(orth_post_process, option="orth_post_process")
+        self.corpus_files = as_paths(_called(corpus_file), "corpus_file", dataset=self.name)
+        lines = TextLines(
+            self.corpus_files, dataset=self.name, skip_blank=skip_empty_lines, xml=True
+        )
+        self._data = Column(lines, self.orth_vocab, self.dtype, clean)
+        columns = {"data": self._data}
+        if add_delayed_seq_data:
+            with blaming(dataset=self.name):
+                option = "delayed_seq_data_start_symbol"
+                start = self.orth_vocab._id_for(option, delayed_seq_data_start_symbol)
+            columns["delayed"] = DelayedColumn(self._data, start)
+        self.vocabularies = dict.fromkeys(columns, self.orth_vocab)
+        tags = self._read_tags(seq_list_file, lines) if seq_list_file else tag_prefix or "line-"
+        self._corpus: TextRows = TextRows(columns, tags, dataset=self.name, sort_by_bytes=True)
+
+    def _vocabulary(
+        self, given: Vocabulary | Mapping[str, Any] | None, symbols: SymbolOptions
+    ) -> Vocabulary:
+        sources = (given, symbols.orth_symbols_file, symbols.orth_symbols_map_file)
+        if (count := sum(map(bool, sources))) != 1:
+            raise ToolkitTypeError(
+                f"Dataset {self.name!r} needs exactly one of orth_vocab, orth_symbols_file and "
+                f"orth_symbols_map_file; found {count}."
+            )
+        for option, reason in symbols.without_effect().items():
+            self._warn_no_effect(option, reason)
+        with blaming(dataset=self.name):
+            return as_vocabulary(given, option="orth_vocab") if given else symbols.build()
+
+    def _dtype_for(self, given: npt.DTypeLike | None) -> np.dtype[Any]:
+        count = self.orth_vocab.num_labels
+        smallest = "int8" if count <= 128 else "uint8" if count <= 256 else "int32"
+        dtype = Spec(smallest if given is None else given, ()).dtype
+        if dtype.kind not in "iu" or np.iinfo(dtype).max < count - 1:
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: dtype {dtype} cannot hold the ids of {count} labels. "
+                f"Use {smallest}."
+            )
+        return dtype
+
+    def _read_tags(self, seq_list_file: _Paths, lines: TextLines) -> Array:
+        paths = as_paths(seq_list_file, "seq_list_file", dataset=self.name)
+        counts = [len(lines)] if len(paths) == 1 else lines.counts
+        if len(paths) != len(counts):
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: seq_list_file must be one file, or one for each of the "
+                f"{len(counts)} corpus files; found {len(paths)}."
+            )
+        parts = []
+        for path, count in zip(paths, counts, strict=True):
+            parts.append(encode_tags(read_tag_list(path, dataset=self.name)))
+            if len(parts[-1]) != count:
+                raise DataError(
+                    f"expected a tag for each of {count} sequences, found {len(parts[-1])} tags."
+                    + " Blank lines of the corpus are skipped; see skip_empty_lines."
+                    * (self.skip_empty_lines and len(parts[-1]) > count),
+                    dataset=self.name,
+                    file=path,
+                )
+        return np.concatenate(parts)
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Selected:
+        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+        if self.error_on_invalid_seq or (valid := self._valid_lines) is None:
+            return rows
+        kept = np.flatnonzero(valid[rows.indices])
+        return Selected(rows.source, rows.indices[kept], rows.positions(kept))
+
+    @functools.cached_property
+    def _valid_lines(self) -> Array | None:
+        if not isinstance(vocabulary := self.orth_vocab, SymbolVocabulary):
+            return None
+        clean = self._data.clean or str
+        valid = self._corpus.scan("data", lambda text: vocabulary.can_encode(clean(text))) > 0
+        if self._warn_of_skipping and len(invalid := np.flatnonzero(~valid)):
+            warnings.warn(
+                f"Dataset {self.name!r} skips {len(invalid)} of {len(valid)} lines for unknown "
+                f"symbols, the first being {self._corpus.tags(invalid[:1])[0]!r}.",
+                stacklevel=2,
+            )
+        return valid
+
+
+def _called(value: Any) -> Any:
+    return value() if callable(value) else value

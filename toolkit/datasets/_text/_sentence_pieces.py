@@ -1,0 +1,115 @@
+"""A SentencePiece model as a vocabulary."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._extras import require
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, read_bytes
+from toolkit.datasets._text._vocabulary import Ids, Label, Vocabulary
+
+NO_SAMPLING = (
+    "a dataset's sequences and lengths are the same in every epoch. "
+    "Sample in a PostprocessingDataset, whose map_seq gets each sequence's own rng"
+)
+
+
+class SentencePieces(Vocabulary):
+    """Subwords, by a SentencePiece model. Needs the `sentencepiece` package.
+
+    Args:
+        model_file: The `.model` file.
+        model_proto: That file's bytes, instead of its path.
+        add_bos: Put the model's `<s>` before each sequence.
+        add_eos: Put the model's `</s>` after each sequence.
+        reverse: Reverse the pieces, before `<s>` and `</s>` are added.
+        seq_postfix: Ids to append to every sequence.
+        control_symbols: A dict from name to label; sets `control_symbol_ids`.
+        user_defined_symbols: A dict from name to label; sets `user_defined_symbol_ids`.
+        enable_sampling: Must be false.
+        nbest_size: Has no effect.
+        alpha: Has no effect.
+    """
+
+    add_bos: bool
+    add_eos: bool
+    reverse: bool
+
+    _refused_options: ClassVar = {
+        **dict.fromkeys(("out_type", "return_type", "emit_unk_piece"), "encode always gives ids"),
+        "num_threads": "use the loader's num_workers",
+    }
+
+    def __init__(
+        self,
+        model_file: FilePath | None = None,
+        *,
+        model_proto: bytes | None = None,
+        add_bos: bool = False,
+        add_eos: bool = False,
+        reverse: bool = False,
+        seq_postfix: Sequence[int] | None = None,
+        control_symbols: Mapping[str, Label] | None = None,
+        user_defined_symbols: Mapping[str, Label] | None = None,
+        enable_sampling: bool = False,
+        nbest_size: int | None = None,
+        alpha: float | None = None,
+    ) -> None:
+        if enable_sampling:
+            raise ToolkitValueError(
+                f"The option 'enable_sampling' is not supported: {NO_SAMPLING}."
+            )
+        if idle := [
+            k for k, v in {"nbest_size": nbest_size, "alpha": alpha}.items() if v is not None
+        ]:
+            message = f"SentencePieces: {' and '.join(idle)} can have no effect without sampling."
+            warnings.warn(message, stacklevel=2)
+        if (model_file is None) == (model_proto is None):
+            raise ToolkitTypeError("SentencePieces needs either model_file or model_proto.")
+        library = require("sentencepiece", purpose="SentencePieces")
+        proto = model_proto if model_file is None else read_bytes(model_file, dataset=None)
+        self._model = model = library.SentencePieceProcessor()
+        try:
+            model.LoadFromSerializedProto(proto)
+        except (RuntimeError, OSError, ValueError) as error:
+            problem = f"expected a SentencePiece model, found something else ({error})."
+            raise DataError(problem, file=model_file) from None
+        super().__init__(
+            labels=model.id_to_piece(list(range(model.get_piece_size()))),
+            unknown_label=model.unk_id(),
+            bos_label=model.bos_id(),
+            eos_label=model.eos_id(),
+            pad_label=model.pad_id(),
+            seq_postfix=seq_postfix,
+            control_symbols=control_symbols,
+            user_defined_symbols=user_defined_symbols,
+        )
+        self.vocab_file = model_file
+        self.add_bos, self.add_eos, self.reverse = add_bos, add_eos, reverse
+        self._before = self._marker("add_bos", self.bos_label_id) if add_bos else []
+        self._after = self._marker("add_eos", self.eos_label_id) if add_eos else []
+
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`, followed by `seq_postfix`."""
+        ids = self._model.encode(text)
+        return [
+            *self._before,
+            *(ids[::-1] if self.reverse else ids),
+            *self._after,
+            *self.seq_postfix,
+        ]
+
+    def decode(self, ids: Ids) -> str:
+        """Return the text of some ids, without control symbols."""
+        numbers = self._checked(ids)
+        return (
+            str(self._model.decode(numbers[::-1] if self.reverse else numbers)) if numbers else ""
+        )
+
+    def _marker(self, option: str, label_id: int | None) -> list[int]:
+        if label_id is None:
+            problem = f"{option} is set, but the model was trained without that symbol."
+            raise DataError(problem, file=self.vocab_file)
+        return [label_id]
