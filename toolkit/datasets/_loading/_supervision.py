@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 class Place(NamedTuple):
     """Names one batch, so that any process can fetch it again. It is saved as JSON.
 
-    `history` lists the `(world_size, steps)` that this epoch ran with before `world_size` took
-    over, since a change of ranks deals the rest of the epoch anew.
+    A change of ranks deals the rest of an epoch anew. For each one so far in this epoch, `history`
+    has the `(steps, sequences)` that were done by then.
     """
 
     epoch: int
@@ -58,3 +58,8 @@ def supervised_by(new: Supervisor) -> Iterator[None]:
         yield
     finally:
         _supervisors.remove(new)
+
+
+def leave_supervision() -> None:
+    """For a forked worker, which must not speak for its parent."""
+    _supervisors.clear()

@@ -1,0 +1,95 @@
+"""Reading a loader's options as users write them."""
+
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._suggest import did_you_mean
+from toolkit.datasets._spec import Spec
+
+# One number for every key with a time axis, or a number for each of some keys.
+PerKey = int | Mapping[str, int]
+Chunking = PerKey | str | Sequence[PerKey | None]
+
+
+def whole_number(option: str, value: Any, least: int = 1) -> int:
+    """Accept `20000`, `2e4` and NumPy's integers."""
+    problem = f"Loader: expected a whole number of at least {least} for {option}, found {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ToolkitTypeError(problem)
+    if not float(value).is_integer() or value < least:
+        raise ToolkitValueError(problem)
+    return int(float(value))
+
+
+def optional_number(option: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else whole_number(option, value, least)
+
+
+def per_key(option: str, value: Any, least: int = 1) -> PerKey | None:
+    if isinstance(value, Mapping):
+        return {
+            key: whole_number(f"{option}[{key!r}]", number, least) for key, number in value.items()
+        } or None
+    return optional_number(option, value, least)
+
+
+def one_of(option: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ToolkitValueError(
+            f"Loader: expected one of {list(choices)} for {option}, found {value!r}."
+            f"{did_you_mean(value, choices)}"
+        )
+    return value
+
+
+def size_and_step(chunking: Chunking | None) -> tuple[PerKey, PerKey] | None:
+    """Read RETURNN's forms: a size, `"size:step"`, or a pair; sizes and steps may be per key."""
+    parts: Any = chunking
+    if isinstance(chunking, str):
+        words = [word.strip() for word in chunking.split(":")]
+        parts = [int(word) if word.isdecimal() else word for word in words]
+    parts = list(parts) if isinstance(parts, Sequence) else [parts]
+    if len(parts) not in (1, 2):
+        raise ToolkitValueError(
+            f'Loader: expected a size, "size:step" or (size, step) as chunking, found {chunking!r}.'
+        )
+    size = per_key("the size in chunking", parts[0] or None)
+    if size is None:
+        return None
+    step = per_key("the step in chunking", parts[-1] or None) or size
+    if isinstance(step, Mapping) and (not isinstance(size, Mapping) or set(size) != set(step)):
+        raise ToolkitValueError(
+            f"Loader: expected the same keys in chunking's size and step, found {chunking!r}."
+        )
+    return size, step
+
+
+def for_time_keys(option: str, value: PerKey | None, spec: Mapping[str, Spec]) -> dict[str, int]:
+    """Give the option's value for each key that it applies to."""
+    if value is None:
+        return {}
+    timed = [key for key in spec if spec[key].has_time]
+    if not isinstance(value, Mapping):
+        if not timed:
+            raise ToolkitValueError(
+                f"Loader: {option} needs a key with a time axis, and none of {list(spec)} has one."
+            )
+        return dict.fromkeys(timed, value)
+    check_keys(option, value, spec)
+    if fixed := [key for key in value if key not in timed]:
+        raise ToolkitValueError(
+            f"Loader: {option} names the key {fixed[0]!r}, which has no time axis. "
+            f"The keys with one are {timed}."
+        )
+    return dict(value)
+
+
+def check_keys(option: str, keys: Collection[str], spec: Mapping[str, Spec]) -> None:
+    for key in keys:
+        if key not in spec:
+            raise ToolkitValueError(
+                f"Loader: {option} names the key {key!r}, but the dataset has {list(spec)}."
+                f"{did_you_mean(key, spec)}"
+            )

@@ -1,0 +1,117 @@
+"""An epoch whose batches are known before any data is read."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from toolkit.datasets._loading._chunks import Chunks
+from toolkit.datasets._loading._cutting import cut, cut_evenly, deal
+from toolkit.datasets._loading._epoch import Epoch, Losses, Recipe, Step, Steps, last_change
+from toolkit.datasets._loading._padding import round_up
+from toolkit.datasets._loading._supervision import Place
+from toolkit.datasets._rows import Rows
+from toolkit.datasets._spec import Indices
+from toolkit.datasets._views import Selected
+
+
+class PlannedEpoch(Epoch):
+    def __init__(self, recipe: Recipe, number: int, rows: Rows) -> None:
+        super().__init__(recipe, number, rows.spec)
+        self._rows, dropped = self._filter_and_chunk(rows)
+        self._dropped = self._filter_losses(dropped, len(rows))
+        self._edges = self._cut()
+        self._deals: dict[tuple[int, int], Indices] = {}
+
+    def count(self, place: Place) -> int:
+        batches = len(self._dealt(place)) - 1
+        return last_change(place)[0] + len(range(place.rank, batches, place.world_size))
+
+    def losses(self, place: Place) -> Losses:
+        dropped = int(self._edges[-1] - self._dealt(place)[-1])
+        return {**self._dropped, **self._uneven_losses(dropped, place.world_size)}
+
+    def tags(self, place: Place) -> list[str]:
+        edges, turn = self._dealt(place), _first_of_step(place) + place.rank
+        return self._rows.tags(np.arange(*edges[turn : turn + 2])) if turn + 1 < len(edges) else []
+
+    def fetch(self, place: Place, rows: Sequence[int] | None = None) -> Step | None:
+        edges, first = self._dealt(place), _first_of_step(place)
+        turn, last = first + place.rank, len(edges) - 1
+        if turn >= last:
+            return None
+        indices = np.arange(edges[turn], edges[turn + 1])
+        tags = None
+        if rows is not None:
+            indices = indices[list(rows)]
+            tags = self._rows.tags(indices)
+        keys = self._padding.enlarge(self._rows.gather(indices, self._padding.values))
+        done = int(edges[min(first + place.world_size, last)])
+        return Step(keys, done, done / int(edges[last]), tags)
+
+    def steps(self, place: Place, stride: int = 1) -> Steps:
+        while step := self.fetch(place):
+            yield step
+            place = place._replace(batch=place.batch + stride)
+        return {}
+
+    def padding_share(self, place: Place, keys: Sequence[str]) -> float:
+        """Return the share of padding among the frames of `keys` in all ranks' batches."""
+        edges = self._dealt(place)
+        if len(edges) < 2:
+            return 0.0
+        rows = round_up(np.diff(edges), self._padding.rows)
+        frames = padded = 0
+        for key in keys:
+            lengths = self._rows.lengths(key)[: edges[-1]].astype(np.int64, copy=False)
+            longest = np.maximum.reduceat(lengths, edges[:-1])
+            frames += int(lengths[edges[0] :].sum())
+            padded += int(rows @ round_up(longest, self._padding.time.get(key, 1)))
+        return 1 - frames / padded if padded else 0.0
+
+    def _filter_and_chunk(self, rows: Rows) -> tuple[Rows, int]:
+        """Return what is batched, and how many sequences have no part in it."""
+        total, rules = len(rows), self._rules
+        if rules.shortest or rules.longest:
+            rows = Selected(rows, np.flatnonzero(rules.keeps(functools.cache(rows.lengths), total)))
+        if not rules.chunk_sizes:
+            return rows, total - len(rows)
+        counts = rules.count_chunks(
+            rows.lengths, lambda at: rows.tags(np.array([at]))[0], self._name
+        )
+        return Chunks(rows, counts, rules), total - int(np.count_nonzero(counts))
+
+    def _cut(self) -> Indices:
+        count, rules = len(self._rows), self._rules
+        if not count:
+            return np.zeros(1, np.int64)
+        if rules.budgets:
+            capacities = rules.capacities(self._rows.lengths, count)
+            edges = cut(capacities)
+            room = capacities[edges[-2] :].min()
+        else:
+            edges, room = cut_evenly(count, rules.batch_size), rules.batch_size
+        return edges[:-1] if rules.drop_last and count - edges[-2] < room else edges
+
+    def _dealt(self, place: Place) -> Indices:
+        """Return the edges of the batches that the ranks of `place` share."""
+        start, world_size = key = last_change(place)[1], place.world_size
+        if key not in self._deals:
+            left = np.append(start, self._edges[self._edges > start])
+            edges = deal(left, world_size, self._uneven)
+            if edges is None:
+                raise self._cannot_split(world_size, cannot_divide(left, world_size))
+            self._deals[key] = edges
+        return self._deals[key]
+
+
+def cannot_divide(edges: Indices, world_size: int) -> str:
+    batches = len(edges) - 1
+    return (
+        f"{batches} batches with {edges[-1] - edges[0]} sequences in all cannot be split into "
+        f"{round_up(batches, world_size)}"
+    )
+
+
+def _first_of_step(place: Place) -> int:
+    return (place.batch - last_change(place)[0]) * place.world_size

@@ -1,0 +1,184 @@
+"""Fetching batches ahead in worker processes.
+
+Worker `i` of `n` takes every `n`-th batch, and the loader asks them in turn, so the order never
+depends on timing. A worker starts on a batch only with a permit, which bounds the memory. It hands
+each batch over before it starts on the next, so its death loses no batch but the one that it hit.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
+from typing import Any, NamedTuple
+
+from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError
+from toolkit.datasets._loading import _wire
+from toolkit.datasets._loading._epoch import Epoch, Steps
+from toolkit.datasets._loading._supervision import Place
+from toolkit.datasets._loading._worker import Failed, Finished, Message, Task, work
+from toolkit.diagnostics._transport import unpack_error
+
+_POLL_SECONDS = 0.5
+
+
+class Prefetching(NamedTuple):
+    num_workers: int
+    batches_per_worker: int
+    start_method: str | None
+
+
+def prefetch(epoch: Epoch, place: Place, count: int | None, how: Prefetching, who: str) -> Steps:
+    """Yield what `epoch.steps(place)` would. The workers live until this ends or is closed."""
+    stride = 1 if epoch.is_stream or count is None else min(how.num_workers, count - place.batch)
+    method = (
+        how.start_method
+        or multiprocessing.get_start_method(allow_none=True)
+        or multiprocessing.get_all_start_methods()[0]
+    )
+    tasks = [Task(epoch, place._replace(batch=place.batch + i), stride) for i in range(stride)]
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for task in tasks:
+            with _interrupts_held(method):
+                workers.append(_Worker(method, task))
+                stack.callback(workers[-1].stop)
+        # Only now, so that all start at once and no fork copies a thread's state.
+        for worker, task in zip(workers, tasks, strict=True):
+            worker.begin(None if method == "fork" else _pickle(task, method, who), how)
+        for batch in itertools.count(place.batch):
+            worker = workers[(batch - place.batch) % stride]
+            message = worker.take()
+            if message is None:
+                raise _died(worker.exit_code(), epoch, place._replace(batch=batch), who)
+            if isinstance(message, Failed):
+                raise unpack_error(message.packed_error)
+            if isinstance(message, Finished):
+                break
+            yield message
+    return message.losses
+
+
+class _Worker:
+    """One process, and a thread that receives its batches while the user's loop is busy."""
+
+    def __init__(self, method: str, task: Task) -> None:
+        context: Any = multiprocessing.get_context(method)
+        self._owner = os.getpid()
+        self._results, their_results = socket.socketpair()
+        their_permits, self._permits = context.Pipe(duplex=False)
+        self._arrived: queue.SimpleQueue[Message | Exception | None] = queue.SimpleQueue()
+        self._receiver = threading.Thread(target=self._receive, name="Loader", daemon=True)
+        with their_results, their_permits:
+            self._results.setblocking(True)  # In spite of any `socket.setdefaulttimeout`.
+            arguments = (task if method == "fork" else None, their_results, their_permits)
+            self._process = context.Process(
+                target=work, args=arguments, name="LoaderWorker", daemon=True
+            )
+            self._process.start()
+
+    def begin(self, pickled_task: bytes | None, how: Prefetching) -> None:
+        # Sent here and not at the start, which would hang if the process died before reading it.
+        if pickled_task is not None:
+            with contextlib.suppress(ConnectionError):
+                _wire.send(self._results, pickled_task)
+        self._receiver.start()
+        for _ in range(how.batches_per_worker):
+            self._permit()
+
+    def take(self) -> Message | None:
+        """Wait for the next message; None if the process died first."""
+        while True:
+            try:
+                message = self._arrived.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                # A process that the worker forked would keep the socket open.
+                if not self._process.is_alive():
+                    self._hang_up()
+                continue
+            if isinstance(message, Exception):
+                raise message
+            self._permit()
+            return message
+
+    def exit_code(self) -> int | None:
+        self._process.join(10 * _POLL_SECONDS)
+        code: int | None = self._process.exitcode
+        return code
+
+    def stop(self) -> None:
+        # At exit, multiprocessing has ended the workers; in a fork, they are not ours to end.
+        if sys.is_finalizing() or os.getpid() != self._owner:
+            return
+        self._process.kill()
+        self._process.join()
+        self._hang_up()
+        # The garbage collector can close an iteration from any thread.
+        if self._receiver.is_alive() and self._receiver is not threading.current_thread():
+            self._receiver.join()
+        self._results.close()
+        self._permits.close()
+
+    def _permit(self) -> None:
+        with contextlib.suppress(BrokenPipeError):  # A death shows when its batch is due.
+            self._permits.send_bytes(b"")
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._results.shutdown(socket.SHUT_RD)
+
+    def _receive(self) -> None:
+        try:
+            while True:
+                self._arrived.put(_wire.receive(self._results))
+        except (EOFError, OSError):
+            self._arrived.put(None)
+        except Exception as error:
+            self._arrived.put(error)
+
+
+@contextlib.contextmanager
+def _interrupts_held(method: str) -> Iterator[None]:
+    """Start a worker with Ctrl-C blocked, so that it cannot strike before the worker ignores it."""
+    if sys.platform == "win32":
+        yield
+        return
+    if method != "fork":
+        resource_tracker.ensure_running()  # Its start would unblock the signal.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _pickle(task: Task, method: str, who: str) -> bytes:
+    try:
+        return pickle.dumps(task, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ToolkitTypeError(
+            f"{who}: workers started by {method!r} need a dataset that can be pickled: {error}. "
+            "Define its classes and functions at the top of a module, or pass "
+            'start_method="fork" or num_workers=0.'
+        ) from error
+
+
+def _died(code: int | None, epoch: Epoch, place: Place, who: str) -> ToolkitRuntimeError:
+    fate = f"exited with code {code}"
+    if code is not None and code < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        fate = f"was killed by {names.get(-code, f'signal {-code}')}"
+        fate += " (often for lack of memory)" if names.get(-code) == "SIGKILL" else ""
+    tags = epoch.tags(place)
+    sequences = f"of the sequences {', '.join(map(repr, tags))}" if tags else "of a stream"
+    return ToolkitRuntimeError(
+        f"{who}: a worker {fate} before it delivered batch {place.batch} of epoch {place.epoch}, "
+        f"{sequences}. With num_workers=0 they are read in this process."
+    )

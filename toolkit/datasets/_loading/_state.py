@@ -1,0 +1,101 @@
+"""A loader's position, and the form in which it is saved."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._loading._epoch import Recipe
+
+VERSION = 1
+_FIELDS = {"epoch": 1, "step": 0, "sequences": 0, "world_size": 1}  # With their least values.
+
+
+class Position(NamedTuple):
+    """The steps taken in an epoch, and the sequences that all ranks together had in them."""
+
+    epoch: int
+    step: int = 0
+    sequences: int = 0
+    history: tuple[tuple[int, int], ...] = ()
+
+
+def identity(recipe: Recipe) -> dict[str, Any]:
+    """Describe, as JSON, what must be the same for a position to mean the same."""
+    facts = {"dataset": recipe.dataset._fingerprint(), "batching": asdict(recipe.batching)}
+    return dict(json.loads(json.dumps(facts)))
+
+
+def to_state(
+    position: Position, world_size: int, uneven: str, own: Mapping[str, Any]
+) -> dict[str, Any]:
+    state = {"version": VERSION, **position._asdict(), "world_size": world_size, "uneven": uneven}
+    # Through JSON, so that the result shares nothing and equals itself after being saved.
+    return dict(json.loads(json.dumps({**state, **own})))
+
+
+def from_state(
+    state: Mapping[str, Any], world_size: int, uneven: str, own: Mapping[str, Any], who: str
+) -> Position:
+    """Check a state against the loader's `own` identity, and return where that loader goes on."""
+    _check_form(state, who)
+    if differences := [line for part in own for line in _differences(part, state[part], own[part])]:
+        raise ToolkitValueError(
+            f"{who} cannot resume from a state of other data or other batch options:\n"
+            + "".join(f"  {line}\n" for line in differences)
+            + f"Restore them, or start that epoch anew with set_epoch({state['epoch']})."
+        )
+    epoch, step, sequences = state["epoch"], state["step"], state["sequences"]
+    history = tuple((steps, done) for steps, done in state["history"])
+    single = world_size == 1
+    dealt_alike = state["world_size"] == world_size and (single or state["uneven"] == uneven)
+    if step and not dealt_alike and (step, sequences) not in history:
+        history = (*history, (step, sequences))
+    return Position(epoch, step, sequences, history)
+
+
+def _check_form(state: Any, who: str) -> None:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if _is_count(version, VERSION + 1):
+        raise ToolkitValueError(
+            f"{who} reads states up to version {VERSION}, and this one has version {version}. "
+            "Upgrade the toolkit."
+        )
+    if fault := next(_faults(state), None):
+        raise ToolkitValueError(f"{who} expected what state_dict() returns, but {fault}.")
+
+
+def _faults(state: Any) -> Iterator[str]:
+    """Yield what is wrong with a state. Each check relies on those before it."""
+    if not isinstance(state, Mapping):
+        yield f"found a {type(state).__name__}"
+    for name in ("version", *_FIELDS, "history", "uneven", "dataset", "batching"):
+        if name not in state:
+            yield f"{name!r} is missing"
+    for name, least in {"version": 1, **_FIELDS}.items():
+        if not _is_count(state[name], least):
+            yield f"{name!r} is {state[name]!r}"
+    history = state["history"]
+    if not isinstance(history, list | tuple) or not all(_is_change(c, state) for c in history):
+        yield f"'history' is {history!r}"
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return type(value) is int and value >= least
+
+
+def _is_change(change: Any, state: Mapping[str, Any]) -> bool:
+    is_pair = isinstance(change, list | tuple) and len(change) == 2
+    return is_pair and all(_is_count(n, 0) for n in change) and change[0] <= state["step"]
+
+
+def _differences(path: str, saved: Any, own: Any) -> Iterator[str]:
+    if isinstance(saved, Mapping) and isinstance(own, Mapping):
+        for key in {**saved, **own}:
+            yield from _differences(f"{path}.{key}", saved.get(key), own.get(key))
+    elif isinstance(saved, list) and isinstance(own, list) and len(saved) == len(own):
+        for at, pair in enumerate(zip(saved, own, strict=True)):
+            yield from _differences(f"{path}[{at}]", *pair)
+    elif saved != own:
+        yield f"{path}: {saved!r} in the state, {own!r} here"
