@@ -113,7 +113,7 @@ class Batch(Mapping[str, Any]):
 
 
 def _is_text(values: Any) -> bool:
-    return isinstance(values, np.ndarray) and values.dtype.kind not in "biufc"
+    return isinstance(values, np.ndarray) and values.dtype.kind == "O"
 
 
 def _to_tensor(torch: Any, values: Any, device: Any, *, is_label: bool) -> Any:
@@ -122,6 +122,5 @@ def _to_tensor(torch: Any, values: Any, device: Any, *, is_label: bool) -> Any:
     if isinstance(values, np.ndarray):
         # torch has next to no operations on unsigned types beyond uint8.
         widen = is_label or (values.dtype.kind == "u" and values.itemsize > 1)
-        dtype = np.int64 if widen else values.dtype.newbyteorder("=")
-        values = torch.from_numpy(values.astype(dtype, copy=False))
+        values = torch.from_numpy(values.astype(np.int64, copy=False) if widen else values)
     return values if device is None else values.to(device)

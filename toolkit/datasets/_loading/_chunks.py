@@ -34,7 +34,7 @@ class Chunks(Rows):
         whole = self._source.lengths(key)[self._owners]
         if key not in self._rules.chunk_sizes:
             return whole
-        left = whole - self._numbers * self._rules.chunk_steps[key]
+        left: Indices = whole - self._numbers * self._rules.chunk_steps[key]
         return np.minimum(left, self._rules.chunk_sizes[key])
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
@@ -44,7 +44,9 @@ class Chunks(Rows):
         keys = {}
         for key, (values, lengths) in self._source.gather(owners, pad_values).items():
             if key in self._rules.chunk_sizes:
-                parts = [values[row, : lengths[row]][self._rules.chunk(key, n)] for row, n in chunks]
+                parts = [
+                    values[row, : lengths[row]][self._rules.chunk(key, n)] for row, n in chunks
+                ]
                 keys[key] = pad(parts, self.spec[key], pad_values[key])
             else:
                 keys[key] = Padded(values[rows], lengths[rows])

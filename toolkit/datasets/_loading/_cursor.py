@@ -7,10 +7,10 @@ from typing import Any
 from toolkit.datasets._loading import _lightning
 from toolkit.datasets._loading._batch import Batch
 from toolkit.datasets._loading._epoch import Epoch, Step, Steps
+from toolkit.datasets._loading._prefetching import Prefetching, prefetch
 from toolkit.datasets._loading._source import BatchSource, make_batch
 from toolkit.datasets._loading._state import Position
 from toolkit.datasets._loading._supervision import Place, Stage
-from toolkit.datasets._loading._prefetching import Prefetching, prefetch
 from toolkit.diagnostics._context import loop_context
 
 Tags = Callable[[], Sequence[str]]
@@ -106,7 +106,7 @@ class Cursor:
                 progress.now("abandoned")
             raise
         finally:
-            # Without workers nothing runs meanwhile, and a stream need not be read up to here again.
+            # Reading in this process stays open, so that a stream need not be read again.
             if self._latest_iteration is progress and self._prefetching.num_workers:
                 self._stop_reading()
         progress.now("finished")

@@ -82,7 +82,7 @@ def round_up(size: Size, multiple: int) -> Size:
 
 
 def _is_text(spec: Spec) -> bool:
-    return spec.dtype.kind in "OSUT"
+    return spec.dtype.kind == "O"
 
 
 def _pad_value(key: str, spec: Spec, value: Any) -> Any:

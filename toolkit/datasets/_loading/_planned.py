@@ -1,7 +1,8 @@
 """An epoch whose batches are known before any data is read."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,23 @@ from toolkit.datasets._loading._cutting import cut, cut_evenly, deal
 from toolkit.datasets._loading._epoch import Epoch, Losses, Recipe, Step, Steps, last_change
 from toolkit.datasets._loading._padding import round_up
 from toolkit.datasets._loading._supervision import Place
-from toolkit.datasets._rows import Rows
+from toolkit.datasets._rows import Padded, Rows, measure
 from toolkit.datasets._spec import Indices
-from toolkit.datasets._views import Selected
+from toolkit.datasets._views import Selected, View
+
+
+class _Measured(View):
+    """Rows with their true lengths. Chunks cut by a `map_seq`'s input lengths would lose frames."""
+
+    def __init__(self, source: Rows) -> None:
+        super().__init__(source)
+        self._lengths = measure(source)
+
+    def lengths(self, key: str) -> Indices:
+        return self._lengths[key]
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        return self.source.gather(indices, pad_values)
 
 
 class PlannedEpoch(Epoch):
@@ -72,6 +87,8 @@ class PlannedEpoch(Epoch):
     def _filter_and_chunk(self, rows: Rows) -> tuple[Rows, int]:
         """Return what is batched, and how many sequences have no part in it."""
         total, rules = len(rows), self._rules
+        if not rows.exact_lengths and (rules.shortest or rules.longest or rules.chunk_sizes):
+            rows = _Measured(rows)
         if rules.shortest or rules.longest:
             rows = Selected(rows, np.flatnonzero(rules.keeps(functools.cache(rows.lengths), total)))
         if not rules.chunk_sizes:

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError
 from toolkit.datasets._loading import _wire
-from toolkit.datasets._loading._epoch import Epoch, Steps
+from toolkit.datasets._loading._epoch import Epoch, Step, Steps
 from toolkit.datasets._loading._supervision import Place
-from toolkit.datasets._loading._worker import Failed, Finished, Message, Task, work
+from toolkit.datasets._loading._worker import Failed, Message, Task, work
 from toolkit.diagnostics._transport import unpack_error
 
 _POLL_SECONDS = 0.5
@@ -53,17 +53,15 @@ def prefetch(epoch: Epoch, place: Place, count: int | None, how: Prefetching, wh
         # Only now, so that all start at once and no fork copies a thread's state.
         for worker, task in zip(workers, tasks, strict=True):
             worker.begin(None if method == "fork" else _pickle(task, method, who), how)
-        for batch in itertools.count(place.batch):
-            worker = workers[(batch - place.batch) % stride]
-            message = worker.take()
-            if message is None:
-                raise _died(worker.exit_code(), epoch, place._replace(batch=batch), who)
-            if isinstance(message, Failed):
-                raise unpack_error(message.packed_error)
-            if isinstance(message, Finished):
-                break
+        turns = itertools.cycle(workers)
+        while isinstance(message := (worker := next(turns)).take(), Step):
             yield message
-    return message.losses
+            place = place._replace(batch=place.batch + 1)
+        if message is None:
+            raise _died(worker.exit_code(), epoch, place, who)
+        if isinstance(message, Failed):
+            raise unpack_error(message.packed_error)
+        return message.losses
 
 
 class _Worker:

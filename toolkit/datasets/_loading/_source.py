@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +15,7 @@ from toolkit.datasets._loading._epoch import Epoch, Losses, Recipe, Step, last_c
 from toolkit.datasets._loading._planned import PlannedEpoch
 from toolkit.datasets._loading._streamed import StreamedEpoch
 from toolkit.datasets._loading._supervision import Place
-from toolkit.datasets._rows import Stream
+from toolkit.datasets._rows import Stream, count_of
 from toolkit.diagnostics._context import context
 
 _EPOCHS_KEPT = 2
@@ -51,7 +54,7 @@ class BatchSource:
         for kind, loss in losses.items():
             if kind not in self._losses_told:
                 self._losses_told.add(kind)
-                warnings.warn(f"{self}: {loss}", stacklevel=4)
+                warnings.warn(f"{self}: {loss}", stacklevel=_depth_of_the_user())
 
     def fetch(self, place: Place, rows: Sequence[int] | None = None) -> Batch | None:
         """Fetch a batch in this process; None if the epoch ends before `place`."""
@@ -66,10 +69,9 @@ class BatchSource:
     def has_constant_size(self) -> bool:
         """Say whether every epoch can be expected to have the same number of sequences."""
         dataset = self.recipe.dataset
-        epochs = (dataset._epoch(number) for number in (1, 2))
-        sizes = {rows.count if isinstance(rows, Stream) else len(rows) for rows in epochs}
+        sizes = {count_of(dataset._epoch(number)) for number in (1, 2)}
         # The parts of an epoch differ by one sequence, which the first two need not show.
-        return len(sizes) == 1 and getattr(dataset, "partition_epoch", 1) == 1
+        return len(sizes) == 1 and dataset.partition_epoch == 1
 
     def known_tags(self, place: Place) -> list[str]:
         """Name a batch's sequences without reading: in a stream, none."""
@@ -108,6 +110,12 @@ class BatchSource:
             except Exception as error:
                 error.add_note(f"{self} was fetching batch {place.batch} of epoch {place.epoch}.")
                 raise
+
+
+def _depth_of_the_user() -> int:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    ours = (frame.f_globals.get("__name__", "").startswith("toolkit.") for frame in frames)
+    return 1 + sum(itertools.takewhile(bool, ours))
 
 
 def make_batch(epoch: Epoch, place: Place, step: Step) -> Batch:

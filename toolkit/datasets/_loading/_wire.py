@@ -15,8 +15,9 @@ def send(channel: socket.socket, message: object) -> None:
     body = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
     views = [buffer.raw() for buffer in buffers]
     head = pickle.dumps((body, [view.nbytes for view in views]))
-    for part in (_SIZE.pack(len(head)) + head, *views):
-        channel.sendall(part)
+    channel.sendall(_SIZE.pack(len(head)) + head)
+    for view in views:
+        channel.sendall(view)
 
 
 def receive(channel: socket.socket) -> Any:
