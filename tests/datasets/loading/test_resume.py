@@ -169,4 +169,4 @@ def test_a_state_of_version_1_still_resumes(ramps, ids):
     state = json.loads((Path(__file__).parent / "samples" / "state-v1.json").read_text())
     loader = Loader(data, max_frames=12, rank=1, world_size=2)
     loader.load_state_dict(state)
-    assert (loader.epoch, ids(loader)) == (2, EXPECTED)
+    assert (loader.epoch, ids(loader)) == (2, [[16, 28, 25], [24, 18], [29, 13], [8]])

@@ -49,7 +49,7 @@ def test_every_stage_is_reported(ramps, recorder, num_workers):
 def test_a_substitute_is_all_that_an_iteration_does(ramps, recorder):
     loader = Loader(ramps([1] * 3), batch_size=1, rank=0, world_size=2, num_workers=2)
     state, recorder.replacement = loader.state_dict(), iter(["a batch"])
-    assert list(loader) == ["a batch"]
+    assert list(iter(loader)) == ["a batch"]
     assert (recorder.events, loader.state_dict()) == (["adopt", "adopt"], state)
 
 
