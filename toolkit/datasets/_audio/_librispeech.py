@@ -1,0 +1,165 @@
+"""The LibriSpeech corpus, as it is published."""
+
+import glob
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._audio._clips import Archive, Folder, Store
+from toolkit.datasets._audio._curriculum import Curriculum
+from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, random_subset
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError, MissingFileError
+from toolkit.datasets._files import FilePath
+from toolkit.datasets._order import Order
+from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._vocabulary import Vocabulary
+from toolkit.datasets._views import Chained, Selected
+
+_TRANSCRIPTION = re.compile(r"(\d+)-(\d+)-(\d+)(?:\s(.*))?")
+_SHORTHANDS = {"bpe": "BytePairEncoding", "chars": "CharacterTargets"}
+_SUBSET_SEED = 42
+
+
+class LibriSpeechCorpus(Dataset):
+    """LibriSpeech's folders of FLAC files. Needs `soundfile`, and `librosa` for spectra.
+
+    The keys are "data" (audio features), "classes" (the text's ids) and "raw" (the text).
+    Orders sort by the number of characters in the text.
+
+    Args:
+        path: The folder that holds `train-clean-100`, `dev-other` and so on.
+        prefix: Chooses the parts whose names start with it, such as "train" or "dev-clean".
+        audio: The options of the features, such as `{"features": "raw"}`. None leaves out "data".
+        targets: A vocabulary, or a dict that describes one. None leaves out "classes".
+        bpe: The options of a `BytePairEncoding`, instead of `targets`.
+        chars: The options of a `CharacterTargets`, instead of `targets`.
+        orth_post_process: Applied to the text first: a function, a name such as "lowercase", or
+            a list of them.
+        use_zip: Each part is an archive `PART.zip` that holds `LibriSpeech/PART/`.
+        use_ogg: The audio files end in `.flac.ogg`.
+        seq_tag_format: Makes a tag of `subdir`, `speaker`, `chapter` and `seq`.
+        fixed_random_subset: A count or a fraction; the dataset has only that many sequences.
+        epoch_wise_filter: Keeps some parts or the shortest sequences in some epochs, as in
+            `{(1, 5): {"subdirs": [...], "max_mean_len": 75, "use_new_filter": True}}`.
+    """
+
+    path: Path
+    prefix: str
+    subdirs: list[str]
+    targets: Vocabulary | None
+    vocabularies: Mapping[str, Vocabulary]
+
+    def __init__(
+        self,
+        path: FilePath,
+        prefix: str,
+        audio: Mapping[str, Any] | None,
+        *,
+        targets: Vocabulary | Mapping[str, Any] | Literal["bpe", "chars"] | None = None,
+        bpe: Mapping[str, Any] | None = None,
+        chars: Mapping[str, Any] | None = None,
+        orth_post_process: Cleaning = None,
+        use_zip: bool = False,
+        use_ogg: bool = False,
+        seq_tag_format: str = "%(subdir)s-%(speaker)i-%(chapter)i-%(seq)04i",
+        fixed_random_subset: float | None = None,
+        epoch_wise_filter: Mapping[Any, Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.path, self.prefix = Path(path), prefix
+        self._tag_format = self._checked_format(seq_tag_format)
+        self._clean = as_cleaner(orth_post_process, option="orth_post_process")
+        self._extension = ".flac.ogg" if use_ogg else ".flac"
+        vocabulary = self._chosen_vocabulary(targets, {"bpe": bpe, "chars": chars})
+        outputs = Outputs.from_options(audio, vocabulary, dataset=self.name)
+        self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
+
+        self.subdirs = self._find_subdirs(use_zip)
+        rows = Chained([self._read_subdir(subdir, use_zip, outputs) for subdir in self.subdirs])
+        self._corpus = random_subset(rows, fixed_random_subset, _SUBSET_SEED, dataset=self.name)
+        parts = np.repeat(np.arange(len(self.subdirs)), np.diff(rows.starts))
+        parts = parts[self._corpus.indices] if isinstance(self._corpus, Selected) else parts
+        self._curriculum = Curriculum(epoch_wise_filter, self.subdirs, parts, dataset=self.name)
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Selected:
+        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+        return self._curriculum.apply(rows, epoch)
+
+    def _data_fingerprint(self) -> dict[str, Any]:
+        return {**super()._data_fingerprint(), "epoch_wise_filter": repr(self._curriculum)}
+
+    def _chosen_vocabulary(
+        self,
+        targets: Vocabulary | Mapping[str, Any] | str | None,
+        shorthands: Mapping[str, Mapping[str, Any] | None],
+    ) -> Vocabulary | Mapping[str, Any] | None:
+        given = {name: options for name, options in shorthands.items() if options is not None}
+        if not given and not isinstance(targets, str):
+            return targets
+        if len(given) == 1 and targets in (None, *given):
+            ((name, options),) = given.items()
+            return {"class": _SHORTHANDS[name], **options}
+        raise ToolkitValueError(
+            f"Dataset {self.name!r} needs one vocabulary: as targets, as bpe or as chars. "
+            f"Found targets={targets!r} with {' and '.join(given) or 'neither of the others'}."
+        )
+
+    def _checked_format(self, tag_format: str) -> str:
+        try:
+            tag_format % {"subdir": "", "speaker": 0, "chapter": 0, "seq": 0}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: seq_tag_format can use %(subdir)s, %(speaker)i, "
+                f"%(chapter)i and %(seq)i; found {tag_format!r} ({error!r})."
+            ) from None
+        return tag_format
+
+    def _find_subdirs(self, use_zip: bool) -> list[str]:
+        matches = list(self.path.glob(f"{glob.escape(self.prefix)}*"))
+        folders = sorted(match.name for match in matches if match.is_dir())
+        archives = sorted(match.stem for match in matches if match.suffix == ".zip")
+        if found := archives if use_zip else folders:
+            return found
+        others = sorted(entry.name for entry in self.path.glob("*"))
+        raise MissingFileError(
+            f"expected {'archives' if use_zip else 'folders'} whose names start with "
+            f"{self.prefix!r}, found {others[:10] or 'nothing'}. Check path, prefix and use_zip.",
+            dataset=self.name,
+            file=self.path,
+        )
+
+    def _read_subdir(self, subdir: str, use_zip: bool, outputs: Outputs) -> SpeechRows:
+        store: Store
+        if use_zip:
+            store = Archive(self.path / f"{subdir}.zip", dataset=self.name)
+            root = f"LibriSpeech/{subdir}"
+            names = [name for name in store.members if name.startswith(f"{root}/")]
+        else:
+            store, root = Folder(self.path, dataset=self.name), subdir
+            names = glob.glob(f"{glob.escape(root)}/*/*/*.trans.txt", root_dir=self.path)
+        files = [name for name in names if name.endswith(".trans.txt")]
+        texts = dict(entry for name in files for entry in self._transcriptions(store, name))
+        if not texts:
+            problem = "expected transcriptions in SPEAKER/CHAPTER/*.trans.txt, found none."
+            raise DataError(problem, dataset=self.name, file=store.path(root))
+        utterances = []
+        for (speaker, chapter, seq), text in sorted(texts.items()):
+            fields = {"subdir": subdir, "speaker": speaker, "chapter": chapter, "seq": seq}
+            file = f"{root}/{speaker}/{chapter}/{speaker}-{chapter}-{seq:04}{self._extension}"
+            utterances.append(Utterance(self._tag_format % fields, text, file, len(text)))
+        return SpeechRows(utterances, store, outputs)
+
+    def _transcriptions(self, store: Store, name: str) -> Iterator[tuple[tuple[int, ...], str]]:
+        for number, line in enumerate(map(str.strip, store.read_text(name).split("\n")), 1):
+            if match := _TRANSCRIPTION.fullmatch(line):
+                *numbers, text = match.groups("")
+                yield tuple(map(int, numbers)), self._clean(text) if self._clean else text
+            elif line:
+                problem = f"expected 'SPEAKER-CHAPTER-NUMBER TEXT', found {line!r:.100}."
+                raise DataError(problem, dataset=self.name, file=store.path(name), line=number)

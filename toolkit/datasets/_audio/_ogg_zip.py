@@ -1,0 +1,193 @@
+"""Zip archives of audio files, each with an index of transcriptions."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._audio._clips import Archive, Folder, Store
+from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, random_subset
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._epoch_filter import EpochWiseFilter
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, as_paths, parse_literal, read_literal, read_tag_list
+from toolkit.datasets._order import Order
+from toolkit.datasets._tags import sample_tags
+from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._vocabulary import Vocabulary
+from toolkit.datasets._views import Chained, Selected
+
+_SEPARATE_INDEX = ".txt.gz"
+
+
+class OggZipDataset(Dataset):
+    """Audio with transcriptions, in zip archives. Needs `soundfile`, and `librosa` for spectra.
+
+    `NAME.zip` holds the audio as `NAME/FILE`, and `NAME.txt`: a list of dicts with `text`,
+    `duration`, `file` and optionally `seq_name`. The keys are "data" (audio features), "classes"
+    (the text's ids), "orth" (its UTF-8 bytes) and "raw" (the text). Orders sort by `duration`.
+
+    Args:
+        path: One or more archives, or the folder `NAME` of an unpacked one. A `NAME.txt.gz`
+            among them replaces the index of `NAME.zip`.
+        audio: The options of the features, such as `{"features": "raw"}`. None leaves out "data".
+        targets: A vocabulary, or a dict that describes one. None leaves out "classes".
+        targets_post_process: Applied to the text for "classes": a function, a name such as
+            "lowercase", or a list of them.
+        content_name: `NAME` inside each archive, if the archive was renamed.
+        resolve_symlink_for_name: Take `NAME` from the file that a link points to.
+        zip_audio_files_have_name_as_prefix: If false, the audio is `FILE`, not `NAME/FILE`.
+        segment_file: A list of tags; the dataset has only those.
+        fixed_random_subset: A count or a fraction; the dataset has only that many sequences.
+        fixed_random_subset_seed: Chooses that subset.
+        epoch_wise_filter: Keeps the shortest sequences in some epochs, as in
+            `{(1, 5): {"max_mean_len": 200}}`. Lengths are in hundredths of a second.
+    """
+
+    paths: list[FilePath]
+    targets: Vocabulary | None
+    vocabularies: Mapping[str, Vocabulary]
+
+    def __init__(
+        self,
+        path: FilePath | Sequence[FilePath],
+        *,
+        audio: Mapping[str, Any] | None,
+        targets: Vocabulary | Mapping[str, Any] | None,
+        targets_post_process: Cleaning = None,
+        content_name: str | Sequence[str] | None = None,
+        resolve_symlink_for_name: bool = False,
+        zip_audio_files_have_name_as_prefix: bool = True,
+        segment_file: FilePath | None = None,
+        fixed_random_subset: float | None = None,
+        fixed_random_subset_seed: int = 42,
+        epoch_wise_filter: Mapping[Any, Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if targets_post_process and targets is None:
+            self._warn_no_effect("targets_post_process", "targets is None")
+        if fixed_random_subset_seed != 42 and not fixed_random_subset:
+            self._warn_no_effect("fixed_random_subset_seed", "there is no fixed_random_subset")
+        if resolve_symlink_for_name and content_name:
+            self._warn_no_effect("resolve_symlink_for_name", "content_name gives the name")
+        clean = as_cleaner(targets_post_process, option="targets_post_process")
+        outputs = Outputs.from_options(
+            audio, targets, dataset=self.name, clean=clean, with_orth=True
+        )
+        self.paths = as_paths(path, "path", dataset=self.name)
+        self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
+        self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
+
+        listed = read_tag_list(segment_file, dataset=self.name) if segment_file else None
+        wanted, parts, examples = set(listed or ()), [], []
+        names = self._content_names(content_name, resolve_symlink_for_name)
+        for name, store, file, entries in self._indexes(names):
+            prefix = f"{name}/" if zip_audio_files_have_name_as_prefix else ""
+            found = self._utterances(entries, file, prefix, needs_file=audio is not None)
+            examples += [utterance.tag for utterance in found[:4]]
+            kept = found if listed is None else [each for each in found if each.tag in wanted]
+            parts.append(SpeechRows(kept, store, outputs))
+        rows = Chained(parts)
+        if listed is not None and not len(rows):
+            raise DataError(
+                f"segment_file leaves nothing. The dataset has the tags "
+                f"{sample_tags(examples, len(examples))}; the file lists "
+                f"{sample_tags(listed, len(listed))}.",
+                dataset=self.name,
+                file=segment_file,
+            )
+        seed = fixed_random_subset_seed
+        self._corpus = random_subset(rows, fixed_random_subset, seed, dataset=self.name)
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Selected:
+        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+        return self._epoch_filter.apply(rows, epoch)
+
+    def _data_fingerprint(self) -> dict[str, Any]:
+        return {**super()._data_fingerprint(), "epoch_wise_filter": repr(self._epoch_filter)}
+
+    def _content_names(self, given: str | Sequence[str] | None, resolve: bool) -> list[str]:
+        if given is None:
+            return [_stem(Path(path).resolve() if resolve else Path(path)) for path in self.paths]
+        names = [given] * len(self.paths) if isinstance(given, str) else list(given)
+        if len(names) != len(self.paths):
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: content_name must be one name, or one for each of the "
+                f"{len(self.paths)} paths; found {len(names)}."
+            )
+        return names
+
+    def _indexes(self, names: list[str]) -> Iterator[tuple[str, Store, FilePath, Any]]:
+        """Yield each archive's name and store, its index file and what that holds."""
+        named = list(zip(names, self.paths, strict=True))
+        separate = {name: path for name, path in named if str(path).endswith(_SEPARATE_INDEX)}
+        archives = [(name, path) for name, path in named if path not in separate.values()]
+        if alone := separate.keys() - {name for name, _ in archives}:
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: path lists the index {str(separate[min(alone)])!r}, "
+                f"but no archive named {min(alone)!r} for it."
+            )
+        for name, path in archives:
+            store: Store
+            if os.path.isdir(path):
+                store = Folder(Path(path).absolute().parent, dataset=self.name)
+            else:
+                store = Archive(path, dataset=self.name)
+            if name in separate:
+                yield name, store, separate[name], read_literal(separate[name], dataset=self.name)
+                continue
+            index = f"{name}.txt"
+            if isinstance(store, Archive) and index not in store.members:
+                others = [member for member in store.members if member.endswith(".txt")]
+                raise DataError(
+                    f"expected the index {index!r} in the archive, found "
+                    f"{sample_tags(others, len(others))}. If it was renamed, set content_name.",
+                    dataset=self.name,
+                    file=path,
+                )
+            file = store.path(index)
+            yield (
+                name,
+                store,
+                file,
+                parse_literal(store.read_text(index), dataset=self.name, file=file),
+            )
+
+    def _utterances(
+        self, entries: Any, file: FilePath, prefix: str, *, needs_file: bool
+    ) -> list[Utterance]:
+        if not isinstance(entries, list) or not entries:
+            problem = f"expected a list of one or more dicts, found {entries!r:.100}."
+            raise DataError(problem, dataset=self.name, file=file)
+        utterances = []
+        for number, entry in enumerate(entries):
+            if (utterance := _utterance(entry, prefix, needs_file)) is None:
+                raise DataError(
+                    f"expected a dict with text, duration in seconds and "
+                    f"{'file' if needs_file else 'file or seq_name'} as entry {number}, "
+                    f"found {entry!r:.200}.",
+                    dataset=self.name,
+                    file=file,
+                )
+            utterances.append(utterance)
+        return utterances
+
+
+def _stem(path: Path) -> str:
+    if path.name.endswith(_SEPARATE_INDEX):
+        return path.name.removesuffix(_SEPARATE_INDEX)
+    return path.name if path.is_dir() else path.stem
+
+
+def _utterance(entry: Any, prefix: str, needs_file: bool) -> Utterance | None:
+    match entry:
+        case {"text": str(text), "duration": int(seconds) | float(seconds)}:
+            file = entry.get("file")
+            tag = entry.get("seq_name", file)
+            named = isinstance(tag, str) and (isinstance(file, str) or not needs_file)
+            if named and 0 <= seconds < math.inf:
+                return Utterance(tag, text, f"{prefix}{file}", int(seconds * 100))
+    return None
