@@ -97,7 +97,10 @@ def write_audio_files(folder):
         for n, text in enumerate([line for line in LINES if line][:12]):
             chapter = folder / ("train-clean-100", "train-other-500")[n % 2] / str(8 + n % 3) / "4"
             chapter.mkdir(parents=True, exist_ok=True)
-            name, samples = f"{8 + n % 3}-4-{n:04}", rng.uniform(-0.4, 0.4, 80 * rng.integers(15, 30))
+            name, samples = (
+                f"{8 + n % 3}-4-{n:04}",
+                rng.uniform(-0.4, 0.4, 80 * rng.integers(15, 30)),
+            )
             soundfile.write(chapter / f"{name}.flac", samples, 8000)
             with (chapter / f"{8 + n % 3}-4.trans.txt").open("a", encoding="utf-8") as file:
                 print(name, text, file=file)
@@ -138,11 +141,17 @@ def test_lm_dataset(options):
     "options",
     [
         {"class": "TranslationDataset", "file_postfix": "train", "source_postfix": "b </s>"},
-        {"class": "TranslationFactorsDataset", "file_postfix": "factors", "source_factors": "initial"},
+        {
+            "class": "TranslationFactorsDataset",
+            "file_postfix": "factors",
+            "source_factors": "initial",
+        },
     ],
 )
 def test_translation_datasets(options):
-    assert_same({"path": ".", "unknown_label": "UNK", "target_postfix": " </s>", **ORDER, **options})
+    assert_same(
+        {"path": ".", "unknown_label": "UNK", "target_postfix": " </s>", **ORDER, **options}
+    )
 
 
 PIECES = st.text("ab", min_size=1, max_size=3)
@@ -177,14 +186,22 @@ def test_byte_pair_encoding(tmp_path_factory, merges, labels, words, header):
     ],
 )
 def test_ogg_zip_dataset(options):
-    assert_same({"class": "OggZipDataset", "path": "clips.zip", "targets": VOCAB, **ORDER, **options})
+    assert_same(
+        {"class": "OggZipDataset", "path": "clips.zip", "targets": VOCAB, **ORDER, **options}
+    )
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"fixed_random_subset": 9, "orth_post_process": "lowercase"},
-        {"epoch_wise_filter": {(1, 2): {"max_mean_len": 9}, (2, 3): {"subdirs": ["train-other-500"]}}, "partition_epoch": 1},
+        {
+            "epoch_wise_filter": {
+                (1, 2): {"max_mean_len": 9},
+                (2, 3): {"subdirs": ["train-other-500"]},
+            },
+            "partition_epoch": 1,
+        },
         {"epoch_wise_filter": {(2, None): {"max_mean_len": 12, "use_new_filter": True}}},
     ],
 )

@@ -11,7 +11,10 @@ RAW = {"features": "raw"}
 @pytest.fixture
 def root(tmp_path, archive, sound):
     """Two parts as archives, and unpacked under `LibriSpeech`."""
-    parts = {"dev-clean": {(100, 0): "A BB", (99, 1): "B", (99, 0): "A B A"}, "dev-other": {(5, 0): "AA"}}
+    parts = {
+        "dev-clean": {(100, 0): "A BB", (99, 1): "B", (99, 0): "A B A"},
+        "dev-other": {(5, 0): "AA"},
+    }
     for part, texts in parts.items():
         members = {}
         for (speaker, seq), text in texts.items():

@@ -44,7 +44,7 @@ def test_a_sequence_has_audio_labels_bytes_and_text(corpus, compression):
     assert dataset[1]["data"].tolist() == [[0], [0]]
     assert dataset[0]["classes"].tolist() == [1, 0, 0]
     assert dataset[0]["orth"].tobytes().decode() == dataset[0]["raw"].item() == "One twö 0"
-    (batch,) = Loader(dataset, max_frames=5000)
+    (batch,) = Loader(dataset, batch_size=3)
     assert batch["raw"].tolist() == ["One twö 0", "One twö 1", "One twö 2"]
     for key in ("data", "classes", "orth"):
         assert dataset.lengths(key).tolist() == batch.lengths[key].tolist()
@@ -118,7 +118,9 @@ def test_spectra_peak_at_the_tone_and_have_the_promised_length(corpus):
     centres = librosa.mel_frequencies(22, fmax=4000)[1:-1]
     assert mel.shape == (22, 20)
     assert mel[10].argmax() == np.abs(centres - 1000).argmin()
-    mfcc = features(num_feature_filters=13, with_delta=2, feature_options={"n_mels": 20, "center": False})
+    mfcc = features(
+        num_feature_filters=13, with_delta=2, feature_options={"n_mels": 20, "center": False}
+    )
     assert mfcc.shape == (19, 39)
     assert mfcc[:, 0] == pytest.approx(0.5**0.5, abs=0.01)  # The energy of a sine.
     assert features(features="linear_spectrogram", num_feature_filters=128)[10].argmax() == 31

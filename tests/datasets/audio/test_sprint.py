@@ -31,7 +31,9 @@ def cache(tmp_path):
                 content += b"\x55\xaa\x55\xaa" + string(entry)
                 table.append(string(entry) + struct.pack("<Q", len(content)) + sizes)
                 content += sizes + bytes(4) + stored + b"\xaa\x55\xaa\x55"
-        ending = struct.pack("<I", len(table)) + b"".join(table) + struct.pack("<QQ", 0, len(content))
+        ending = (
+            struct.pack("<I", len(table)) + b"".join(table) + struct.pack("<QQ", 0, len(content))
+        )
         (tmp_path / name).write_bytes(content + ending * with_table)
         return {"filename": tmp_path / name}
 

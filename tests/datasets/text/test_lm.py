@@ -19,7 +19,9 @@ def texts(dataset, epoch=1):
 
 
 def test_data_and_order_do_not_depend_on_how_the_corpus_was_saved(save):
-    dataset = LmDataset(save("corpus", "é\n\nab\n \t\n b\na\n"), orth_vocab=BYTES, seq_ordering="sorted")
+    dataset = LmDataset(
+        save("corpus", "é\n\nab\n \t\n b\na\n"), orth_vocab=BYTES, seq_ordering="sorted"
+    )
     assert texts(dataset) == [("line-3", "a"), ("line-0", "é"), ("line-1", "ab"), ("line-2", "b")]
     assert dataset.lengths("data").tolist() == [2, 2, 1, 1]
 
@@ -53,7 +55,11 @@ def test_numbered_tags_can_be_filtered(write):
         {"class": "CharacterTargets", "labels": ["@", "a", " ", "é"], "seq_postfix": [2]},
     ],
 )
-@given(lines=st.lists(st.text("abé😀 \t\0\x1c\x85\xa0\u2003\u2028\u3000\u3001", max_size=9), min_size=1))
+@given(
+    lines=st.lists(
+        st.text("abé😀 \t\0\x1c\x85\xa0\u2003\u2028\u3000\u3001", max_size=9), min_size=1
+    )
+)
 def test_batches_and_lengths_agree_with_encoding_each_line(tmp_path_factory, vocabulary, lines):
     path = tmp_path_factory.getbasetemp() / "property.txt"
     path.write_bytes("".join(f"{line}\n" for line in lines).encode())
@@ -135,7 +141,10 @@ def test_bliss_segments_are_lines(save):
     xml = """<?xml version="1.0" encoding="utf-8"?>\n<!-- made by hand -->\n<corpus name="c">
     <recording name="r"><segment><orth> é\n &amp; b </orth></segment><segment><orth/></segment>
     </recording></corpus>\n"""
-    assert texts(LmDataset(save("c.xml", xml), orth_vocab=BYTES)) == [("line-0", "é & b"), ("line-1", "")]
+    assert texts(LmDataset(save("c.xml", xml), orth_vocab=BYTES)) == [
+        ("line-0", "é & b"),
+        ("line-1", ""),
+    ]
     with pytest.raises(DataError, match="damaged or truncated"):
         LmDataset(save("cut.xml", xml[:-12] + "\n"), orth_vocab=BYTES)
 
@@ -153,9 +162,14 @@ def test_symbols_keep_specials_whole_and_mark_word_ends(save):
     assert dataset.lengths("delayed").tolist() == [9]
 
 
-@pytest.mark.parametrize("text", ["[END] 0\n\nab 2\n[UNKNOWN] 1\n", "{'[END]': 0, '[UNKNOWN]': 1, 'ab': 2}\n"])
+@pytest.mark.parametrize(
+    "text", ["[END] 0\n\nab 2\n[UNKNOWN] 1\n", "{'[END]': 0, '[UNKNOWN]': 1, 'ab': 2}\n"]
+)
 def test_unknown_symbols_are_an_error_or_replaced_or_skipped(save, text):
-    files = {"corpus_file": save("corpus", "ab x\nab\n"), "orth_symbols_map_file": save("map", text)}
+    files = {
+        "corpus_file": save("corpus", "ab x\nab\n"),
+        "orth_symbols_map_file": save("map", text),
+    }
 
     def read(**options):
         dataset = LmDataset(**files, word_based=True, **options)
@@ -209,7 +223,9 @@ def test_what_cannot_work_is_refused_by_name(write, options, message):
         DATASETS.build("LmDataset", write("corpus", "a"), **{"orth_vocab": BYTES, **options})
 
 
-@pytest.mark.parametrize("option", [{"word_based": True}, {"seq_end_symbol": "</s>"}, {"error_on_invalid_seq": False}])
+@pytest.mark.parametrize(
+    "option", [{"word_based": True}, {"seq_end_symbol": "</s>"}, {"error_on_invalid_seq": False}]
+)
 def test_an_option_without_effect_is_warned_of(write, option):
     with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
         LmDataset(write("corpus", "a"), orth_vocab=WORDS, **option)

@@ -36,7 +36,9 @@ def test_lines_pair_up_however_the_files_were_saved(folder, save, write):
 
 def test_a_postfix_is_appended_as_text(folder, write):
     write("source.dev", "a b\n\n")
-    dataset = TranslationDataset(folder, "dev", source_postfix="!", unknown_label="?", source_only=True)
+    dataset = TranslationDataset(
+        folder, "dev", source_postfix="!", unknown_label="?", source_only=True
+    )
     assert read(dataset, "data") == [[1, 3], [0]]
     assert list(dataset.spec) == ["data"]
 

@@ -34,7 +34,9 @@ class Curriculum:
     ) -> None:
         self._subdirs, self._parts, self._dataset = subdirs, parts, dataset
         ranges = {} if ranges is None else ranges
-        if not isinstance(ranges, Mapping) or not all(isinstance(x, Mapping) for x in ranges.values()):
+        if not isinstance(ranges, Mapping) or not all(
+            isinstance(x, Mapping) for x in ranges.values()
+        ):
             raise self._refusal(f"a dict from a range of epochs to a dict; found {ranges!r}")
         rules = [self._rule(epochs, options) for epochs, options in ranges.items()]
         self._rules = sorted(rules, key=lambda rule: rule[:2])
