@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Never, TypeVar
 
 import numpy as np
 
-from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._files import FilePath
 from toolkit.datasets._items import ItemRows
@@ -135,7 +135,7 @@ class Dataset:
             unique_seq_tags,
             TagFilter(seq_list_filter_file, name) if seq_list_filter_file else None,
             LengthTable(seq_order_seq_lens_file, name) if seq_order_seq_lens_file else None,
-            _shard(_shard_index, _num_shards, name),
+            Shard.from_options(_shard_index, _num_shards, name),
         )
         self._frame_window = Window(whole_number(window, "window", dataset=name, minimum=1), name)
         if not callable(seq_ordering) and seq_ordering not in self._own_orderings:
@@ -157,7 +157,7 @@ class Dataset:
     @property
     def spec(self) -> Mapping[str, Spec]:
         """The type of each key."""
-        return self._frame_window.spec(self._declared_spec or self._source_rows.spec)
+        return self._frame_window.spec(self._unwindowed_spec())
 
     @spec.setter
     def spec(self, spec: Mapping[str, Spec] | None) -> None:
@@ -228,6 +228,12 @@ class Dataset:
         """Into how many shards this dataset, or one that it wraps, cuts each epoch."""
         return self._order_options.shard.total
 
+    @property
+    def _varies_by_epoch(self) -> bool:
+        """Whether a sequence's arrays may differ from one epoch to the next."""
+        order = self._order_options
+        return self._rows_in_epoch(1, order) is not self._rows_in_epoch(2, order)
+
     def _fingerprint(self) -> Fingerprint:
         """Return a flat JSON dict that changes with the data or its order. Reads no data."""
         keys = ", ".join(f"{key}: {spec}" for key, spec in sorted(self.spec.items()))
@@ -235,6 +241,9 @@ class Dataset:
         return {"class": type(self).__name__, "keys": keys, **options, **self._data_fingerprint()}
 
     # What the toolkit's own classes override.
+
+    def _unwindowed_spec(self) -> Mapping[str, Spec]:
+        return self._declared_spec or self._source_rows.spec
 
     def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
         """Return the corpus as `epoch` sees it. Only its arrays may depend on the epoch."""
@@ -282,7 +291,6 @@ class Dataset:
     def _user_rows(self, *, own_lengths: bool) -> Rows:
         if not self._overrides("__getitem__"):
             return self._built_in_rows()
-        spec = self.spec if self._overrides("spec") else self._declared_spec
         tags = self.tags if self._overrides("tags") else self._declared_tags
         if tags is None and isinstance(corpus := vars(self).get("_corpus"), Rows):
             tags = corpus.tags(np.arange(len(corpus))) if len(corpus) == len(self) else None
@@ -290,26 +298,18 @@ class Dataset:
             self.__getitem__,
             len(self),
             dataset=self.name,
-            spec=spec and as_specs(spec, who=f"The spec of dataset {self.name!r}"),
+            spec=self._own_spec(),
             tags=tags,
             known_lengths=self.lengths if own_lengths else None,
         )
 
+    def _own_spec(self) -> Mapping[str, Spec] | None:
+        """Return the spec that a subclass declared, in its body or by assignment."""
+        spec = self.spec if self._overrides("spec") else self._declared_spec
+        return spec and as_specs(spec, who=f"The spec of dataset {self.name!r}")
+
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Dataset, name)
-
-
-def _shard(index: int | None, count: int | None, dataset: str) -> Shard | None:
-    if index is None and count is None:
-        return None
-    count = whole_number(1 if count is None else count, "_num_shards", dataset=dataset, minimum=1)
-    index = whole_number(index or 0, "_shard_index", dataset=dataset)
-    if index >= count:
-        raise ToolkitValueError(
-            f"Dataset {dataset!r}: _shard_index counts from 0 and must be less than "
-            f"_num_shards={count}; found {index}."
-        )
-    return Shard(index, count)
 
 
 def as_dataset(dataset: Dataset | Mapping[str, Any]) -> Dataset:

@@ -11,6 +11,21 @@ from toolkit.datasets._rows import Fingerprint, Rows, measure, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 
 
+def fetch_item(fetch: Callable[[int], object], index: int, tag: str, dataset: str) -> object:
+    """Call a user's code. What it raises passes as itself, with a note."""
+    try:
+        return fetch(index)
+    except Exception as error:
+        error.add_note(f"While reading sequence {tag!r} (index {index}) of dataset {dataset!r}")
+        raise
+
+
+def check_item(item: object, spec: Mapping[str, Spec], tag: str, dataset: str) -> dict[str, Array]:
+    """Return checked copies, since the user's dataset may keep what it returned."""
+    arrays = check_seq(item, spec, dataset=dataset, tag=tag, origin="source")
+    return {key: array.copy() for key, array in arrays.items()}
+
+
 class ItemRows(Rows):
     """Checks every item against `spec`, which the first item gives unless it is declared.
 
@@ -41,10 +56,8 @@ class ItemRows(Rows):
 
     def read(self, index: int) -> dict[str, Array]:
         tag = self._tag(index)
-        arrays = check_seq(
-            self._item(index), self.spec, dataset=self._dataset, tag=tag, origin="source"
-        )
-        return {key: array.copy() for key, array in arrays.items()}
+        item = fetch_item(self._fetch, index, tag, self._dataset)
+        return check_item(item, self.spec, tag, self._dataset)
 
     def tags(self, indices: Indices) -> list[str]:
         return [self._tag(index) for index in indices.tolist()]
@@ -70,16 +83,6 @@ class ItemRows(Rows):
     def _tag(self, index: int) -> str:
         return f"seq-{index}" if self._tags is None else str(self._tags[index])
 
-    def _item(self, index: int) -> object:
-        try:
-            return self._fetch(index)
-        except Exception as error:
-            error.add_note(
-                f"While reading sequence {self._tag(index)!r} (index {index}) "
-                f"of dataset {self._dataset!r}"
-            )
-            raise
-
     def _infer_spec(self) -> dict[str, Spec]:
         if not self._count:
             raise DataError(
@@ -87,7 +90,8 @@ class ItemRows(Rows):
                 "Check where its data comes from, or declare a spec.",
                 dataset=self._dataset,
             )
-        return infer_spec(self._item(0), dataset=self._dataset, tag=self._tag(0), origin="source")
+        first = fetch_item(self._fetch, 0, self._tag(0), self._dataset)
+        return infer_spec(first, dataset=self._dataset, tag=self._tag(0), origin="source")
 
     def _checked_tags(self, tags: Sequence[str]) -> list[str]:
         tags = tags if isinstance(tags, list) else list(tags)

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable, Sequence
 from numbers import Integral
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
@@ -26,6 +27,21 @@ def warn_no_effect(option: str, reason: str, *, dataset: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("toolkit."):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"Dataset {dataset!r}: {option} has no effect: {reason}.", stacklevel=level)
+
+
+def accepted_keywords(function: Callable[..., object], offered: Sequence[str]) -> list[str]:
+    """Return those of `offered` that a user's function takes."""
+    parameters = parameters_of(function)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return list(offered)
+    return [parameter.name for parameter in parameters if parameter.name in offered]
+
+
+def parameters_of(function: Callable[..., object]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # A built-in such as `dict` has no signature.
+        return []
 
 
 def function_name(function: object) -> str:

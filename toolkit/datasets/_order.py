@@ -27,12 +27,29 @@ class Shard(NamedTuple):
     number: int = 0
     total: int = 1
 
+    @classmethod
+    def from_options(cls, index: int | None, count: int | None, dataset: str) -> "Shard | None":
+        if index is None and count is None:
+            return None
+        count = (
+            1 if count is None else whole_number(count, "_num_shards", dataset=dataset, minimum=1)
+        )
+        index = whole_number(index or 0, "_shard_index", dataset=dataset)
+        if index >= count:
+            raise ToolkitValueError(
+                f"Dataset {dataset!r}: _shard_index counts from 0 and must be less than "
+                f"_num_shards={count}; found {index}."
+            )
+        return cls(index, count)
+
 
 class Inherited(NamedTuple):
     """What a wrapper hands to children that do not set it themselves."""
 
     seed_offset: int | None = None
     shard: Shard | None = None
+    # Sets apart the random draws of datasets that are alike but for their files.
+    salt: int = 0
 
 
 class TagFilter:
@@ -44,14 +61,18 @@ class TagFilter:
 
 
 class LengthTable:
-    """A file that holds a dict from tag to length."""
+    """A file that holds a dict from tag to length, or with `key`, from tag to key to length."""
 
-    def __init__(self, path: FilePath, dataset: str) -> None:
+    def __init__(self, path: FilePath, dataset: str, key: str | None = None) -> None:
         table = read_literal(path, dataset=dataset)
         self._path, self._dataset = path, dataset
         if not isinstance(table, dict):
             problem = f"expected a dict from tag to length, found a {type(table).__name__}."
             raise DataError(problem, dataset=dataset, file=path)
+        if key is not None:
+            table = {
+                tag: by.get(key, by) if isinstance(by, dict) else by for tag, by in table.items()
+            }
         for tag, length in table.items():
             if not isinstance(tag, str) or not isinstance(length, int | float | Real):
                 problem = f"expected a tag and a number, found {tag!r}: {length!r}."
@@ -97,6 +118,7 @@ class Order:
     tag_filter: TagFilter | None = None
     length_table: LengthTable | None = None
     own_shard: Shard | None = None
+    salt: int = 0
     default_offset: int = field(default_factory=offset_from_environment)
 
     def __post_init__(self) -> None:
@@ -124,11 +146,13 @@ class Order:
         """Return these options, with the parent's where they are not set."""
         offset = parent.seed_offset if self.random_seed_offset is None else self.random_seed_offset
         shard = self.own_shard or parent.shard
-        return dataclasses.replace(self, random_seed_offset=offset, own_shard=shard)
+        return dataclasses.replace(
+            self, random_seed_offset=offset, own_shard=shard, salt=parent.salt
+        )
 
     def handed_down(self, *, shard: bool) -> Inherited:
         """Return what children get. A wrapper that cuts shards itself does not hand them on."""
-        return Inherited(self.random_seed_offset, self.own_shard if shard else None)
+        return Inherited(self.random_seed_offset, self.own_shard if shard else None, self.salt)
 
     def given(self) -> list[str]:
         """Name the options that were set to change the order, except those handed down."""
@@ -155,7 +179,7 @@ class Order:
     def rng(self, epoch: int, position: int, *more: int) -> np.random.Generator:
         """Return one sequence's own generator. A `fixed_random_seed` makes all epochs alike."""
         varying = epoch if self.fixed_random_seed is None else 0
-        return np.random.default_rng([self.seed(epoch), varying, position, *more])
+        return np.random.default_rng([self.seed(epoch), varying, position, self.salt, *more])
 
     def select(self, rows: Rows, epoch: int, memo: dict[str, Array] | None = None) -> Selected:
         """Order `rows` for an epoch. `memo` keeps what was looked up, if they are always alike."""

@@ -76,6 +76,10 @@ class Rows(ABC):
         """Return the places of some sequences in the unsharded order, which seed their `rng`."""
         return indices
 
+    def identities(self, indices: Indices) -> Indices:
+        """Return numbers that stand for the same stored sequences in every epoch, for caching."""
+        return indices
+
     def fingerprint(self) -> Fingerprint:
         """Tell this corpus from another, from its index alone."""
         return {**tags_fingerprint(self), "lengths": digest(self.sort_lengths())}

@@ -1,7 +1,7 @@
 """Rows made of other rows."""
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,9 @@ class View(Rows):
 
     def positions(self, indices: Indices) -> Indices:
         return self.source.positions(indices)
+
+    def identities(self, indices: Indices) -> Indices:
+        return self.source.identities(indices)
 
 
 class Selected(Rows):
@@ -76,6 +79,9 @@ class Selected(Rows):
     def positions(self, indices: Indices) -> Indices:
         return indices if self._positions is None else self._positions[indices]
 
+    def identities(self, indices: Indices) -> Indices:
+        return self.source.identities(self.indices[indices])
+
 
 class Chained(Rows):
     """One or more parts, end to end. Each has the keys of `spec`, by default the first part's."""
@@ -110,11 +116,10 @@ class Chained(Rows):
         return np.concatenate([part.sort_lengths() for part in self.parts])
 
     def positions(self, indices: Indices) -> Indices:
-        positions = np.empty_like(indices)
-        for number, where, own in self._split(indices):
-            # Interleaved, because a part's size depends on the shard.
-            positions[where] = self.parts[number].positions(own) * len(self.parts) + number
-        return positions
+        return self._interleave(indices, lambda part, own: part.positions(own))
+
+    def identities(self, indices: Indices) -> Indices:
+        return self._interleave(indices, lambda part, own: part.identities(own))
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         pieces = [
@@ -127,6 +132,13 @@ class Chained(Rows):
             key: _merge([(where, keys[key]) for where, keys in pieces], self.spec[key], value)
             for key, value in pad_values.items()
         }
+
+    def _interleave(self, indices: Indices, ask: Callable[[Rows, Indices], Indices]) -> Indices:
+        """Keep the parts' numbers apart without using their sizes, which vary by epoch."""
+        numbers = np.empty_like(indices)
+        for number, where, own in self._split(indices):
+            numbers[where] = ask(self.parts[number], own) * len(self.parts) + number
+        return numbers
 
     def _split(self, indices: Indices) -> Iterator[tuple[int, Indices, Indices]]:
         """Yield each part that is asked for, where in `indices`, and by which of its own."""

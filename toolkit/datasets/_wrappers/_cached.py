@@ -1,0 +1,99 @@
+"""Keeping sequences in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._options import whole_number
+from toolkit.datasets._order import Order
+from toolkit.datasets._rows import Rows, Stream
+from toolkit.datasets._spec import Array
+from toolkit.datasets._views import View
+from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+
+
+class CachedDataset(Wrapper):
+    """The same epochs as `dataset`, with each sequence read only once while there is room.
+
+    Each process has its own cache. Order options given here act on the dataset's epoch.
+
+    Args:
+        dataset: Its sequences must be the same in every epoch, so augment outside the cache.
+        max_bytes: The most array data to keep. When it is reached, nothing more is added.
+    """
+
+    dataset: Dataset
+    max_bytes: int
+
+    def __init__(self, dataset: Child, max_bytes: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.max_bytes = whole_number(max_bytes, "max_bytes", dataset=self.name)
+        self.dataset = self._build_child("dataset", dataset)
+        self._children = {"dataset": self.dataset}
+        self.spec = self.dataset.spec
+        self._store = None if self.dataset._varies_by_epoch else _Store(self.max_bytes)
+        if self._store is None:
+            self._warn_no_effect(
+                "max_bytes",
+                f"{self.dataset.name!r} may give other arrays in each epoch, or only as a stream, "
+                "so nothing is cached. Cache the dataset inside it instead, or if its map_seq "
+                "needs none of rng, epoch and seq_idx, remove them from the function's arguments",
+            )
+
+    def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        return self._cached(self.dataset._stored_rows(epoch, order.handed_down(shard=False)))
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
+        reorder = order.given()
+        rows = self.dataset._epoch(epoch, order.handed_down(shard=not reorder))
+        if isinstance(rows, Rows):
+            return order.select(self._cached(rows), epoch) if reorder else self._cached(rows)
+        if reorder:
+            problem = f"{reorder[0]} needs a dataset that can be read in any order, found a stream."
+            raise DataError(problem, dataset=self.name)
+        return rows
+
+    def _cached(self, rows: Rows) -> Rows:
+        return rows if self._store is None else _CachedRows(rows, self._store)
+
+
+class _Store:
+    """Evicts nothing: every epoch reads each sequence once, so a newcomer is of no more use."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = self.room = max_bytes
+        self.seqs: dict[int, dict[str, Array]] = {}
+
+    def offer(self, identity: int, arrays: Mapping[str, Array]) -> None:
+        size = sum(map(_size, arrays.values()))
+        if size <= self.room and self.max_bytes:
+            self.seqs[identity] = _copy(arrays)
+            self.room -= size
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return _Store, (self.max_bytes,)
+
+
+class _CachedRows(View):
+    def __init__(self, source: Rows, store: _Store) -> None:
+        super().__init__(source)
+        self._store = store
+
+    def read(self, index: int) -> dict[str, Array]:
+        identity = int(self.source.identities(np.array([index]))[0])
+        if identity in self._store.seqs:
+            return _copy(self._store.seqs[identity])
+        arrays = self.source.read(index)
+        self._store.offer(identity, arrays)
+        return arrays
+
+
+def _copy(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {key: array.copy() for key, array in arrays.items()}
+
+
+def _size(array: Array) -> int:
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)

@@ -1,0 +1,230 @@
+"""Long sequences made of short ones."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._epoch_filter import EpochWiseFilter
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, read_tag_list
+from toolkit.datasets._options import whole_number
+from toolkit.datasets._order import LengthTable, Order
+from toolkit.datasets._rows import Fingerprint, Rows, digest
+from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._tags import decode_tags, encode_tags
+from toolkit.datasets._wrappers._lookup import Lookup
+from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+
+
+class ConcatSeqsDataset(Wrapper):
+    """Concatenates listed sequences of a dataset along time.
+
+    A key without a time axis gains one, with a frame per part. The three options that act
+    between parts change every part but the last, in the order given here.
+
+    Args:
+        dataset: Holds the parts.
+        seq_list_file: Each line is the tags of one sequence's parts, and is that sequence's tag.
+        seq_len_file: A dict from a part's tag to its length, to sort by. By default, the lengths
+            that `dataset` sorts by.
+        seq_tag_delim: Stands between the tags of a line.
+        remove_in_between_postfix: Key -> the label that ends each part, and is dropped.
+        repeat_in_between_last_frame_up_to_multiple_of: Key -> m. Pads with the last frame.
+        pad_narrow_data_to_multiple_of_target_len: Key -> (other key, m). Cuts or pads to m times
+            the other key's length.
+        epoch_wise_filter: (first epoch, last epoch) -> {"max_mean_len": n}. Keeps only the
+            shortest sequences in those epochs.
+    """
+
+    dataset: Dataset
+
+    def __init__(
+        self,
+        dataset: Child,
+        seq_list_file: FilePath,
+        seq_len_file: FilePath | None = None,
+        seq_tag_delim: str = ";",
+        remove_in_between_postfix: Mapping[str, int] | None = None,
+        repeat_in_between_last_frame_up_to_multiple_of: Mapping[str, int] | None = None,
+        pad_narrow_data_to_multiple_of_target_len: Mapping[str, Sequence[Any]] | None = None,
+        epoch_wise_filter: Mapping[Any, Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.dataset = self._build_child("dataset", dataset)
+        self._children = {"dataset": self.dataset}
+        self._warn_of_child_order("dataset", "the concatenated sequences are ordered instead")
+        self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
+        self._seams = _Seams(
+            dict(remove_in_between_postfix or {}),
+            dict(repeat_in_between_last_frame_up_to_multiple_of or {}),
+            dict(pad_narrow_data_to_multiple_of_target_len or {}),
+            self.name,
+        )
+        self._check_seams()
+        self._plan = self._read_plan(seq_list_file, seq_len_file, seq_tag_delim)
+        self.spec = _with_time(self.dataset.spec)
+
+    def _check_seams(self) -> None:
+        seams = self._seams
+        for key in seams.postfixes:
+            self._require_time(key, "remove_in_between_postfix")
+        for key, multiple in seams.multiples.items():
+            option = "repeat_in_between_last_frame_up_to_multiple_of"
+            self._require_time(key, option)
+            whole_number(multiple, f"{option}[{key!r}]", dataset=self.name, minimum=1)
+        for key, target in seams.targets.items():
+            option = "pad_narrow_data_to_multiple_of_target_len"
+            if not isinstance(target, list | tuple) or len(target) != 2:
+                raise ToolkitValueError(
+                    f"Dataset {self.name!r}: {option}[{key!r}] must be (other key, multiple); "
+                    f"found {target!r}."
+                )
+            self._require_time(key, option)
+            self._require_time(target[0], option)
+            whole_number(target[1], f"the multiple in {option}", dataset=self.name, minimum=1)
+
+    def _require_time(self, key: str, option: str) -> None:
+        spec = self._child_spec("dataset", key, option)
+        if not spec.has_time:
+            problem = f"{option} needs a key with a time axis, found {spec}."
+            raise DataError(problem, dataset=self.name, key=key)
+
+    def _read_plan(self, path: FilePath, lengths_path: FilePath | None, delimiter: str) -> "_Plan":
+        if not delimiter:
+            raise ToolkitValueError(f"Dataset {self.name!r}: seq_tag_delim must not be empty.")
+        lines = read_tag_list(path, dataset=self.name)
+        if not lines:
+            raise DataError("expected lines of tags, found none.", dataset=self.name, file=path)
+        tags = encode_tags(tag.strip() for line in lines for tag in line.split(delimiter))
+        lookup = Lookup(self.dataset, repr(self.dataset.name), dataset=self.name, file=path)
+        return _Plan(
+            tags=encode_tags(lines),
+            parts=lookup.find(tags, "seq_list_file"),
+            starts=np.cumsum([0, *(line.count(delimiter) + 1 for line in lines)]),
+            part_lengths=LengthTable(lengths_path, self.name).of(tags) if lengths_path else None,
+        )
+
+    @property
+    def _ordering_children(self) -> Iterable[Dataset]:
+        return []
+
+    def _data_fingerprint(self) -> Fingerprint:
+        lengths = self._plan.part_lengths
+        return {
+            "seq_list_file": digest(self._plan.tags),
+            "seq_len_file": None if lengths is None else digest(lengths),
+            "between parts": str(
+                [self._seams.postfixes, self._seams.multiples, self._seams.targets]
+            ),
+            "epoch_wise_filter": repr(self._epoch_filter),
+            **super()._data_fingerprint(),
+        }
+
+    def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        source = self.dataset._stored_rows(epoch, order.handed_down(shard=False))
+        return _ConcatenatedRows(source, self._plan, self._seams)
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Rows:
+        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+        return self._epoch_filter.apply(rows, epoch)
+
+
+@dataclass(frozen=True, repr=False)
+class _Plan:
+    """Sequence `i` is made of the source's `parts[starts[i] : starts[i + 1]]`."""
+
+    tags: Array
+    parts: Indices
+    starts: Indices
+    part_lengths: Array | None
+
+
+@dataclass(frozen=True)
+class _Seams:
+    """What happens at the end of a part that another follows."""
+
+    postfixes: Mapping[str, int]
+    multiples: Mapping[str, int]
+    targets: Mapping[str, Sequence[Any]]
+    dataset: str
+
+    def lengths(self, key: str, length_of: Any) -> Any:
+        """Return the new length, or lengths, given a function from key to the original's."""
+        if key in self.targets:
+            other, multiple = self.targets[key]
+            return length_of(other) * multiple
+        kept = length_of(key) - (key in self.postfixes)
+        return kept + -kept % self.multiples.get(key, 1)
+
+    def apply(self, part: Mapping[str, Array], key: str, tag: str) -> Array:
+        fail = functools.partial(DataError, dataset=self.dataset, tag=tag, key=key)
+        array = part[key]
+        if key in self.postfixes:
+            if array[-1:].tolist() != [self.postfixes[key]]:
+                found = array[-1] if len(array) else "an empty part"
+                raise fail(
+                    f"remove_in_between_postfix expected each part to end in "
+                    f"{self.postfixes[key]}, found {found}."
+                )
+            array = array[:-1]
+        length = self.lengths(key, lambda each: len(part[each]))
+        if length <= len(array):
+            return array[:length]
+        if not len(array):
+            raise fail(f"expected a last frame to pad a part to {length} with, found it empty.")
+        return np.concatenate([array, array[-1:].repeat(length - len(array), axis=0)])
+
+
+class _ConcatenatedRows(Rows):
+    def __init__(self, source: Rows, plan: _Plan, seams: _Seams) -> None:
+        self.spec = _with_time(source.spec)
+        self.exact_lengths = source.exact_lengths
+        self._source, self._plan, self._seams = source, plan, seams
+
+    def __len__(self) -> int:
+        return len(self._plan.tags)
+
+    def read(self, index: int) -> dict[str, Array]:
+        start, stop = self._plan.starts[index : index + 2]
+        *inner, last = [self._source.read(part) for part in self._plan.parts[start:stop].tolist()]
+        tag = self._plan.tags[index].decode()
+        return {
+            key: np.concatenate([*(self._seams.apply(part, key, tag) for part in inner), last[key]])
+            if spec.has_time
+            else np.stack([part[key] for part in (*inner, last)])
+            for key, spec in self._source.spec.items()
+        }
+
+    def tags(self, indices: Indices) -> list[str]:
+        return decode_tags(self._plan.tags[indices])
+
+    def tag_array(self) -> Array:
+        return self._plan.tags
+
+    def lengths(self, key: str) -> Indices:
+        if not self._source.spec[key].has_time:
+            return np.diff(self._plan.starts)
+        parts, last = self._plan.parts, self._plan.starts[1:] - 1
+        lengths = self._seams.lengths(key, lambda each: self._source.lengths(each)[parts])
+        lengths[last] = self._source.lengths(key)[parts[last]]
+        return np.add.reduceat(lengths, self._plan.starts[:-1])
+
+    def sort_lengths(self) -> Indices:
+        lengths = self._plan.part_lengths
+        lengths = self._source.sort_lengths()[self._plan.parts] if lengths is None else lengths
+        return np.add.reduceat(lengths, self._plan.starts[:-1])
+
+
+def _with_time(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    return {
+        key: spec
+        if spec.has_time
+        else Spec(spec.dtype, (None, *spec.shape), spec.num_classes, spec.labels)
+        for key, spec in specs.items()
+    }

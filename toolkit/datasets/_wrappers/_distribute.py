@@ -1,0 +1,248 @@
+"""A corpus too large to open at once, a few files per epoch."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._checks import spec_difference
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError, MissingFileError
+from toolkit.datasets._files import FilePath, has_suffix, read_lines, read_literal
+from toolkit.datasets._options import function_name
+from toolkit.datasets._order import Inherited, Order, Shard
+from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
+from toolkit.datasets._spec import Spec
+from toolkit.datasets._views import Selected
+from toolkit.datasets._wrappers._wrapper import Child, Wrapper, descendants
+
+_STATES_AN_ORDER = {"seq_ordering", "seq_order_control_dataset", "map_seq_stream"}
+
+
+class DistributeFilesDataset(Wrapper):
+    """Deals files out to `partition_epoch` epochs and to shards, and opens only one epoch's.
+
+    `seq_ordering` is the order of the files: "default" or "random".
+
+    Args:
+        files: A list of paths or of groups of paths that belong together; a .txt, .json or .py
+            file that holds the list; or a function that returns it.
+        get_sub_epoch_dataset: Takes one epoch's entries of `files` and returns their dataset,
+            which states its own `seq_ordering` and has no `partition_epoch`.
+        distrib_shard_files: Gives each rank its own files.
+        sharding_fix: RETURNN's; files are always sharded once, as if it were true.
+        use_worker_proc: RETURNN's; has no effect.
+        preload_next_n_sub_epochs: RETURNN's; has no effect.
+        buffer_size: RETURNN's; has no effect.
+    """
+
+    files: Sequence[Any]
+    get_sub_epoch_dataset: Callable[[list[Any]], Child]
+
+    def __init__(
+        self,
+        files: Sequence[Any] | FilePath | Callable[[], Sequence[Any]],
+        get_sub_epoch_dataset: Callable[[list[Any]], Child],
+        *,
+        distrib_shard_files: bool = False,
+        sharding_fix: bool = True,
+        use_worker_proc: bool = False,
+        preload_next_n_sub_epochs: int | None = None,
+        buffer_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not callable(get_sub_epoch_dataset):
+            raise ToolkitTypeError(
+                f"Dataset {self.name!r}: get_sub_epoch_dataset must be a function from a list of "
+                f"files to a dataset; found {get_sub_epoch_dataset!r}."
+            )
+        self.get_sub_epoch_dataset = get_sub_epoch_dataset
+        self.files = _file_list(files, self.name)
+        self._sizes = [sum(map(self._size, _paths(entry))) for entry in self.files]
+        self._children = {}
+        self._open: tuple[list[int], Dataset] | None = None
+        self._first_spec: Mapping[str, Spec] | None = None
+        if distrib_shard_files:
+            self._shard_by_rank()
+        effective = ["seq_ordering", "partition_epoch", "fixed_random_seed"]
+        self._warn_of_own_order("set it in get_sub_epoch_dataset", effective=effective)
+        if sharding_fix is False:
+            self._warn_no_effect("sharding_fix=False", "sharding twice would lose data")
+        unused = {
+            "use_worker_proc": use_worker_proc,
+            "preload_next_n_sub_epochs": preload_next_n_sub_epochs,
+            "buffer_size": buffer_size,
+        }
+        for option in filter(unused.get, unused):
+            self._warn_no_effect(option, "to read ahead, use Loader(num_workers=...)")
+        self._entries(1, self._order_options)  # Refuses bad options before the first epoch.
+
+    def _size(self, path: object) -> int:
+        if not isinstance(path, str | os.PathLike):
+            raise DataError(f"expected paths in files, found {path!r}.", dataset=self.name)
+        try:
+            return os.path.getsize(path)
+        except FileNotFoundError:
+            raise MissingFileError("no such file.", dataset=self.name, file=path) from None
+
+    def _shard_by_rank(self) -> None:
+        from toolkit.datasets._loading._ranks import choose_rank
+
+        if self._order_options.shard.total > 1:
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: expected distrib_shard_files or _num_shards, found both."
+            )
+        shard = Shard(*choose_rank(None, None))
+        self._order_options = dataclasses.replace(self._order_options, own_shard=shard)
+
+    def _unwindowed_spec(self) -> Mapping[str, Spec]:
+        return self._first_spec or self._dataset_of(self._entries(1, self._order_options)).spec
+
+    @property
+    def _varies_by_epoch(self) -> bool:
+        return True
+
+    def _fingerprint(self) -> Fingerprint:
+        names = [os.path.basename(path) for entry in self.files for path in _paths(entry)]
+        return {
+            "class": type(self).__name__,
+            **self._order_options.fingerprint(),
+            "number of files": len(names),
+            "file names": digest("\n".join(names)),
+            "file sizes": digest(np.array(self._sizes)),
+            "get_sub_epoch_dataset": function_name(self.get_sub_epoch_dataset),
+        }
+
+    def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        raise ToolkitTypeError(
+            f"Dataset {self.name!r} opens one epoch's files at a time, so it has no length and no "
+            "access by index or tag. Use .epoch(n)."
+        )
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
+        full_epoch, part = divmod(epoch - 1, order.partition_epoch)
+        run = order.shard.number * order.partition_epoch + part
+        handed = Inherited(order.random_seed_offset, shard=None, salt=order.salt + run)
+        rows = self._dataset_of(self._entries(epoch, order))._epoch(full_epoch + 1, handed)
+        if isinstance(rows, Stream) or order.shard.total == 1:
+            return rows
+        every = np.arange(len(rows))
+        return Selected(rows, every, rows.positions(every) * order.shard.total + order.shard.number)
+
+    def _entries(self, epoch: int, order: Order) -> list[int]:
+        """Return which entries of `files` an epoch has."""
+        ordering, count = order.ordering_text(epoch), len(self.files)
+        if ordering not in ("default", "random"):
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: expected the seq_ordering 'default' or 'random' for its "
+                f"files, found {ordering!r}. Order sequences in get_sub_epoch_dataset."
+            )
+        runs = order.partition_epoch * order.shard.total
+        if count < runs:
+            raise DataError(
+                f"expected a file for each of {order.partition_epoch} epochs (partition_epoch) x "
+                f"{order.shard.total} shards, found only {count} files.",
+                dataset=self.name,
+            )
+        entries = list(range(count))
+        if ordering == "random":
+            np.random.RandomState(order.seed(epoch)).shuffle(entries)
+        starts = [*_run_starts([self._sizes[entry] for entry in entries], runs), count]
+        run = order.shard.number * order.partition_epoch + (epoch - 1) % order.partition_epoch
+        return entries[starts[run] : starts[run + 1]]
+
+    def _dataset_of(self, entries: list[int]) -> Dataset:
+        """Build the dataset of some files. Only the latest is kept open."""
+        if self._open is None or self._open[0] != entries:
+            self._open = None
+            files = [self.files[entry] for entry in entries]
+            try:
+                described = self.get_sub_epoch_dataset(files)
+            except Exception as error:
+                error.add_note(f"While dataset {self.name!r} called it with {len(files)} files")
+                raise
+            dataset = self._build_child("what get_sub_epoch_dataset returned", described)
+            self._check_order(described, dataset)
+            self._check_spec(dataset.spec, next(_paths(files), None))
+            self._open = entries, dataset
+        return self._open[1]
+
+    def _check_order(self, described: Child, dataset: Dataset) -> None:
+        fail = functools.partial(DataError, dataset=self.name)
+        for each in descendants(dataset, ordering=True):
+            if each._order_options.partition_epoch > 1:
+                raise fail(
+                    f"expected no partition_epoch from get_sub_epoch_dataset, found it on "
+                    f"{each.name!r}. It would skip part of each epoch's files."
+                )
+        if not _states_an_order(described):
+            raise fail(
+                "expected a seq_ordering from get_sub_epoch_dataset, found none. The option on "
+                "this dataset orders only files; write 'default' to keep their sequences' order."
+            )
+
+    def _check_spec(self, spec: Mapping[str, Spec], file: FilePath | None) -> None:
+        first = self._first_spec = self._first_spec or spec
+        for key in sorted(first.keys() | spec.keys()):
+            both = key in first and key in spec
+            difference = spec_difference(first[key], spec[key]) if both else "it in only some"
+            if difference:
+                problem = f"expected the same type in every epoch's files, found {difference}."
+                raise DataError(problem, dataset=self.name, file=file, key=key)
+
+
+def _file_list(files: object, dataset: str) -> list[Any]:
+    path = files if isinstance(files, str | os.PathLike) else None
+    if path is None:
+        files = files() if callable(files) else files
+    elif has_suffix(path, ".txt"):
+        files = [line for line in read_lines(path, dataset=dataset) if not line.startswith("#")]
+    elif has_suffix(path, ".json") or has_suffix(path, ".py"):
+        files = read_literal(path, dataset=dataset)
+    if not isinstance(files, list | tuple):
+        raise DataError(
+            "expected files to be a list, or a .txt, .json or .py file that holds one; found a "
+            f"{type(files).__name__}.",
+            dataset=dataset,
+            file=path,
+        )
+    return list(files)
+
+
+def _paths(entry: Any) -> Iterator[Any]:
+    if isinstance(entry, Mapping | list | tuple):
+        for item in entry.values() if isinstance(entry, Mapping) else entry:
+            yield from _paths(item)
+    else:
+        yield entry
+
+
+def _states_an_order(described: object) -> bool:
+    if isinstance(described, Mapping):
+        return bool(_STATES_AN_ORDER & described.keys()) or _states_an_order([*described.values()])
+    if isinstance(described, list | tuple):
+        return any(map(_states_an_order, described))
+    return isinstance(described, Dataset)
+
+
+def _run_starts(sizes: Sequence[int], runs: int) -> list[int]:
+    """Cut `sizes` into consecutive runs of about equal sums, at the places where RETURNN does."""
+    starts, filled, rest = [0], 0, sum(sizes)
+    goal = rest / runs
+    for position, size in enumerate(sizes):
+        rest -= size
+        later_runs = runs - len(starts)
+        needed_later = len(sizes) - position <= later_runs
+        if not needed_later and (not later_runs or filled + size <= goal):
+            filled += size
+            continue
+        closer_with_it = abs(filled + size - goal) <= abs(filled - goal)
+        stays = not needed_later and (starts[-1] == position or closer_with_it)
+        starts.append(position + stays)
+        filled, goal = 0 if stays else size, rest / later_runs
+    return starts

@@ -1,0 +1,238 @@
+"""Joining datasets by tag."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, has_suffix, read_plain_pickle, read_tag_list
+from toolkit.datasets._order import LengthTable, Order
+from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
+from toolkit.datasets._spec import Array, Indices, Seq, Spec
+from toolkit.datasets._tags import MISSING, encode_tags
+from toolkit.datasets._views import Selected
+from toolkit.datasets._wrappers._keys import Joined, Renamed, rename
+from toolkit.datasets._wrappers._lookup import Lookup
+from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+
+
+class MetaDataset(Wrapper):
+    """Joins datasets by tag, so that one sequence has keys from each.
+
+    Tags are those of the main dataset: `seq_order_control_dataset`, else the one behind "data".
+
+    Args:
+        datasets: Name -> dataset.
+        data_map: New key -> (name of a dataset, its key).
+        seq_list_file: The tags to join: a tag list, a .pkl with a list per dataset, or a dict
+            from dataset to tag list. By default, all of the main dataset's.
+        seq_order_control_dataset: The dataset whose epochs give the order. Without one, this
+            dataset's own options do.
+        seq_lens_file: JSON, tag -> key -> length; the lengths of "data" are sorted by.
+        data_dims: RETURNN's; has no effect.
+        data_dtypes: RETURNN's; has no effect.
+    """
+
+    datasets: Mapping[str, Dataset]
+    data_map: Mapping[str, tuple[str, str]]
+    seq_order_control_dataset: str | None
+
+    def __init__(
+        self,
+        datasets: Mapping[str, Child],
+        data_map: Mapping[str, Sequence[str]],
+        seq_list_file: FilePath | Mapping[str, FilePath] | None = None,
+        seq_order_control_dataset: str | None = None,
+        seq_lens_file: FilePath | None = None,
+        data_dims: Mapping[str, Any] | None = None,
+        data_dtypes: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._warn_of_declared_types(data_dims=data_dims, data_dtypes=data_dtypes)
+        self.data_map = _pairs(data_map, self.name)
+        self.seq_order_control_dataset = control = seq_order_control_dataset
+        used = [label for label, _ in self.data_map.values()]
+        self._main = control or (self.data_map["data"][0] if "data" in self.data_map else used[0])
+        self.datasets = self._children = self._build_named(datasets, [*used, self._main])
+        self._joined_spec = {
+            key: self._child_spec(label, own, "data_map")
+            for key, (label, own) in self.data_map.items()
+        }
+        self.spec = self._joined_spec
+        self._lookups = {
+            label: Lookup(child, repr(label), dataset=self.name)
+            for label, child in self.datasets.items()
+        }
+        self._lists = _read_lists(seq_list_file, self.datasets, self.name) if seq_list_file else {}
+        self._settle_order(seq_lens_file)
+
+    def _settle_order(self, seq_lens_file: FilePath | None) -> None:
+        control, order = self.seq_order_control_dataset, self._order_options
+        reason = f"{control!r} gives the order" if control else "the join has its own order options"
+        if control:
+            self._warn_of_own_order(reason)
+        for label in self.datasets:
+            if label != control:
+                self._warn_of_child_order(label, reason)
+        if seq_lens_file and (control or order.length_table):
+            self._warn_no_effect("seq_lens_file", "the lengths to sort by come from elsewhere")
+        elif seq_lens_file:
+            table = LengthTable(seq_lens_file, self.name, key="data")
+            self._order_options = dataclasses.replace(order, length_table=table)
+        if not control and order.tag_filter is None:
+            self._built_in_rows()  # Every tag will be needed, so a missing one is reported now.
+
+    @property
+    def _ordering_children(self) -> Iterable[Dataset]:
+        return [self.datasets[self._main]] if self.seq_order_control_dataset else []
+
+    def _data_fingerprint(self) -> Fingerprint:
+        lists = {f"{label}.listed": digest(each.tags) for label, each in self._lists.items()}
+        joins = {"data_map": str(self.data_map), "control": self.seq_order_control_dataset}
+        return {**joins, **lists, **super()._data_fingerprint()}
+
+    def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        lead = self._listed_rows(epoch, order)
+        return self._join_listed(lead, np.arange(len(lead)), epoch, order)
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
+        if not self.seq_order_control_dataset:
+            lead = order.select(self._listed_rows(epoch, order), epoch, self._order_memo)
+            return self._join_listed(lead, lead.indices, epoch, order)
+        control = self.datasets[self._main]._epoch(epoch, order.handed_down(shard=True))
+        if isinstance(control, Stream):
+            join = functools.partial(self._join_stream, control, epoch, order)
+            return Stream(self._joined_spec, join, control.count)
+        places, indices = self._follow(control.tag_array())
+        return self._join(control, indices, places, epoch, order)
+
+    # A "place" is a line of the tag lists, or without them, an index of the main dataset.
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, Indices]:
+        """For each dataset, the index of the sequence at each place, or `MISSING`."""
+        return {
+            label: lookup.index.find(self._wanted(label)) for label, lookup in self._lookups.items()
+        }
+
+    def _wanted(self, label: str) -> Array:
+        return (self._lists[label] if self._lists else self._lookups[self._main]).tags
+
+    def _indices_at(self, label: str, places: Indices) -> Indices:
+        indices = self._tables[label][places]
+        if (indices == MISSING).any():
+            asker = "seq_list_file" if self._lists else repr(self._main)
+            return self._lookups[label].find(self._wanted(label)[places], asker)
+        return indices
+
+    def _follow(self, tags: Array) -> tuple[Indices | None, dict[str, Indices]]:
+        """Find the partners of the control dataset's `tags`, and their places in the lists."""
+        asker = repr(self._main)
+        places = self._lists[self._main].find(tags, asker) if self._lists else None
+        return places, {
+            label: lookup.find(tags, asker)
+            if places is None
+            else lookup.find(self._wanted(label)[places], "seq_list_file")
+            for label, lookup in self._lookups.items()
+            if label != self._main
+        }
+
+    def _stored(self, label: str, epoch: int, order: Order) -> Rows:
+        return self.datasets[label]._stored_rows(epoch, order.handed_down(shard=False))
+
+    def _listed_rows(self, epoch: int, order: Order) -> Rows:
+        indices = self._indices_at(self._main, np.arange(len(self._wanted(self._main))))
+        return _SortedByData(self._stored(self._main, epoch, order), indices)
+
+    def _join_listed(self, lead: Rows, places: Indices, epoch: int, order: Order) -> Rows:
+        others = [label for label in self.datasets if label != self._main]
+        indices = {label: self._indices_at(label, places) for label in others}
+        return self._join(lead, indices, places if self._lists else None, epoch, order)
+
+    def _join(
+        self,
+        lead: Rows,
+        indices: Mapping[str, Indices],
+        places: Indices | None,
+        epoch: int,
+        order: Order,
+    ) -> Rows:
+        parts = [Renamed(lead, *self._keys_from(self._main))]
+        for label, own in indices.items():
+            rows = Selected(self._stored(label, epoch, order), own)
+            parts.append(Renamed(rows, *self._keys_from(label)))
+        return Joined(lead, parts, self._joined_spec, places)
+
+    def _join_stream(
+        self, control: Stream, epoch: int, order: Order
+    ) -> Iterator[tuple[Seq, float | None]]:
+        keys = {label: self._keys_from(label) for label in self.datasets}
+        stored = {label: self._stored(label, epoch, order) for label in keys if label != self._main}
+        for seq, done in control.open():
+            arrays = rename(seq, *keys[self._main])
+            for label, index in self._follow(encode_tags([seq.tag]))[1].items():
+                arrays |= rename(stored[label].read(int(index[0])), *keys[label])
+            yield Seq(seq.tag, {key: arrays[key] for key in self.data_map}), done
+
+    def _keys_from(self, label: str) -> tuple[dict[str, str], dict[str, Spec]]:
+        names = {key: own for key, (source, own) in self.data_map.items() if source == label}
+        return names, {key: self._joined_spec[key] for key in names}
+
+
+class _SortedByData(Selected):
+    """RETURNN sorts a join by the main dataset's key "data", whatever that sorts itself by."""
+
+    def sort_lengths(self) -> Indices:
+        timed = "data" in self.spec and self.spec["data"].has_time
+        return self.lengths("data") if timed else super().sort_lengths()
+
+
+def _pairs(data_map: object, dataset: str) -> dict[str, tuple[str, str]]:
+    entries = data_map.items() if isinstance(data_map, Mapping) else ()
+    pairs = {}
+    for key, source in entries:
+        match key, source:
+            case str(), (str(label), str(own)):
+                pairs[key] = label, own
+    if not pairs or len(pairs) < len(entries):
+        raise ToolkitValueError(
+            f"Dataset {dataset!r}: data_map must map each new key to (dataset, its key), as in "
+            f"{{'data': ('audio', 'data')}}; found {data_map!r}."
+        )
+    return pairs
+
+
+def _read_lists(
+    given: FilePath | Mapping[str, FilePath], labels: Iterable[str], dataset: str
+) -> dict[str, Lookup]:
+    """Return each dataset's tags. One line of all the lists is one sequence."""
+    lists, files = {}, {}
+    shared = None if isinstance(given, Mapping) else _read_list(given, dataset)
+    for label in labels:
+        file = files[label] = given.get(label) if isinstance(given, Mapping) else given
+        content = _read_list(file, dataset) if shared is None and file else shared
+        tags = content.get(label) if isinstance(content, dict) else content
+        if not isinstance(tags, list | tuple) or not all(isinstance(tag, str) for tag in tags):
+            found = "none" if tags is None else f"a {type(tags).__name__} with other things"
+            problem = f"expected seq_list_file to give a list of tags for {label!r}, found {found}."
+            raise DataError(problem, dataset=dataset, file=file)
+        lists[label] = encode_tags(tags)
+    counts = {label: len(tags) for label, tags in lists.items()}
+    if len(set(counts.values())) > 1 or 0 in counts.values():
+        problem = f"expected equally many tags for each dataset, and at least one; found {counts}."
+        raise DataError(problem, dataset=dataset, file=file)
+    return {
+        label: Lookup(tags, "seq_list_file", dataset=dataset, file=files[label])
+        for label, tags in lists.items()
+    }
+
+
+def _read_list(path: FilePath, dataset: str) -> Any:
+    read = read_plain_pickle if has_suffix(path, ".pkl") else read_tag_list
+    return read(path, dataset=dataset)

@@ -1,0 +1,175 @@
+"""Whose turn it is, when several epochs make one. A "turn" is the number of a part."""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._orderings import stable_argsort
+from toolkit.datasets._rows import Rows, Stream, count_of, iterate
+from toolkit.datasets._spec import Indices, Seq, Spec
+from toolkit.datasets._views import Chained
+
+Epoch = Rows | Stream
+# The scale of Gumbel noise: a number, or "remaining" for one that fades over the epoch.
+Scale = float | str
+
+
+def turns_in_order(sizes: Sequence[int]) -> Indices:
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def shuffled_turns(sizes: Sequence[int], seed: int) -> Indices:
+    turns = turns_in_order(sizes).tolist()
+    random.Random(seed).shuffle(turns)
+    return np.array(turns, np.int64)
+
+
+def even_turns(sizes: Sequence[int]) -> Indices:
+    """Always take from the part that will then be least far along."""
+    progress = np.concatenate([np.arange(1, size + 1) / max(size, 1) for size in sizes])
+    return turns_in_order(sizes)[np.argsort(progress, kind="stable")]
+
+
+def noisy_turns(sizes: Sequence[int], scale: Scale, seed: int) -> Indices:
+    """Favour the part with the most left, give or take noise."""
+    noise = np.random.RandomState(seed)
+    left = {turn: size for turn, size in enumerate(sizes) if size}
+    turns = np.empty(sum(sizes), np.int64)
+    for position in range(len(turns)):
+        progress = [(sizes[turn] - count + 1) / sizes[turn] for turn, count in left.items()]
+        turn = turns[position] = list(left)[_draw(list(left.values()), progress, scale, noise)]
+        left[turn] -= 1
+        if not left[turn]:
+            del left[turn]
+    return turns
+
+
+def _draw(
+    left: Sequence[float], progress: Sequence[float], scale: Scale, noise: np.random.RandomState
+) -> int:
+    weight = 1 - max(progress) if isinstance(scale, str) else scale
+    draws = noise.gumbel(size=len(left)).tolist()
+    scores = [math.log(count) + weight * draw for count, draw in zip(left, draws, strict=True)]
+    return scores.index(max(scores))
+
+
+def indices_of_turns(turns: Indices) -> Indices:
+    """Return, for the parts laid end to end, the order in which each turn takes its part's next."""
+    indices = np.empty_like(turns)
+    indices[stable_argsort(turns)] = np.arange(len(turns))
+    return indices
+
+
+def chain(parts: Sequence[Epoch], spec: Mapping[str, Spec]) -> Epoch:
+    rows = [part for part in parts if isinstance(part, Rows)]
+    if len(rows) == len(parts):
+        return Chained(rows, spec)
+    return _stream(parts, spec, _in_turn)
+
+
+def mix_streams(
+    parts: Mapping[str, Epoch], spec: Mapping[str, Spec], scale: Scale, seed: int, dataset: str
+) -> Stream:
+    """Interleave parts that can only be read in order, by how far along each says it is."""
+    mix = functools.partial(_by_progress, list(parts), scale, seed, dataset)
+    return _stream(list(parts.values()), spec, mix)
+
+
+def streams_by_turns(parts: Sequence[Epoch], spec: Mapping[str, Spec], turns: Indices) -> Stream:
+    return _stream(parts, spec, functools.partial(_by_turns, turns))
+
+
+@dataclass
+class _Reader:
+    """One part, read no further than is needed to choose."""
+
+    seqs: Iterator[tuple[Seq, float | None]]
+    count: int | None
+    taken: int = 0
+    done: float | None = 0.0
+
+    @functools.cached_property
+    def head(self) -> tuple[Seq, float | None] | None:
+        return next(self.seqs, None)
+
+    def take(self) -> Iterator[Seq]:
+        """Yield the next sequence, if there is one."""
+        if self.head is not None:
+            seq, self.done = self.head
+            self.taken += 1
+            del self.head
+            yield seq
+
+    def ahead(self) -> float | None:
+        """Return the share that will be done after the next sequence."""
+        return self.head[1] if self.head else 1.0
+
+    def left(self) -> float | None:
+        if self.count is not None:
+            return max(self.count - self.taken, 1)
+        ahead = self.ahead()
+        return max((self.taken + 1) / ahead - self.taken, 1) if ahead else None
+
+
+_Mix = Callable[[Sequence[_Reader]], Iterator[Seq]]
+
+
+def _stream(parts: Sequence[Epoch], spec: Mapping[str, Spec], mix: _Mix) -> Stream:
+    counts = [count for part in parts if (count := count_of(part)) is not None]
+    total = sum(counts) if len(counts) == len(parts) else None
+    return Stream(spec, functools.partial(_open, parts, mix, total), total)
+
+
+def _open(
+    parts: Sequence[Epoch], mix: _Mix, total: int | None
+) -> Iterator[tuple[Seq, float | None]]:
+    readers = [_Reader(iterate(part), count_of(part)) for part in parts]
+    for position, seq in enumerate(mix(readers), 1):
+        known = [each.done for each in readers if each.done is not None and each.count != 0]
+        if total is not None:
+            yield seq, position / total
+        elif all(reader.done is not None for reader in readers):
+            yield seq, sum(known) / len(known)
+        else:
+            yield seq, None
+
+
+def _in_turn(readers: Sequence[_Reader]) -> Iterator[Seq]:
+    for reader in readers:
+        while reader.head is not None:
+            yield from reader.take()
+        reader.done = 1.0
+
+
+def _by_turns(turns: Indices, readers: Sequence[_Reader]) -> Iterator[Seq]:
+    for turn in turns:
+        yield from readers[turn].take()
+    yield from _in_turn(readers)  # Reaching its end is what makes a stream check its count.
+
+
+def _by_progress(
+    labels: Sequence[str], scale: Scale, seed: int, dataset: str, readers: Sequence[_Reader]
+) -> Iterator[Seq]:
+    noise = np.random.RandomState(seed)
+    while unfinished := {
+        label: reader for label, reader in zip(labels, readers, strict=True) if reader.head
+    }:
+        choices = list(unfinished.values())
+        progress = [reader.ahead() or 0.0 for reader in choices]
+        if scale:
+            left = [count for reader in choices if (count := reader.left())]
+            odds = left if len(left) == len(choices) else [1.0] * len(choices)
+            yield from choices[_draw(odds, progress, scale, noise)].take()
+        elif blind := [label for label, reader in unfinished.items() if reader.ahead() is None]:
+            raise DataError(
+                f"seq_ordering='interleave' needs each dataset's complete_frac, but {blind[0]!r} "
+                "has none, as its length is unknown. Use seq_ordering='random_dataset'.",
+                dataset=dataset,
+            )
+        else:
+            yield from choices[progress.index(min(progress))].take()

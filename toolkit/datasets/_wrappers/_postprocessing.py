@@ -1,0 +1,125 @@
+"""A user's function over a dataset's sequences."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._options import function_name
+from toolkit.datasets._order import Order
+from toolkit.datasets._rows import Fingerprint, Rows, Stream, count_of
+from toolkit.datasets._spec import Spec, as_specs
+from toolkit.datasets._wrappers._mapping import MappedRows, Stage, map_each, map_stream
+from toolkit.datasets._wrappers._stages import may_vary
+from toolkit.datasets._wrappers._wrapper import Child, Wrapper, descendants
+
+
+class PostprocessingDataset(Wrapper):
+    """Passes a dataset's sequences through a function, and checks what comes out.
+
+    Args:
+        dataset: Gives the sequences and their order.
+        map_seq: `map_seq(seq, *, rng, epoch, seq_idx, **_)` returns a mapping of arrays.
+        map_seq_stream: In its place, `map_seq_stream(seqs, *, rng, epoch, **_)` yields any number
+            of sequences, in any order. Such an epoch can only be read from its start.
+        map_outputs: Key -> `Spec` of the results; others are dropped. By default, the dataset's.
+        map_seq_stream_preserves_num_seqs: The stream yields as many sequences as it takes, so
+            that an epoch's length is known.
+        num_workers: RETURNN's; has no effect. See `Loader`.
+        buf_size: RETURNN's; has no effect.
+    """
+
+    dataset: Dataset
+    map_seq: Callable[..., Mapping[str, Any]] | None
+    map_seq_stream: Callable[..., Iterable[Mapping[str, Any]]] | None
+
+    def __init__(
+        self,
+        dataset: Child,
+        *,
+        map_seq: Callable[..., Mapping[str, Any]] | None = None,
+        map_seq_stream: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
+        map_outputs: Mapping[str, Spec | Mapping[str, Any]] | None = None,
+        map_seq_stream_preserves_num_seqs: bool | None = None,
+        num_workers: int = 0,
+        buf_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.map_seq, self.map_seq_stream = map_seq, map_seq_stream
+        self._function = self._the_function()
+        if self.seq_ordering != "default":
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: expected seq_ordering='default', found "
+                f"{self.seq_ordering!r}. Set it on the dataset that it wraps."
+            )
+        self._warn_of_own_order("set it on the dataset inside", effective=["fixed_random_seed"])
+        for option, value in (("num_workers", num_workers), ("buf_size", buf_size)):
+            if value:
+                self._warn_no_effect(option, "use Loader(num_workers=...)")
+        preserves = map_seq_stream_preserves_num_seqs
+        if map_seq is not None and preserves is not None:
+            self._warn_no_effect("map_seq_stream_preserves_num_seqs", "map_seq keeps the count")
+        if preserves is None:
+            preserves = getattr(map_seq_stream, "preserves_num_seqs", False)
+        self._preserves_count = bool(preserves)
+        self.dataset = self._build_child("dataset", dataset)
+        self._children = {"dataset": self.dataset}
+        self._outputs_declared = map_outputs is not None
+        self.spec = self._output_spec = (
+            self.dataset.spec
+            if map_outputs is None
+            else as_specs(map_outputs, who=f"Dataset {self.name!r}: map_outputs")
+        )
+
+    def _the_function(self) -> Callable[..., Any]:
+        given = [each for each in (self.map_seq, self.map_seq_stream) if each is not None]
+        if len(given) != 1 or not callable(given[0]):
+            found = ("neither", repr(given and given[0]), "both")[len(given)]
+            raise (ToolkitTypeError if len(given) == 1 else ToolkitValueError)(
+                f"Dataset {self.name!r}: expected a function as either map_seq or map_seq_stream, "
+                f"found {found}."
+            )
+        return given[0]
+
+    @property
+    def _varies_by_epoch(self) -> bool:
+        return self.map_seq is None or may_vary(self.map_seq) or super()._varies_by_epoch
+
+    def _data_fingerprint(self) -> Fingerprint:
+        option = "map_seq_stream" if self.map_seq is None else "map_seq"
+        return {option: function_name(self._function), **super()._data_fingerprint()}
+
+    def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        if self.map_seq is None:
+            raise ToolkitTypeError(
+                f"Dataset {self.name!r} has a map_seq_stream, so it can only be read in order: it "
+                "has no length and no access by index or tag. Use .epoch(n), or a map_seq."
+            )
+        source = self.dataset._stored_rows(epoch, order.handed_down(shard=False))
+        return MappedRows(source, self._stage(epoch, order))
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
+        source = self.dataset._epoch(epoch, order.handed_down(shard=True))
+        stage = self._stage(epoch, order)
+        # A stream has no unsharded order, so its shard keeps its draws apart from the others'.
+        shards = [each._order_options.shard for each in descendants(self.dataset, ordering=True)]
+        shard = max([order.shard, *shards], key=lambda each: each.total).number
+        if self.map_seq is None:
+            mapped = functools.partial(map_stream, source, stage, shard, self._preserves_count)
+            return Stream(stage.spec, mapped, count_of(source) if self._preserves_count else None)
+        if isinstance(source, Stream):
+            mapped = functools.partial(map_each, source, stage, shard)
+            return Stream(stage.spec, mapped, source.count)
+        return MappedRows(source, stage)
+
+    def _stage(self, epoch: int, order: Order) -> Stage:
+        return Stage(
+            function=self._function,
+            spec=self._output_spec,
+            drops_other_keys=self._outputs_declared,
+            order=order,
+            epoch=epoch,
+            depth=sum(isinstance(each, PostprocessingDataset) for each in descendants(self)),
+        )
