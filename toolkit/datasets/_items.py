@@ -1,5 +1,6 @@
 """Rows over a user's function from index to arrays, such as a dataset's `__getitem__`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -48,7 +49,7 @@ class ItemRows(Rows):
         self._dataset = dataset
         self._tags = None if tags is None else self._checked_tags(tags)
         self._known_lengths = known_lengths
-        self._lengths: dict[str, Indices] = {}
+        self._declared_lengths: dict[str, Indices] = {}
         self.spec = self._infer_spec() if spec is None else spec
 
     def __len__(self) -> int:
@@ -57,7 +58,17 @@ class ItemRows(Rows):
     def read(self, index: int) -> dict[str, Array]:
         tag = self._tag(index)
         item = fetch_item(self._fetch, index, tag, self._dataset)
-        return check_item(item, self.spec, tag, self._dataset)
+        arrays = check_item(item, self.spec, tag, self._dataset)
+        for key, lengths in self._declared_lengths.items():
+            if len(arrays[key]) != lengths[index]:
+                raise DataError(
+                    f"expected the length {lengths[index]} that `lengths` declares, found "
+                    f"{len(arrays[key])}.",
+                    dataset=self._dataset,
+                    tag=tag,
+                    key=key,
+                )
+        return arrays
 
     def tags(self, indices: Indices) -> list[str]:
         return [self._tag(index) for index in indices.tolist()]
@@ -65,13 +76,16 @@ class ItemRows(Rows):
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:
             return np.ones(self._count, np.int64)
-        if key not in self._lengths:
+        if key not in self._declared_lengths:
             known = self._known_lengths and self._known_lengths(key)
             if known is None:
-                self._lengths = measure(self) | self._lengths
-            else:
-                self._lengths[key] = self._checked_lengths(np.asarray(known), key)
-        return self._lengths[key]
+                return self._measured_lengths[key]
+            self._declared_lengths[key] = self._checked_lengths(np.asarray(known), key)
+        return self._declared_lengths[key]
+
+    @functools.cached_property
+    def _measured_lengths(self) -> dict[str, Indices]:
+        return measure(self)
 
     def sort_lengths(self) -> Indices:
         timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)

@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+
+from toolkit.datasets import (
+    CachedDataset,
+    ConcatDataset,
+    DataError,
+    LaplaceOrdering,
+    MetaDataset,
+    PostprocessingDataset,
+    Seq,
+    Sequential,
+    Spec,
+)
+
+
+def noise(seq, *, rng, **_):
+    return {"data": seq["data"] + rng.integers(10**6, dtype=np.int32)}
+
+
+def test_map_seq_gets_the_epoch_and_position_and_keeps_tags(ramps, tags, values):
+    def where(seq, *, rng, epoch, seq_idx, **_):
+        return {**seq, "where": [epoch, seq_idx]}
+
+    source = ramps((1, 2), "ab", seq_ordering="reverse")
+    dataset = PostprocessingDataset(source, map_seq=where, map_outputs={"where": Spec("i4", (2,))})
+    assert (tags(dataset), values(dataset, 7, "where")) == (["b", "a"], [[7, 0], [7, 1]])
+    assert (len(dataset), list(dataset[0])) == (2, ["where"])
+
+
+def test_each_sequence_has_draws_of_its_own_whatever_the_shard(ramps, values):
+    def dataset(**options):
+        return PostprocessingDataset(ramps(seq_ordering="random"), map_seq=noise, **options)
+
+    whole = values(dataset(), 2)
+    shards = [values(dataset(_num_shards=2, _shard_index=index), 2) for index in (0, 1)]
+    assert shards[0] + shards[1] == whole
+    draws = [seq[0] for epoch in (1, 2) for seq in values(dataset(), epoch)]
+    assert len(set(draws)) == 10
+
+
+def test_repeats_and_stacked_stages_draw_anew(ramps, values):
+    first, again = values(PostprocessingDataset(ramps((1,), repeat_epoch=2), map_seq=noise))
+    assert first != again
+    inner = PostprocessingDataset(ramps((1,)), map_seq=noise)
+    assert values(PostprocessingDataset(inner, map_seq=noise))[0][0] != 2 * values(inner)[0][0]
+
+
+def test_augmentation_under_a_join_changes_with_the_epoch(ramps, values):
+    joined = MetaDataset(
+        {"x": PostprocessingDataset(ramps(), map_seq=noise)}, {"data": ("x", "data")}
+    )
+    assert values(joined, 1) != values(joined, 2)
+
+
+def test_lengths_are_those_of_the_results(ramps):
+    dataset = PostprocessingDataset(ramps((2, 3)), map_seq=lambda seq: {"data": seq["data"][1:]})
+    assert dataset.lengths("data").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (None, "map_seq returned None"),
+        ({"data": np.zeros(1)}, "key 'data'.*int32, but map_seq returned float64.*map_outputs"),
+        ({"data": [1], "more": [1]}, "key 'more'.*map_outputs"),
+        (Seq("new", {"data": [1]}), "keep the tag"),
+        ({"data": [1], "complete_frac": 0.5}, "cannot set complete_frac"),
+    ],
+)
+def test_a_bad_result_of_map_seq_is_described(ramps, result, message):
+    dataset = PostprocessingDataset(ramps(), map_seq=lambda seq: result, name="augmented")
+    with pytest.raises(DataError, match=f"'augmented', sequence 'seq-0'.*{message}"):
+        next(dataset.epoch(1))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [{"map_seq": lambda seq: 1 / 0}, {"map_seq_stream": lambda seqs: (1 / 0 for _ in seqs)}],
+)
+def test_an_exception_passes_as_itself_with_the_tag(ramps, function):
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(PostprocessingDataset(ramps(), **function).epoch(1))
+    assert "'seq-0'" in caught.value.__notes__[0]
+
+
+def test_a_stream_may_drop_split_and_rename(ramps, tags):
+    def split(seqs, *, rng, epoch, **_):
+        for seq in seqs:
+            if len(seq["data"]) > 1:
+                yield from (seq, {"data": seq["data"][:1]}, {**seq, "seq_tag": f"{seq.tag}!"})
+
+    dataset = PostprocessingDataset(ramps((2, 1), "ab"), map_seq_stream=split)
+    assert tags(dataset) == ["a", "seq-1", "a!"]
+    assert tags(PostprocessingDataset(dataset, map_seq=dict)) == tags(dataset)
+    with pytest.raises(TypeError, match="no length"):
+        len(dataset)
+
+
+@pytest.mark.parametrize(("shares", "message"), [((0.5, 0.4), "go down"), ((0.5, 2), "0 to 1")])
+def test_complete_frac_is_checked(ramps, tags, shares, message):
+    def state(seqs):
+        return ({**seq, "complete_frac": share} for seq, share in zip(seqs, shares, strict=False))
+
+    with pytest.raises(DataError, match=f"complete_frac.*{message}"):
+        tags(PostprocessingDataset(ramps(), map_seq_stream=state))
+
+
+@pytest.mark.parametrize(("times", "found"), [(0, "0"), (2, "more")])
+def test_a_promised_count_is_enforced(ramps, tags, times, found):
+    dataset = PostprocessingDataset(
+        ramps(),
+        map_seq_stream=lambda seqs: list(seqs) * times,
+        map_seq_stream_preserves_num_seqs=True,
+    )
+    with pytest.raises(DataError, match=f"expected 5 in epoch 1, found {found}"):
+        tags(dataset)
+
+
+def test_laplace_ordering_sorts_bins_up_and_down(ramps, tags):
+    source = ramps((3, 1, 2, 1, 5, 1, 9, 4), "abcdefgh")
+    dataset = PostprocessingDataset(source, map_seq_stream=Sequential(iter, LaplaceOrdering(3)))
+    assert "".join(tags(dataset)) == "bcaedfhg"
+
+
+def test_sequential_hands_each_function_a_seq_and_the_keywords_it_takes(ramps, values):
+    steps = Sequential(
+        lambda seq, epoch: {"data": seq["data"] + epoch},
+        lambda seq: {"data": seq["data"] * len(seq.tag)},
+    )
+    assert values(PostprocessingDataset(ramps((1,), ["abc"]), map_seq=steps), 2) == [[6]]
+
+
+def test_exactly_one_function_and_no_ordering(ramps):
+    for options in ({}, {"map_seq": dict, "map_seq_stream": iter}):
+        with pytest.raises(ValueError, match="either map_seq or map_seq_stream"):
+            PostprocessingDataset(ramps(), **options)
+    with pytest.raises(ValueError, match="seq_ordering='default'"):
+        PostprocessingDataset(ramps(), map_seq=dict, seq_ordering="random")
+    with pytest.warns(UserWarning, match=r"num_workers has no effect: use Loader"):
+        PostprocessingDataset(ramps(), map_seq=dict, num_workers=2)
+
+
+def test_a_cache_reads_once_and_changes_nothing(ramps, values):
+    def source():
+        return ConcatDataset([ramps(seq_ordering="random"), ramps(base=10, partition_epoch=2)])
+
+    inner = source()
+    cached = CachedDataset(PostprocessingDataset(inner, map_seq=lambda seq, **_: seq), 10**6)
+    for seq in cached.epoch(1):
+        seq["data"][:] = -1
+    assert [values(cached, n) for n in (1, 2, 3)] == [values(source(), n) for n in (1, 2, 3)]
+    assert cached[7] == source()[7]
+    assert [sorted(child.reads) for child in inner.datasets] == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_a_full_cache_keeps_what_it_has(ramps, values):
+    source = ramps((1, 1, 1))
+    cached = CachedDataset(source, max_bytes=8, seq_ordering="reverse")
+    assert values(cached, 1) == values(cached, 2) == [[2], [1], [0]]
+    assert source.reads == [2, 1, 0, 0]
+
+
+def test_a_cache_never_freezes_augmentation(ramps, values):
+    noisy = PostprocessingDataset(ramps(), map_seq=noise)
+    with pytest.warns(UserWarning, match="nothing is cached"):
+        cached = CachedDataset(noisy, 10**6)
+    assert [values(cached, 1), values(cached, 2)] == [values(noisy, 1), values(noisy, 2)]
