@@ -173,7 +173,7 @@ def test_a_file_list_may_be_a_file_a_function_or_groups(files, write, values):
     seconds = DistributeFilesDataset(
         groups, lambda run: one_seq_per_file([group[0] for group in run]), partition_epoch=2
     )
-    assert values(seconds, 2) == ["2", "3"]
+    assert values(seconds, 1) == ["0", "2"]
 
 
 def test_distribution_refuses_what_would_lose_data(files):
