@@ -104,11 +104,12 @@ def _ranks(lengths: Array) -> Indices:
 
 
 def _sort_up_and_down(ranks: Indices, sizes: Indices) -> Indices:
+    """Sort all bins at once. Overwrites `ranks`, to save memory."""
     top = int(ranks.max())
     numbers = np.arange(len(sizes))
-    keys = np.where(np.repeat(numbers % 2 == 1, sizes), top - ranks, ranks)
-    keys += np.repeat(numbers * (top + 1), sizes)
-    return stable_argsort(keys)
+    np.subtract(top, ranks, out=ranks, where=np.repeat(numbers % 2 == 1, sizes))
+    ranks += np.repeat(numbers * (top + 1), sizes)
+    return stable_argsort(ranks)
 
 
 def _shuffle_bins(

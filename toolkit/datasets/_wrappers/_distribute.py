@@ -13,6 +13,7 @@ from toolkit.datasets._checks import spec_difference
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError, MissingFileError
 from toolkit.datasets._files import FilePath, has_suffix, read_lines, read_literal
+from toolkit.datasets._loading._ranks import choose_rank
 from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Inherited, Order, Shard
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
@@ -91,8 +92,6 @@ class DistributeFilesDataset(Wrapper):
             raise MissingFileError("no such file.", dataset=self.name, file=path) from None
 
     def _shard_by_rank(self) -> None:
-        from toolkit.datasets._loading._ranks import choose_rank
-
         if self._order_options.shard.total > 1:
             raise ToolkitValueError(
                 f"Dataset {self.name!r}: expected distrib_shard_files or _num_shards, found both."
