@@ -17,15 +17,16 @@ _KEY_OWNERS = (
     "access|account|admin|anthropic|api|app|auth|aws|client|deploy|encryption|hmac|licen[cs]e|"
     "master|openai|private|secret|signing|ssh|storage|subscription|wandb"
 )
-# A name counts by how it ends: `password_file` and `api_key_name` hold no credential.
 _SECRET_NAME = (
-    r"(?:pass(?:word|wd|phrase|code)s?|secrets?|credentials?|authorization"
-    rf"|(?:^|_)(?:creds|cookies?|\w+_pwd|(?:db|smtp|ftp|admin|user)_pass"
-    rf"|(?:{_SERVICES})_?token|(?:{_KEY_OWNERS})_?keys?))"
-    r"(?:_(?:id|value|str|string|bytes|b64|hash|header))?[_\d]*$"
+    r"(?:pass(?:word|wd|phrase|code)s?|secrets?|credentials?|authorization|api_?keys?"
+    r"|(?:^|_)(?:creds|cookies?|\w+_pwd|(?:db|smtp|ftp|admin|user)_pass"
+    rf"|(?:{_SERVICES})_?token|(?:{_KEY_OWNERS})_?keys?))(?![a-z])"
+    # `password_file` and `api_key_name` only say where a credential is.
+    r"(?!.*_(?:file|path|dir|name|env|var|url|type|len|length|size|count|prompt|required)s?$)"
 )
 # In ML code these are as often a piece of text, so the value decides.
 _DOUBTFUL_NAME = r"(?:^|_)(?:token|auth|pwd|pw|pass|sig|signature)[_\d]*$"
+_KEY_NAME = r"(?:^|_)key$"
 _RANDOM_WORD = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{10}|[A-Za-z\d]{24}"
 
 _HINTS = r"pass|secret|cred|auth|cookie|pw|token|key|sig"
@@ -64,11 +65,10 @@ def is_secret(name: str, text: str) -> bool:
     """Like `is_secret_name`, and also true for a name such as `token` with a random text."""
     if is_secret_name(name):
         return True
-    return (
-        _name_matches(_DOUBTFUL_NAME, name[-80:])
-        and not text.startswith(("/", "<"))
-        and re.search(_RANDOM_WORD, text[:200]) is not None
-    )
+    if text and _name_matches(_DOUBTFUL_NAME, name[-80:]):
+        return not text.startswith(("/", "<")) and bool(re.search(_RANDOM_WORD, text[:200]))
+    is_one_long_word = 32 <= len(text) <= 200 and text.isascii() and text.isalnum()
+    return is_one_long_word and _name_matches(_KEY_NAME, name[-80:])
 
 
 def hide_secrets(text: str, *, is_code: bool = False) -> str:

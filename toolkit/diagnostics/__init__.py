@@ -2,6 +2,7 @@
 
 from toolkit.diagnostics._capture import capture
 from toolkit.diagnostics._context import context
+from toolkit.diagnostics._handlers import register_summary
 from toolkit.diagnostics._hooks import install, uninstall
 from toolkit.diagnostics._printing import (
     dump_threads,
@@ -11,7 +12,6 @@ from toolkit.diagnostics._printing import (
     print_tb,
 )
 from toolkit.diagnostics._report import Report
-from toolkit.diagnostics._summary import register_summary
 from toolkit.diagnostics._watchdog import watchdog
 
 # The package imports all that a text report needs, because a dying process may be unable to

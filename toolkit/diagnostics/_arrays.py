@@ -182,7 +182,7 @@ def _statistics(
     words = []
     if min(lows) <= max(highs):
         label = "magnitude" if is_complex else "range"
-        words.append(f"{label} [{_number(min(lows))}, {_number(max(highs))}]")
+        words.append(f"{label} [{_number(min(lows), 4)}, {_number(max(highs), 4)}]")
     words += _non_finite(sum(nans) * repeats, sum(infs) * repeats)
     return ", ".join(words) + (f" in the first {read:,} values" if read < size else "")
 
@@ -202,7 +202,9 @@ def _listed(values: Any) -> str:
     return ", ".join([f"values {_number(values)}", *counts])
 
 
-def _number(value: Any) -> str:
+def _number(value: Any, digits: int = 7) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_number, value))}]"
-    return str(value) if isinstance(value, int) else f"{value:.6g}"
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.{7 if abs(value) >= 1000 else digits}g}"

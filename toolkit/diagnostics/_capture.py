@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
+import sys
 import types
 
 from toolkit._errors import ToolkitTypeError
@@ -17,7 +18,7 @@ from toolkit.diagnostics._options import Options
 from toolkit.diagnostics._redaction import Redactor
 from toolkit.diagnostics._report import Report, WorkerText, blank_error
 from toolkit.diagnostics._stack import Place, StackReader, places_of_traceback
-from toolkit.diagnostics._summary import WIDTH, Summarizer, exception_name
+from toolkit.diagnostics._summary import WIDTH, Summarizer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,10 +48,13 @@ def capture(error: BaseException, **options: object) -> Report:
 
 
 def capture_error(
-    error: BaseException, traceback: types.TracebackType | None, options: Options
+    error: BaseException,
+    traceback: types.TracebackType | None,
+    options: Options,
+    guard: Guard | None = None,
 ) -> Report:
     try:
-        with _Capture(options) as session:
+        with _Capture(options, guard or Guard()) as session:
             chain = session.chain(error, traceback)
             session.redactor.finish(chain)
     except Exception:
@@ -64,9 +68,10 @@ def capture_stacks(
     stacks: list[tuple[int | None, list[Place]]], options: Options, *, fold: bool
 ) -> Chain:
     """Describe stacks that have no exception, each with the facts of its thread if it is given."""
-    with _Capture(options) as session:
+    with _Capture(options, Guard()) as session:
         # A device may be what the program is waiting for.
-        session.summarizer.read_devices = all(thread is None for thread, _ in stacks)
+        may_hang = any(thread is not None for thread, _ in stacks)
+        session.summarizer.read_devices = not (may_hang or _follows_device_failure(sys.exception()))
         records = [session.stack(thread, places, fold) for thread, places in stacks]
         session.redactor.finish(records)
     if options.clear_frames:
@@ -78,12 +83,10 @@ def traceback_of(error: BaseException) -> types.TracebackType | None:
     return _field(error, "__traceback__")  # type: ignore[no-any-return]
 
 
-def is_device_failure(error: BaseException | None) -> bool:
+def _is_device_failure(error: BaseException) -> bool:
     """Tell whether reading a tensor on an accelerator could now fail or hang."""
-    if error is None:
-        return False
     texts = [one[:2000] for one in _field(error, "args") if type(one) is str]
-    return bool(re.search(_DEVICE_FAILURE, " ".join([exception_name(type(error)), *texts])))
+    return bool(re.search(_DEVICE_FAILURE, " ".join([static.exception_name(type(error)), *texts])))
 
 
 def _field(error: BaseException, name: str) -> Any:
@@ -116,7 +119,7 @@ def _follows_device_failure(error: BaseException | None) -> bool:
     while pending and len(seen) < 200:
         if (one := pending.pop()) is not None and id(one) not in seen:
             seen.add(id(one))
-            if is_device_failure(one):
+            if _is_device_failure(one):
                 return True
             pending += [_field(one, "__cause__"), _field(one, "__context__"), *_members(one)]
     return False
@@ -125,9 +128,8 @@ def _follows_device_failure(error: BaseException | None) -> bool:
 class _Capture:
     """The making of one report."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._guard = Guard()
+    def __init__(self, options: Options, guard: Guard) -> None:
+        self._options, self._guard = options, guard
         self.redactor = Redactor(options)
         self.summarizer = Summarizer(self._guard, self.redactor)
         self._reader = StackReader(self.summarizer, options)
@@ -192,7 +194,11 @@ class _Capture:
             record["notes"] += notes[worker.notes_sent :]
             return [*causes, record]
         record = blank_error()
-        record["link"], record["type"], record["notes"] = link, exception_name(type(error)), notes
+        record["link"], record["type"], record["notes"] = (
+            link,
+            static.exception_name(type(error)),
+            notes,
+        )
         record["message"] = _messages.message_of(error, self.summarizer)
         record["hint"] = _messages.hint_for(error, record["message"], places)
         syntax = _messages.syntax_error_frame(error)

@@ -23,16 +23,33 @@ class Unavailable(Exception):
     """The call gave no text; the message says why."""
 
 
+class _TimedOut(Unavailable):
+    pass
+
+
 class Guard:
     """Runs calls on a helper thread, and gives up on those that outlast the report's time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, calls_program: bool = True) -> None:
+        self.has_skipped = False
+        self._calls_program = calls_program
         self._deadline = time.monotonic() + SECONDS_PER_REPORT
         self._helper: _Helper | None = None
-        self._stuck: set[int] = set()
+        self._stuck_classes: set[int] = set()
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
+
+    def ask(self, function: Callable[[Any], object], value: object, *, vital: bool = False) -> str:
+        """Like `call`, for the program's own code. A class that got stuck is not asked again."""
+        if not self._calls_program or id(type(value)) in self._stuck_classes:
+            self.has_skipped = True
+            raise Unavailable("skipped")
+        try:
+            return self.call(function, value, vital=vital)
+        except _TimedOut:
+            self._stuck_classes.add(id(type(value)))
+            raise
 
     def call(self, function: Callable[[Any], object], value: object, *, vital: bool = False) -> str:
         """Return the text of `function(value)`, or raise Unavailable.
@@ -40,8 +57,8 @@ class Guard:
         Where no thread can start (at shutdown, out of memory), only a `vital` call is made.
         """
         seconds = min(SECONDS_PER_CALL, self.seconds_left() + (1.0 if vital else 0.0))
-        if seconds <= 0 or id(value) in self._stuck:
-            raise Unavailable("timed out")
+        if seconds <= 0:
+            raise Unavailable("skipped")
         self._helper = self._helper or _Helper.start()
         if self._helper is None:
             if not vital:
@@ -49,8 +66,7 @@ class Guard:
             outcome = _attempt(function, value)
         elif (finished := self._helper.run(function, value, seconds)) is None:
             self._helper = None
-            self._stuck.add(id(value))
-            raise Unavailable("timed out")
+            raise _TimedOut("timed out")
         else:
             outcome = finished
         succeeded, text = outcome

@@ -9,9 +9,11 @@ import threading
 from toolkit._secrets import hide_secrets
 from toolkit.diagnostics import _options, _signals
 from toolkit.diagnostics._capture import capture_error
+from toolkit.diagnostics._guard import Guard
 from toolkit.diagnostics._options import Options
 from toolkit.diagnostics._output import is_terminal, write
 from toolkit.diagnostics._patches import Patches
+from toolkit.diagnostics._report import Report
 from toolkit.diagnostics._text import printable
 
 TYPE_CHECKING = False
@@ -73,16 +75,34 @@ def is_installed() -> bool:
     return _patches is not None
 
 
-def report(error: BaseException, traceback: TracebackType | None, heading: str = "") -> None:
+def report(
+    error: BaseException, traceback: TracebackType | None, heading: str = "", *, fatal: bool = False
+) -> None:
     """Print a report to stderr or, if that fails, Python's own."""
     if issubclass(type(error), MemoryError):
         _reserve.clear()
     try:
-        options = Options({"clear_frames": False} if Options({}).post_mortem else {})
-        captured = capture_error(error, traceback, options)
+        options = Options({"clear_frames": False} if fatal else {})
+        captured = (_capture_fatal if fatal else capture_error)(error, traceback, options)
         write(lambda color: printable(heading) + captured.text(color), None, options.with_color)
     except BaseException:
         sys.__excepthook__(type(error), error, traceback)
+
+
+def _capture_fatal(
+    error: BaseException, traceback: TracebackType | None, options: Options
+) -> Report:
+    """Have a report ready before any of the program's code gets the chance to block this one."""
+    guard = Guard(calls_program=False)
+    captured = capture_error(error, traceback, options, guard)
+    if not guard.has_skipped:
+        return captured
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError, MemoryError):
+            from toolkit.diagnostics._standby import standing_by
+
+            stack.enter_context(standing_by(captured.text()))
+        return capture_error(error, traceback, options)
 
 
 def _adapt(module: ModuleType) -> None:
@@ -97,20 +117,19 @@ def _adapt(module: ModuleType) -> None:
 def _on_uncaught(
     kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:
-    report(error, traceback)
+    # Python sets `last_value` before it calls the hook; a program that calls it itself goes on.
+    is_fatal = getattr(sys, "last_value", None) is error and not hasattr(sys, "ps1")
+    report(error, traceback, fatal=is_fatal)
+    if not is_fatal:
+        return
     if kind is KeyboardInterrupt:
-        _keep_death_by_sigint(error)
+        # Python must die by SIGINT, but forgets that after any `exec` of a string, as in imports.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
     elif traceback and Options({}).post_mortem and all(map(is_terminal, (sys.stdin, sys.stdout))):
         import pdb
 
         pdb.post_mortem(traceback)
-
-
-def _keep_death_by_sigint(error: BaseException) -> None:
-    """Python forgets an uncaught Ctrl-C if any `exec` of a string follows, as in many imports."""
-    if getattr(sys, "last_value", None) is error:
-        with contextlib.suppress(KeyboardInterrupt):
-            exec("raise KeyboardInterrupt")
 
 
 def _on_thread_error(failure: threading.ExceptHookArgs) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import types
 
 from toolkit._secrets import hide_secrets
@@ -13,7 +14,7 @@ from toolkit.diagnostics._guard import Unavailable
 from toolkit.diagnostics._report import blank_error, blank_frame
 from toolkit.diagnostics._source import marked_line
 from toolkit.diagnostics._stack import Place, places_of_traceback
-from toolkit.diagnostics._summary import Summarizer, exception_name
+from toolkit.diagnostics._summary import Summarizer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def message_of(error: Any, summarizer: Summarizer) -> str:
     try:
         if is_plain and not has_own_str:
             return _shortened(str(error), summarizer)
-        return _shortened(summarizer.guard.call(str, error, vital=True), summarizer)
+        return _shortened(summarizer.guard.ask(str, error, vital=True), summarizer)
     except (Unavailable, ValueError) as reason:
         return f"<str() {reason}> with arguments {summarizer.text(arguments)}"
 
@@ -98,6 +99,8 @@ def hint_for(error: Any, message: str, places: list[Place]) -> str:
     tables: list[Any]
     if type(error) is NameError:
         frame = places[-1][0]
+        if error.name in sys.stdlib_module_names:
+            return f"Did you forget to import {error.name!r}?"
         tables = [frame.f_code.co_varnames, frame.f_globals, frame.f_builtins]
     else:
         cls = error.obj if static.is_a(error.obj, type) else type(error.obj)
@@ -128,7 +131,7 @@ def as_python_would(error: BaseException, traceback: types.TracebackType | None)
         text = hide_secrets(linecache.getline(entry["file"], line).strip(), is_code=True)
         entry["source"] = [{"number": line, "text": text, "mark_start": 0, "mark_end": 0}]
         record["stack"].append(entry)
-    record["type"] = exception_name(type(error))
+    record["type"] = static.exception_name(type(error))
     with contextlib.suppress(Exception):
         record["message"] = hide_secrets(str(error))
     own = hide_secrets("".join(format_exception(type(error), error, traceback)))

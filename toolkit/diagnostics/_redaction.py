@@ -46,8 +46,9 @@ class Redactor:
             name, text = "password", _text_of(value[1])
         if not (is_secret(name, text) or any(p.search(name) for p in self._names)):
             return False
-        if len(text) >= _SHORTEST:
-            self._known.update((text, repr(text)[1:-1]))
+        for one in [text, *map(_text_of, _contents(value))]:
+            if len(one) >= _SHORTEST:
+                self._known.update((one, repr(one)[1:-1]))
         return type(value) is not str or value != ""  # That it is empty may be the bug.
 
     def search(self, named: Mapping[Any, Any], depth: int = 2) -> None:
@@ -110,6 +111,11 @@ def _text_of(value: Any) -> str:
     if is_a(value, str):
         return str.__getitem__(value, slice(5000))
     return value[:5000].decode("latin-1") if type(value) is bytes else ""
+
+
+def _contents(value: Any) -> list[Any]:
+    """Return the items of `api_keys`. A dict also holds user names and hosts, so it is searched."""
+    return list(value[:20]) if type(value) is list else []
 
 
 def _hide_tail(piece: str, secret: str) -> str:

@@ -74,7 +74,8 @@ class SourceFile:
         text = "".join(self.lines)
         if len(text) > _MOST_CHARACTERS_PARSED:
             return None
-        with warnings.catch_warnings(action="ignore"):  # The import has given them already.
+        # The import has given the warnings already. At shutdown, `sys.modules` lacks the module.
+        with warnings.catch_warnings(module=warnings, action="ignore"):
             try:
                 return compile(text, "<source>", "exec", flags, dont_inherit=True)
             except (SyntaxError, ValueError, RecursionError):

@@ -60,6 +60,16 @@ def public_name(module: str, qualname: str) -> str:
     return qualname if module in ("builtins", "") else without_private(f"{module}.{qualname}")
 
 
+def exception_name(cls: type) -> str:
+    """Name an exception class as Python does; one of our private ones goes by a public base."""
+    for base in type_field(cls, "__mro__"):
+        module, name = module_of(base), type_field(base, "__qualname__")
+        is_private = without_private(module) != module
+        if not is_private and (base is cls or module != "toolkit"):
+            break
+    return str(name) if module in ("__main__", "__mp_main__") else public_name(module, name)
+
+
 def without_private(text: str) -> str:
     if "toolkit." not in text:
         return text

@@ -149,9 +149,9 @@ class Scope:
             return not options.show_bound_methods
         # `activation = relu` tells which function was chosen; `relu = relu` does not.
         own_name = _qualified_name(value)
-        is_top_level = (is_global and "<" not in own_name) or (
-            type(name) is str and name == own_name
-        )
+        name = name if type(name) is str else None
+        is_named_so = name == own_name.rpartition(".")[2]
+        is_top_level = (is_named_so or "<" not in own_name) if is_global else name == own_name
         return is_top_level and not (options.show_classes if is_class else options.show_functions)
 
 

@@ -1,0 +1,40 @@
+"""The last resort of a dying process against a `__repr__` that holds the GIL or crashes.
+
+No thread can interrupt such a call. So another process waits with a report that was made without
+calling the program, and a timer in C ends this one.
+"""
+
+import contextlib
+import faulthandler
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+
+_SECONDS = 4.5
+_WAIT_THEN_PRINT = f"""
+import select, sys
+text = sys.stdin.buffer.read(int(sys.argv[1]))
+select.select([sys.stdin], [], [], {_SECONDS})
+sys.stderr.buffer.write(text)
+"""
+
+
+@contextlib.contextmanager
+def standing_by(text: str) -> Iterator[None]:
+    """If the block does not end in time, print `text` to stderr and exit with status 1."""
+    data = text.encode()
+    command = [sys.executable, "-I", "-S", "-c", _WAIT_THEN_PRINT, str(len(data))]
+    with (
+        open(os.devnull, "w") as nowhere,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere) as printer,
+    ):
+        try:
+            if printer.stdin:
+                printer.stdin.write(data)
+                printer.stdin.flush()
+            faulthandler.dump_traceback_later(_SECONDS + 1, file=nowhere, exit=True)
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            printer.kill()
