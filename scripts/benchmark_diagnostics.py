@@ -38,7 +38,7 @@ def layer_{index}(features, weights, config):
 """
 WORKLOAD = """
 def work():
-    for step in range(300_000):
+    for step in range(50_000):
         try:
             int(str(step) if step % 10 else "")
         except ValueError:

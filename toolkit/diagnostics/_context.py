@@ -98,7 +98,10 @@ def _in_use(loop: Loop, places: list[Place]) -> bool:
         return True
     mark = loop.started_by[-1]
     if _layers.operation_at(mark) != "FOR_ITER":
-        return True  # Driven by `next`, so there is no telling when the program is done with it.
+        # Driven by `next`, there is no telling when the program is done with it. But the
+        # generator of `sum(... for batch in loader)` is left only in an old traceback.
+        is_expression = any(code.co_name == "<genexpr>" for _, code, _, _ in loop.started_by)
+        return not is_expression or bool(_find(mark, places))
     for frame, _, line in _find(mark, places):
         started, around = _for_loops(frame, mark[3]), _for_loops(frame, line)
         if not started:

@@ -37,6 +37,14 @@ def chains_in(statement: ast.AST, parts: list[ast.AST], class_name: str) -> list
     return sorted(finder.chains, key=lambda chain: chain.position)
 
 
+def walk(node: ast.AST) -> list[ast.AST]:
+    """Like `ast.walk`, which imports a module and so fails at shutdown."""
+    nodes = [node]
+    for one in nodes:
+        nodes += ast.iter_child_nodes(one)
+    return nodes
+
+
 class _Finder:
     def __init__(self, class_name: str, updated: ast.AST | None) -> None:
         self._class_name = class_name.lstrip("_")
@@ -50,10 +58,10 @@ class _Finder:
             self._add(chain)
             return []
         if isinstance(node, ast.Lambda):
-            bound = {one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)}
+            bound = {one.arg for one in walk(node.args) if isinstance(one, ast.arg)}
             return [(node.args, inner), (node.body, inner | bound)]
         if isinstance(node, _COMPREHENSIONS):
-            targets = (one for loop in node.generators for one in ast.walk(loop.target))
+            targets = (one for loop in node.generators for one in walk(loop.target))
             within = inner | {one.id for one in targets if isinstance(one, ast.Name)}
             first = node.generators[0]
             rest = [*first.ifs, *(one for one in ast.iter_child_nodes(node) if one is not first)]

@@ -8,7 +8,6 @@ import sys
 import types
 
 from toolkit._secrets import hide_secrets
-from toolkit._suggest import did_you_mean
 from toolkit.diagnostics import _static as static
 from toolkit.diagnostics._guard import Unavailable
 from toolkit.diagnostics._report import blank_error, blank_frame
@@ -116,27 +115,25 @@ def hint_for(error: Any, message: str, places: list[Place]) -> str:
         n for n in itertools.islice(names, _MOST_CANDIDATES) if type(n) is str and n[:2] != "__"
     ]
     with contextlib.suppress(ImportError):  # At shutdown.
-        return did_you_mean(error.name, sorted(set(known) - {error.name})).strip()
+        from difflib import get_close_matches
+
+        for match in get_close_matches(error.name, set(known) - {error.name}, 1, cutoff=0.75):
+            return f"Did you mean {match!r}?"
     return ""
 
 
 def as_python_would(error: BaseException, traceback: types.TracebackType | None) -> Error:
     """Describe an exception by the simplest means, for when capture itself has failed."""
-    import linecache
-    from traceback import format_exception
-
     record = blank_error()
     for frame, _, line in places_of_traceback(traceback)[-1:]:
-        entry = blank_frame(frame.f_code.co_filename, line, frame.f_code.co_qualname)
-        text = hide_secrets(linecache.getline(entry["file"], line).strip(), is_code=True)
-        entry["source"] = [{"number": line, "text": text, "mark_start": 0, "mark_end": 0}]
-        record["stack"].append(entry)
+        code = frame.f_code
+        record["stack"].append(blank_frame(code.co_filename, line, code.co_qualname))
     record["type"] = static.exception_name(type(error))
     with contextlib.suppress(Exception):
         record["message"] = hide_secrets(str(error))
-    own = hide_secrets("".join(format_exception(type(error), error, traceback)))
-    record["notes"] = [
-        "The variables could not be read. Python's own report follows.",
-        own.rstrip(),
-    ]
+    with contextlib.suppress(ImportError):  # At shutdown.
+        from traceback import format_exception
+
+        own = hide_secrets("".join(format_exception(type(error), error, traceback))).rstrip()
+        record["notes"] = ["The variables could not be read. Python's own report follows.", own]
     return record

@@ -12,7 +12,7 @@ import time
 import types
 import warnings
 
-from toolkit.diagnostics._expressions import Chain, chains_in
+from toolkit.diagnostics._expressions import Chain, chains_in, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Statement:
         self.chains: list[Chain] = chains_in(node, parts, class_name)
         self.first, self.last = _first_line(node), _last_line(node)
         if _children(node):
-            ends = (getattr(one, "end_lineno", 0) for part in parts for one in ast.walk(part))
+            ends = (getattr(one, "end_lineno", 0) for part in parts for one in walk(part))
             self.last = max([getattr(node, "lineno", self.first), *ends])
 
 
@@ -154,6 +154,8 @@ def source_of(frame: types.FrameType) -> SourceFile | None:
     """Return the source that a frame's code was compiled from, if there is any."""
     code = frame.f_code
     source = _read(frame)
+    if code.co_filename == "<string>":  # Since 3.13, `exec` shares this name with `python -c`.
+        return source if source and source.compiles_to(code) else None
     if not _touched_since_start(code.co_filename):
         return source
     if source and source.compiles_to(code):
@@ -167,7 +169,10 @@ def source_of(frame: types.FrameType) -> SourceFile | None:
 
 def _read(frame: types.FrameType) -> SourceFile | None:
     name = frame.f_code.co_filename
-    lines = linecache.getlines(name, frame.f_globals)
+    try:
+        lines = linecache.getlines(name, frame.f_globals)
+    except ImportError:  # At shutdown, since 3.13.
+        return None
     if not lines:
         return None
     source = _files.get(name)

@@ -1,0 +1,57 @@
+import pytest
+
+from toolkit import ToolkitError, diagnostics
+
+
+def test_a_hang_is_reported_once_with_variables_and_the_program_goes_on(crash):
+    result = crash("""
+        import time
+        from toolkit import diagnostics
+        def wait_for_data(seconds): time.sleep(seconds)
+        with diagnostics.context(step=17), diagnostics.watchdog(0.4):
+            wait_for_data(3 / 2)
+        time.sleep(0.7)
+        print("went on")
+    """)
+    assert result.stderr.count("Watchdog: no progress for 0.4 s") == 1
+    assert result.stderr.endswith("seconds = 1.5\nContext:\n  step = 17\n")
+    assert result.stdout == "went on\n"
+
+
+def test_a_hang_that_holds_the_gil_is_reported(crash):
+    result = crash("""
+        import ctypes
+        from toolkit import diagnostics
+        def stuck_in_c(): ctypes.PyDLL(None).sleep(2)
+        diagnostics.watchdog(0.3)
+        stuck_in_c()
+    """)
+    assert "Timeout" in result.stderr
+    assert "in stuck_in_c" in result.stderr
+
+
+def test_progress_keeps_it_quiet_and_a_forked_child_can_exit(crash):
+    result = crash("""
+        import os, sys, time, warnings
+        from toolkit import diagnostics
+        warnings.simplefilter("ignore")
+        dog = diagnostics.watchdog(1)
+        for step in range(15):
+            time.sleep(0.1)
+            dog.tick()
+        for step in range(15):
+            with diagnostics.context(step=step):
+                time.sleep(0.1)
+        if not os.fork():
+            dog.stop()
+            sys.exit()
+        dog.stop()
+        os.wait()
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan"), "60"])
+def test_the_time_must_be_positive(seconds):
+    with pytest.raises(ToolkitError, match="positive number of seconds"):
+        diagnostics.watchdog(seconds)
