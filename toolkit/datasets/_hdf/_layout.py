@@ -51,7 +51,12 @@ def places_for(keys: Collection[str]) -> dict[str, str]:
 def find_places(h5: "h5py.File") -> dict[str, str]:
     """Return the same for the keys that a file has."""
     places = {"data": INPUTS} if INPUTS in h5 else {}
-    targets = sorted(h5[TARGETS]) if TARGETS in h5 else []
+    group = h5.get(TARGETS, {})
+    if not isinstance(group, Mapping):
+        raise DataError(
+            f"not in RETURNN's HDF layout: expected a group {TARGETS!r}, found {group}."
+        )
+    targets = sorted(group)
     if places and "data" in targets:
         raise DataError(f"found it twice, as {INPUTS!r} and under {TARGETS!r}.", key="data")
     return places | {key: f"{TARGETS}/{key}" for key in targets}
