@@ -1,0 +1,43 @@
+"""Measure the loader beside RETURNN, h5py, Hugging Face datasets and arrays in RAM.
+
+Needs Linux, about 6 GB of disk, and: pip install returnn torch datasets
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+# Before NumPy is imported: every figure is for one core, unless it says otherwise.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+from loader_benchmark import headline, pipelines, scaling
+from loader_benchmark.measuring import Bench
+
+SECTIONS = {
+    "headline": headline.run,
+    "wrappers": pipelines.wrappers,
+    "cold": pipelines.cold,
+    "text": pipelines.text,
+    "workers": pipelines.workers,
+    "ten-times": scaling.ten_times,
+    "ten-million": scaling.ten_million,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every corpus's size")
+    parser.add_argument("--dir", help="where the files go; for a cold cache, not a RAM disk")
+    parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
+    args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    with tempfile.TemporaryDirectory(dir=args.dir) as folder:
+        for section in args.only:
+            SECTIONS[section](Bench(Path(folder), args.scale, clock))
+
+
+if __name__ == "__main__":
+    main()

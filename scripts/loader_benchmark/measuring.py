@@ -1,0 +1,75 @@
+"""Timing, and printing the tables."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loader_benchmark.corpora import ORDERING, Corpus
+from toolkit.datasets import Dataset, HDFDataset, Loader
+
+Batches = Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where files go, how large they are, and how to time."""
+
+    folder: Path
+    scale: float
+    clock: Callable[[], float] = time.perf_counter
+    repeats: int = 3
+    peer_seconds: float = 1.0
+
+    def file(self, corpus: Corpus) -> Path:
+        path = self.folder / f"{corpus.count}-{corpus.dim}-{corpus.chunks}.hdf"
+        return path if path.exists() else corpus.write(path)
+
+    def rate(self, batches: Callable[[], Batches]) -> float:
+        """Return the best sequences a second over whole epochs, with all that `batches` does."""
+        return max(self.rate_once(batches) for _ in range(self.repeats))
+
+    def rate_once(self, batches: Callable[[], Batches]) -> float:
+        start = self.clock()
+        count = sum(len(batch["data"]) for batch in batches())
+        return count / (self.clock() - start)
+
+    def peer_rate(self, batches: Callable[[], Batches]) -> float:
+        """Time a peer from its second batch on, for a limited time: its set-up is not counted."""
+        return max(self._partial_rate(iter(batches())) for _ in range(self.repeats))
+
+    def _partial_rate(self, batches: Iterator[Mapping[str, Any]]) -> float:
+        next(batches)
+        start, count = self.clock(), 0
+        for batch in batches:
+            count += len(batch["data"])
+            if self.clock() - start > self.peer_seconds:
+                break
+        return count / (self.clock() - start)
+
+
+def open_hdf(*paths: Path, **options: Any) -> HDFDataset:
+    return HDFDataset(paths, **{"seq_ordering": ORDERING, **options})
+
+
+def epochs_of(dataset: Dataset, corpus: Corpus, **options: Any) -> Callable[[], Loader]:
+    """Each call gives a new loader at a new epoch, so that its order and plan are made anew."""
+    numbers = itertools.count(1)
+    return lambda: Loader(
+        dataset, max_frames=corpus.max_frames, fixed_epoch=next(numbers), **options
+    )
+
+
+def versus(ratio: float, target: float) -> str:
+    """Show a ratio beside the least that it should be."""
+    shown = f"{ratio:.0f}" if ratio >= 20 else f"{ratio:.2f}"
+    return f"{shown} ({target:g})" if ratio >= target else f"**{shown} ({target:g}) missed**"
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in itertools.chain([headers, ["---"] * len(headers)], rows):
+        cells = [f"{cell:,.0f}" if isinstance(cell, float | int) else str(cell) for cell in row]
+        print(f"| {' | '.join(cells)} |", flush=True)

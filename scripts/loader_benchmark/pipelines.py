@@ -1,0 +1,145 @@
+"""Wrappers, many files, a cold cache, text and workers."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loader_benchmark import peers
+from loader_benchmark.corpora import ORDERING, SPEECH, TOKENS, Array, Corpus
+from loader_benchmark.headline import WORKLOADS, plan_of
+from loader_benchmark.measuring import Batches, Bench, epochs_of, open_hdf, print_table, versus
+from toolkit.registry import DATASETS
+
+KINDS = {"Tokens": TOKENS, "Speech": SPEECH}
+
+
+def wrappers(bench: Bench) -> None:
+    headers = ["Workload", "Dataset", "Sequences a second", "Share of one file (target)"]
+    print_table("Through wrappers, and from many files", headers, _wrapper_rows(bench))
+
+
+def _wrapper_rows(bench: Bench) -> Iterator[list[object]]:
+    for kind, full_size in KINDS.items():
+        corpus = full_size.scaled(bench.scale)
+        plain = bench.rate(epochs_of(open_hdf(bench.file(corpus)), corpus))
+        yield [kind, "One file", plain, ""]
+        for name, options in _wrapped(bench, corpus).items():
+            rate = bench.rate(epochs_of(DATASETS.build(options), corpus))
+            yield [kind, name, rate, versus(rate / plain, 0.5)]
+        for count in (10, 1000) if kind == "Tokens" else ():
+            rate = bench.rate(epochs_of(open_hdf(*_shards(bench, corpus, count)), corpus))
+            yield [kind, f"{count:,} files", rate, f"{rate / plain:.2f}"]
+
+
+def _shards(bench: Bench, corpus: Corpus, count: int) -> list[Path]:
+    shard = replace(corpus, count=max(corpus.count // count, 1))
+    return [
+        shard.write(bench.folder / f"{corpus.dim}-{at}-of-{count}.hdf", first_tag=at * shard.count)
+        for at in range(count)
+    ]
+
+
+def _wrapped(bench: Bench, corpus: Corpus) -> dict[str, dict[str, Any]]:
+    whole = {"class": "HDFDataset", "files": [bench.file(corpus)]}
+    a, b = ({"class": "HDFDataset", "files": [path]} for path in _shards(bench, corpus, 2))
+    ordered = {"seq_ordering": ORDERING}
+    return {
+        "MetaDataset": {
+            "class": "MetaDataset",
+            "datasets": {"a": whole, "b": whole},
+            "data_map": {"data": ("a", "data"), "classes": ("b", "classes")},
+            **ordered,
+        },
+        "ConcatDataset": {"class": "ConcatDataset", "datasets": [a | ordered, b | ordered]},
+        "CombinedDataset": {
+            "class": "CombinedDataset",
+            "datasets": {"a": a, "b": b},
+            "data_map": {(child, key): key for child in "ab" for key in ("data", "classes")},
+            **ordered,
+        },
+    }
+
+
+def cold(bench: Bench) -> None:
+    headers = ["Workload", "Ours", "h5py loop", "Ratio"]
+    title = "Sequences a second over one epoch from a cold cache, with opening"
+    print_table(title, headers, _cold_rows(replace(bench, clock=time.perf_counter)))
+
+
+def _cold_rows(bench: Bench) -> Iterator[list[object]]:
+    for name, (full_size, _) in WORKLOADS.items():
+        corpus = full_size.scaled(bench.scale)
+        path = bench.file(corpus)
+        loop = partial(peers.h5py_loop, path, corpus, plan_of(path, corpus))
+        ours = _cold_rate(bench, path, partial(_opened, path, corpus))
+        theirs = _cold_rate(bench, path, loop)
+        yield [name, ours, theirs, f"{ours / theirs:.1f}"]
+
+
+def _opened(path: Path, corpus: Corpus) -> Batches:
+    return epochs_of(open_hdf(path), corpus)()
+
+
+def _cold_rate(bench: Bench, path: Path, batches: Callable[[], Batches]) -> float:
+    # The kernel keeps pages that are mapped or not yet written, so read a copy that nobody has open.
+    content = path.read_bytes()
+    path.unlink()
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return bench.rate_once(batches)
+
+
+def text(bench: Bench) -> None:
+    corpus = TOKENS.scaled(bench.scale / 2)
+    rng = np.random.default_rng(0)
+    words = np.array([f"w{number}" for number in range(10_000)], object)
+    lines = (" ".join(words[rng.integers(len(words), size=n)]) for n in corpus.lengths["data"])
+    (bench.folder / "corpus.txt").write_text("".join(f"{line}\n" for line in lines))
+    vocabulary = {word: number for number, word in enumerate(["UNK", *words])}
+    (bench.folder / "words.vocab").write_text(repr(vocabulary))
+    options = {
+        "class": "LmDataset",
+        "corpus_file": str(bench.folder / "corpus.txt"),
+        "orth_vocab": {"vocab_file": str(bench.folder / "words.vocab")},
+        "seq_ordering": ORDERING,
+    }
+    first = bench.rate(lambda: epochs_of(DATASETS.build(options), corpus)())
+    later = bench.rate(epochs_of(DATASETS.build(options), corpus))
+    theirs = bench.peer_rate(peers.returnn(options, corpus.max_frames))
+    print_table(
+        f"LmDataset: {corpus.count:,} lines of 5 to 60 words, sequences a second",
+        ["Epoch", "Ours", "RETURNN", "Ratio"],
+        [
+            [epoch, rate, theirs, f"{rate / theirs:.1f}"]
+            for epoch, rate in (("First, with our opening", first), ("Later", later))
+        ],
+    )
+
+
+def augment(seq: Mapping[str, Array], *, rng: np.random.Generator, **_: object) -> dict[str, Array]:
+    """A few milliseconds of work: noise, and a filter in the frequency domain."""
+    noisy = seq["data"] + rng.normal(size=seq["data"].shape)
+    spectrum = np.fft.rfft(noisy, axis=0) * np.hanning(len(noisy) // 2 + 1)[:, None]
+    return {**seq, "data": np.fft.irfft(spectrum, len(noisy), axis=0).astype(np.float32)}
+
+
+def workers(bench: Bench) -> None:
+    bench = replace(bench, clock=time.perf_counter, repeats=1)
+    corpus = SPEECH.scaled(bench.scale)
+    options = {"dataset": open_hdf(bench.file(corpus)), "map_seq": augment}
+    dataset = DATASETS.build("PostprocessingDataset", **options)
+    rates = {n: bench.rate(epochs_of(dataset, corpus, num_workers=n)) for n in (0, 1, 2)}
+    print_table(
+        "Speech through a heavy map_seq",
+        ["Workers", "Sequences a second", "Speed-up"],
+        [[count, rate, f"{rate / rates[0]:.2f}"] for count, rate in rates.items()],
+    )
