@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from returnn.datasets.hdf import SimpleHDFWriter as ReturnnWriter
-
 from loader_benchmark.corpora import CLASSES, Array
 from loader_benchmark.measuring import print_table, versus
 from loader_benchmark.peers import pad
+from returnn.datasets.hdf import SimpleHDFWriter as ReturnnWriter
+
 from toolkit.datasets import HDFDataset, HDFWriter, SimpleHDFWriter, Spec
 
 TARGET = 50

@@ -61,7 +61,9 @@ def _measure(bench: Bench, corpus: Corpus) -> list[float]:
         bench.peer_rate(peers.returnn(options, corpus.max_frames)),
         bench.peer_rate(partial(peers.h5py_loop, path, corpus, plan)),
         hugging_face,
-        max(bench.rate(partial(way, arrays, corpus, plan)) for way in (peers.gathers, peers.slices)),
+        max(
+            bench.rate(partial(way, arrays, corpus, plan)) for way in (peers.gathers, peers.slices)
+        ),
     ]
 
 

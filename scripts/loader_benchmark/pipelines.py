@@ -87,7 +87,7 @@ def _opened(path: Path, corpus: Corpus) -> Batches:
 
 
 def _cold_rate(bench: Bench, path: Path, batches: Callable[[], Batches]) -> float:
-    # The kernel keeps pages that are mapped or not yet written, so read a copy that nobody has open.
+    # The kernel keeps pages that are mapped or not yet written, so make a copy that is neither.
     content = path.read_bytes()
     path.unlink()
     with path.open("wb") as file:

@@ -53,9 +53,7 @@ def _memory(field: str) -> int:
     return 1024 * int(found[0])
 
 
-def _run_epoch(
-    path: Path, corpus: Corpus, clock: Callable[[], float]
-) -> tuple[float, ...]:
+def _run_epoch(path: Path, corpus: Corpus, clock: Callable[[], float]) -> tuple[float, ...]:
     before = most = _memory("RssAnon")
     start = clock()
     dataset = open_hdf(path)
