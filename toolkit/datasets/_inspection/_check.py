@@ -1,0 +1,84 @@
+"""Reading everything, and listing what is wrong."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._inspection._selection import Selection, Tick
+from toolkit.datasets._rows import Rows, Stream
+from toolkit.datasets._spec import Seq
+
+_TAGS_PER_STEP = 1024
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is wrong with one sequence or, without a `tag`, with the dataset."""
+
+    tag: str | None
+    key: str | None
+    file: str | None
+    problem: str
+
+    @classmethod
+    def of(cls, error: Exception, tag: str | None = None) -> "Problem":
+        if not isinstance(error, DataError):
+            return cls(tag, None, None, f"{type(error).__name__}: {error}")
+        place = "" if error.line is None else f"line {error.line}: "
+        if tag is not None and error.tag not in (None, tag):  # A part of a joined sequence.
+            place += f"in {error.tag!r}: "
+        return cls(error.tag if tag is None else tag, error.key, error.file, place + error.problem)
+
+
+@dataclass
+class Findings:
+    """`complete` is false if an error kept the check from reaching every sequence."""
+
+    checked: int = 0
+    bad: int = 0
+    complete: bool = True
+    problems: list[Problem] = field(default_factory=list)
+
+
+def check(selection: Selection, tick: Tick) -> Findings:
+    findings = Findings()
+    attempts = (attempt for part in selection.parts for attempt in _attempts(part, findings))
+    for attempt in itertools.islice(attempts, selection.limit):
+        problems = [attempt] if isinstance(attempt, Problem) else list(_non_finite(attempt))
+        findings.checked += 1
+        findings.bad += bool(problems)
+        findings.problems += problems
+        tick()
+    return findings
+
+
+def _attempts(part: Rows | Stream, findings: Findings) -> Iterator[Seq | Problem]:
+    """Yield each sequence, or why it cannot be read. A user's code may raise anything."""
+    if isinstance(part, Stream):
+        try:
+            yield from (seq for seq, _ in part.open())
+        except Exception as error:  # A generator cannot go on after it has raised.
+            findings.complete = False
+            yield Problem.of(error)
+        return
+    for start in range(0, len(part), _TAGS_PER_STEP):
+        tags = part.tags(np.arange(start, min(start + _TAGS_PER_STEP, len(part))))
+        for index, tag in enumerate(tags, start):
+            try:
+                yield Seq(tag, part.read(index))
+            except Exception as error:
+                yield Problem.of(error, tag)
+
+
+def _non_finite(seq: Seq) -> Iterator[Problem]:
+    for key, array in seq.items():
+        if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
+            nans = np.count_nonzero(np.isnan(array))
+            counts = {"NaN": nans, "infinite": np.count_nonzero(~finite) - nans}
+            found = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+            first = [int(at) for at in np.unravel_index(finite.argmin(), array.shape)]
+            where = f" among {array.size}, the first at {first}" if first else ""
+            yield Problem(seq.tag, key, None, f"expected finite numbers, found {found}{where}.")

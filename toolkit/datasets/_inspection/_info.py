@@ -1,0 +1,156 @@
+"""A first look at a dataset: from its index where it has one, else from a sample."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._inspection._selection import Selection, Tick, stored_rows
+from toolkit.datasets._loading import Loader
+from toolkit.datasets._rows import Rows, Stream, count_of
+from toolkit.datasets._spec import Array, Indices, Seq, describe
+
+_BINS = 10
+_SAMPLE = 1000
+_NUMBERS_SHOWN = 10
+_CHARACTERS_SHOWN = 240
+
+
+@dataclass(frozen=True)
+class Bin:
+    shortest: int
+    longest: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Lengths:
+    total: int
+    minimum: int
+    median: float
+    mean: float
+    maximum: int
+    histogram: list[Bin]
+
+
+@dataclass(frozen=True)
+class Key:
+    dtype: str
+    shape: tuple[int | None, ...]
+    num_classes: int | None
+    lengths: Lengths | None
+
+
+@dataclass(frozen=True)
+class Example:
+    tag: str
+    keys: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Info:
+    """Counts are None where unknown. With `sampled`, lengths are those of that many sequences."""
+
+    name: str
+    kind: str
+    sequences: int | None
+    sequences_in_epoch: int | None
+    sampled: int | None
+    keys: dict[str, Key]
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class LoaderInfo:
+    """Of the first epoch; None for a stream."""
+
+    batches: int | None
+    padding_share: float | None
+    padding_share_by_key: dict[str, float]
+
+
+def describe_dataset(dataset: Dataset, examples: int, tick: Tick) -> Info:
+    corpus, epoch = stored_rows(dataset), dataset._epoch(1)
+    source = epoch if corpus is None else corpus
+    timed = [key for key, spec in dataset.spec.items() if spec.has_time]
+    lengths, sampled = _lengths(dataset, source, timed, tick)
+    keys = {
+        key: Key(
+            "string" if spec.dtype.hasobject else spec.dtype.name,
+            spec.shape,
+            spec.num_classes,
+            _summarize(lengths[key]) if len(lengths.get(key, ())) else None,
+        )
+        for key, spec in dataset.spec.items()
+    }
+    first = Selection(dataset, [source], examples).read(lambda: None)
+    return Info(
+        dataset.name,
+        type(dataset).__name__,
+        None if corpus is None else len(corpus),
+        count_of(epoch),
+        sampled,
+        keys,
+        [_decode(seq, dataset) for seq in first],
+    )
+
+
+def describe_loader(loader: Loader) -> LoaderInfo:
+    try:
+        batches, share = len(loader), loader.padding_share()
+    except ToolkitTypeError:
+        if not isinstance(loader.dataset._epoch(loader.epoch), Stream):
+            raise
+        return LoaderInfo(None, None, {})
+    timed = (key for key, spec in loader.dataset.spec.items() if spec.has_time)
+    return LoaderInfo(batches, share, {key: loader.padding_share(key) for key in timed})
+
+
+def _lengths(
+    dataset: Dataset, source: Rows | Stream, keys: list[str], tick: Tick
+) -> tuple[dict[str, Indices], int | None]:
+    """Return the lengths of `keys`, and the size of the sample if they are not all."""
+    if isinstance(source, Rows) and (source.exact_lengths or not keys):
+        return {key: source.lengths(key) for key in keys}, None
+    seqs = Selection(dataset, [source], _SAMPLE + 1).read(tick)
+    rows = [[len(seq[key]) for key in keys] for seq in seqs]
+    table = np.array(rows, np.int64).reshape(len(rows), len(keys))[:_SAMPLE]
+    return dict(zip(keys, table.T, strict=True)), _SAMPLE if len(rows) > _SAMPLE else None
+
+
+def _summarize(lengths: Indices) -> Lengths:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = (high - low) // _BINS + 1
+    histogram = [
+        Bin(start, min(start + width - 1, high), count)
+        for start, count in zip(
+            itertools.count(low, width), np.bincount((lengths - low) // width).tolist()
+        )
+    ]
+    median, mean = float(np.median(lengths)), float(lengths.mean())
+    return Lengths(int(lengths.sum()), low, median, mean, high, histogram)
+
+
+def _decode(seq: Seq, dataset: Dataset) -> Example:
+    return Example(seq.tag, {key: _show(seq[key], key, dataset) for key in seq})
+
+
+def _show(array: Array, key: str, dataset: Dataset) -> str:
+    vocabularies = getattr(dataset, "vocabularies", None)
+    spec = dataset.spec[key]
+    if array.dtype.hasobject:
+        text = repr(array.tolist())
+    elif isinstance(vocabularies, Mapping) and key in vocabularies and array.ndim == 1:
+        text = repr(vocabularies[key].decode(array))
+    elif spec.labels and spec.num_classes and array.ndim <= 1:
+        gap = "" if np.median([len(label) for label in spec.labels]) <= 1 else " "
+        text = repr(gap.join(spec.labels[label] for label in array.ravel().tolist()))
+    else:
+        start = array.ravel()[:_NUMBERS_SHOWN].tolist()
+        text = " ".join(f"{number:.4g}" if type(number) is float else str(number) for number in start)
+        text += " ..." * (array.size > len(start))
+    cut = text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
+    return f"{describe(array)} {cut}"
