@@ -11,12 +11,15 @@ from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._handles import Handle
 from toolkit.datasets._hdf._index import Index, Part
+from toolkit.datasets._hdf._storage import largest
 from toolkit.datasets._rows import Padded, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
 
 # A gather's fixed cost is that of reading about this many sequences one by one.
 _WORTH_A_GATHER = 6
-_READ_FAILURES = (DataError, OSError, KeyError, UnicodeDecodeError)
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+# The last two come from a file that was cut short just before it was mapped.
+_READ_FAILURES = (DataError, OSError, KeyError, UnicodeDecodeError, IndexError, ValueError)
 
 
 class HDFRows(Rows):
@@ -95,14 +98,14 @@ class HDFRows(Rows):
         self, indices: Indices, starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
     ) -> dict[str, Array]:
         """Return each key's sequences as rows, padded with zeros or empty text."""
-        longest = {key: int(found.max()) for key, found in lengths.items()}
+        longest = {key: largest(found) for key, found in lengths.items()}
         arrays: dict[str, Array] = {}
         for part, rows in self._by_part(indices):
             handle = part.file.handle()
             for key, width in longest.items():
                 storage = part.storages[key]
                 if rows is None:
-                    local = starts[key] - part.bases[key]
+                    local = starts[key] - part.bases[key] if part.bases[key] else starts[key]
                     arrays[key] = storage.gather(handle, local, lengths[key], width)
                     continue
                 if key not in arrays:
@@ -157,7 +160,7 @@ class HDFRows(Rows):
 def _all_below(labels: Array, classes: int) -> bool:
     """Test both bounds in one pass: read as unsigned, a negative label is a huge one."""
     limit = min(classes, 1 << (8 * labels.itemsize - (labels.dtype.kind == "i")))
-    return int(labels.view(f"u{labels.itemsize}").max()) < limit
+    return largest(labels.view(_UNSIGNED[labels.itemsize])) < limit
 
 
 def _fill(

@@ -4,15 +4,15 @@ h5py costs about 15 µs a slice, which is more than copying a short sequence. So
 where the bytes lie, and a batch is then one NumPy gather from the mapped file.
 """
 
-import array
+import functools
 import math
+import mmap
 import os
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._hdf._chunk_table import list_chunks
 from toolkit.datasets._hdf._handles import DataFile, Handle
 from toolkit.datasets._spec import Array, Indices, Spec
 
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 # From this size on, a call per sequence costs less than the padding that a gather drags along.
 _LONG_BYTES = 8192
-# Listing more chunks than this takes seconds, so it waits for the first read.
-_CHUNKS_LISTED_AT_OPEN = 1_000_000
+_STEP = b"\xff" * _LONG_BYTES + bytes(_LONG_BYTES)
+# Listing more chunks than this would hold up the opening, so it waits for the first read.
+_CHUNKS_LISTED_AT_OPEN = 2_000_000
 
 
 class Storage:
@@ -60,6 +61,12 @@ class Storage:
             row[length:] = self.blank
         return values
 
+    def _cut(self, runs: Array, lengths: Indices, longest: int) -> Array:
+        """Turn runs of bytes into rows, zeroing what they took from the sequences that follow."""
+        content = runs.view(np.uint8)
+        content &= _masks(self.frame_bytes, longest)[lengths].view(np.uint8)
+        return np.ndarray((len(runs), longest, *self.frame_shape), self.dtype, runs)
+
 
 class Contiguous(Storage):
     """Frames that lie in one piece, from the byte `offset` on."""
@@ -79,84 +86,69 @@ class Contiguous(Storage):
             done += more
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
-        windows = self.frames - longest + 1
-        if not self.is_short(longest) or starts.max() >= windows:
+        if not self.is_short(longest) or largest(starts) + longest > self.frames:
             return super().gather(handle, starts, lengths, longest)
-        # Every run of `longest` frames is one element of this array, so each row is one copy.
-        runs = _elements(handle, longest * self.frame_bytes, windows, self.offset, self.frame_bytes)
-        values = runs[starts].view(self.dtype).reshape(len(starts), longest, *self.frame_shape)
-        return _clear_padding(values, lengths)
+        runs = _runs(handle.mapped, longest * self.frame_bytes, self.frame_bytes, self.offset)
+        return self._cut(runs[starts], lengths, longest)
 
 
 class Chunked(Storage):
-    """Frames cut into uncompressed chunks: bands of `rows` frames, each split into columns."""
+    """Frames cut into uncompressed chunks: bands of `rows` frames, each split into columns.
+
+    A sequence is read as equal slabs, one from each band that it touches: whole bands or, if it
+    is shorter than a band, slabs of its own length. The first slab may start before it does.
+    """
 
     def __init__(self, stored: "h5py.Dataset", name: str, spec: Spec, file: DataFile) -> None:
         super().__init__(stored, name, spec)
         self.file = file
         self.rows: int = stored.chunks[0]
         self.piece_bytes = math.prod(stored.chunks[1:]) * self.dtype.itemsize
-        self.columns = -(-self.frame_bytes // self.piece_bytes)
         self.bands = -(-self.frames // self.rows)
+        self.columns = -(-self.frame_bytes // self.piece_bytes)
         if self.bands * self.columns <= _CHUNKS_LISTED_AT_OPEN:
-            self.table = self._list_chunks(stored)
+            self.table = list_chunks(stored, (self.bands, self.columns), file)
 
-    @cached_property
+    @functools.cached_property
     def table(self) -> Indices | None:
-        """Each chunk's place in the file, by band and column; None if any is amiss."""
         with self.file.open() as h5:
-            return self._list_chunks(h5[self.name])
+            return list_chunks(h5[self.name], (self.bands, self.columns), self.file)
 
     def read_into(self, handle: Handle, start: int, out: Array) -> None:
         if self.table is None:
             return super().read_into(handle, start, out)
-        chunk_bytes = self.rows * self.piece_bytes
-        if chunk_bytes * self.columns > out.nbytes + _LONG_BYTES * self.columns * 2:
-            out[...] = self._pick(handle, self.table, np.arange(start, start + len(out)))
-            return
-        # The chunks are small beside the sequence: copy them whole, then sort their pieces.
+        slab = min(self.rows, len(out))
         band, skip = divmod(start, self.rows)
-        places = self.table[band : (start + len(out) - 1) // self.rows + 1]
-        chunks = self._anywhere(handle, chunk_bytes)[places]
-        pieces = chunks.view(f"V{self.piece_bytes}").reshape(-1, self.columns, self.rows)
-        by_frame = pieces.transpose(0, 2, 1).reshape(-1, self.columns)[skip : skip + len(out)]
-        out[...] = self._join(np.ascontiguousarray(by_frame))
+        places = self.table[band : (start + len(out) - 1) // self.rows + 1].copy()
+        if lead := min(skip, self.rows - slab):
+            places[0] += lead * self.piece_bytes
+        frames = self._read_slabs(handle, places, slab)[skip - lead :][: len(out)]
+        out[...] = frames.view(self.dtype).reshape(out.shape)
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
         if self.table is None or not self.is_short(longest):
             return super().gather(handle, starts, lengths, longest)
-        frames = starts[:, None] + np.arange(longest)
-        if starts.max() + longest > self.frames:
-            np.minimum(frames, self.frames - 1, out=frames)
-        values = self._pick(handle, self.table, frames.ravel())
-        return _clear_padding(values.reshape(len(starts), longest, *self.frame_shape), lengths)
+        slab, slabs = min(self.rows, longest), (longest + self.rows - 2) // self.rows + 1
+        bands, skips = np.divmod(starts, self.rows)
+        places = self.table.take(bands[:, None] + np.arange(slabs), axis=0, mode="clip")
+        if slab < self.rows:
+            leads = np.minimum(skips, self.rows - slab)
+            places[:, 0] += leads[:, None] * self.piece_bytes
+            skips -= leads
+        frames = self._read_slabs(handle, places, slab)
+        skips += np.arange(0, len(frames), slabs * slab)
+        runs = _runs(frames.data, longest * self.frame_bytes, self.frame_bytes)
+        return self._cut(runs[skips], lengths, longest)
 
-    def _pick(self, handle: Handle, table: Indices, frames: Indices) -> Array:
-        """Fetch any frames, piece by piece."""
-        bands = frames // self.rows
-        within = (frames - bands * self.rows) * self.piece_bytes
-        places = table.take(bands, axis=0) + within[:, None]
-        return self._join(self._anywhere(handle, self.piece_bytes)[places])
-
-    def _anywhere(self, handle: Handle, size: int) -> Array:
-        """Return the file as an array whose element `i` is the `size` bytes from byte `i` on."""
-        return _elements(handle, size, self.file.stamp.size - size + 1, 0, 1)
-
-    def _join(self, pieces: Array) -> Array:
-        """Turn (frames, columns) pieces into frames. The last column may be partly unused."""
-        used = pieces.view(self.dtype)[:, : self.frame_bytes // self.dtype.itemsize]
-        return np.ascontiguousarray(used).reshape(len(pieces), *self.frame_shape)
-
-    def _list_chunks(self, stored: "h5py.Dataset") -> Indices | None:
-        # HDF5 visits the chunks that were written, in row-major order.
-        places = array.array("q")
-        add = places.append
-        stored.id.chunk_iter(lambda chunk: add(chunk[2]))
-        table = np.array(places, np.int64)
-        last_place = self.file.stamp.size - self.rows * self.piece_bytes
-        if len(table) != self.bands * self.columns or table.max() > last_place:
-            return None
-        return table.reshape(self.bands, self.columns)
+    def _read_slabs(self, handle: Handle, places: Indices, slab: int) -> Array:
+        """Return `slab` frames from each of `places`, as a (frames, bytes) array."""
+        found = _runs(handle.mapped, slab * self.piece_bytes, 1)[places]
+        if self.columns > 1:
+            pieces = found.view(_blob(self.piece_bytes)).reshape(-1, self.columns, slab)
+            found = np.ascontiguousarray(pieces.transpose(0, 2, 1))
+        frames = found.view(np.uint8).reshape(-1, self.columns * self.piece_bytes)
+        # The last column may be partly unused.
+        return np.ascontiguousarray(frames[:, : self.frame_bytes])
 
 
 def choose_storage(h5: "h5py.File", name: str, spec: Spec, file: DataFile) -> Storage:
@@ -164,7 +156,7 @@ def choose_storage(h5: "h5py.File", name: str, spec: Spec, file: DataFile) -> St
     stored = h5[name]
     if _holds_plain_bytes(h5, stored, spec):
         if stored.chunks is not None:
-            if _has_plain_chunks(stored):
+            if stored.chunks[2:] == stored.shape[2:]:
                 return Chunked(stored, name, spec, file)
         elif (offset := stored.id.get_offset()) and offset + stored.nbytes <= file.stamp.size:
             return Contiguous(stored, name, spec, offset)
@@ -187,26 +179,25 @@ def _holds_plain_bytes(h5: "h5py.File", stored: "h5py.Dataset", spec: Spec) -> b
     )
 
 
-def _has_plain_chunks(stored: "h5py.Dataset") -> bool:
-    # If only a later axis is unlimited, newer files list their chunks along that one.
-    return (
-        hasattr(stored.id, "chunk_iter")
-        and stored.chunks[2:] == stored.shape[2:]
-        and (stored.maxshape[0] is None or None not in stored.maxshape)
+def largest(numbers: Array) -> int:
+    """Like `max`, which takes several times as long on an array as small as a batch."""
+    return int(numbers.item(numbers.argmax()))
+
+
+def _runs(data: "mmap.mmap | memoryview", size: int, stride: int, offset: int = 0) -> Array:
+    """View every run of `size` bytes as one element, so that indexing copies whole rows."""
+    total = data.nbytes if isinstance(data, memoryview) else len(data)
+    return np.ndarray((total - offset - size) // stride + 1, _blob(size), data, offset, (stride,))
+
+
+@functools.lru_cache(_LONG_BYTES)
+def _blob(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
+
+
+@functools.lru_cache(_LONG_BYTES)
+def _masks(frame_bytes: int, longest: int) -> Array:
+    """Element `n` is a row whose first `n` frames are all ones, and the rest zeros."""
+    return np.ndarray(
+        longest + 1, _blob(frame_bytes * longest), _STEP, _LONG_BYTES, (-frame_bytes,)
     )
-
-
-def _elements(handle: Handle, size: int, count: int, offset: int, stride: int) -> Array:
-    """View the file as overlapping elements of `size` bytes. Index it; `take` would copy it all."""
-    try:
-        return np.ndarray(count, f"V{size}", handle.mapped, offset, (stride,))
-    except (TypeError, ValueError):
-        raise DataError("the file was truncated while it was being read.") from None
-
-
-def _clear_padding(values: Array, lengths: Indices) -> Array:
-    """Zero what a gather took from the sequences that follow."""
-    shortest, longest = int(lengths.min()), values.shape[1]
-    if shortest < longest:
-        values[:, shortest:][np.arange(shortest, longest) >= lengths[:, None]] = 0
-    return values

@@ -37,9 +37,16 @@ class Tags:
         self._text += text
 
     def get(self, indices: Indices) -> list[str]:
-        starts, text = np.frombuffer(self._starts, np.int64), self._text
-        spans = zip(starts[indices].tolist(), starts[indices + 1].tolist(), strict=True)
-        return b"".join([text[start:end] for start, end in spans]).decode().split("\0")[:-1]
+        starts, text = np.frombuffer(self._starts, np.int64), np.frombuffer(self._text, np.uint8)
+        tags: list[str] = []
+        for at in range(0, len(indices), _TAGS_PER_STEP):
+            some = indices[at : at + _TAGS_PER_STEP]
+            ends = starts[1:][some]
+            sizes = ends - starts[some]
+            places = (ends - sizes.cumsum()).repeat(sizes)
+            places += np.arange(len(places))
+            tags += text.take(places).tobytes().decode().split("\0")[:-1]
+        return tags
 
     def to_array(self) -> Array:
         """Return all tags in one fixed-width array."""

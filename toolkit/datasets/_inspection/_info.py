@@ -150,7 +150,9 @@ def _show(array: Array, key: str, dataset: Dataset) -> str:
         text = repr(gap.join(spec.labels[label] for label in array.ravel().tolist()))
     else:
         start = array.ravel()[:_NUMBERS_SHOWN].tolist()
-        text = " ".join(f"{number:.4g}" if type(number) is float else str(number) for number in start)
+        text = " ".join(
+            f"{number:.4g}" if type(number) is float else str(number) for number in start
+        )
         text += " ..." * (array.size > len(start))
     cut = text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
     return f"{describe(array)} {cut}"
