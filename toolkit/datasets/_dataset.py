@@ -1,10 +1,9 @@
 """The base class of all datasets."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Never, TypeVar
+from typing import Any, ClassVar, Never
 
 import numpy as np
 
@@ -13,39 +12,22 @@ from toolkit._suggest import did_you_mean
 from toolkit.datasets._files import FilePath
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._options import warn_no_effect, whole_number
-from toolkit.datasets._order import Inherited, LengthTable, Order, Shard, TagFilter
-from toolkit.datasets._orderings import Ordering
+from toolkit.datasets._order import Inherited, Order, OrderOption, Shard
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
 from toolkit.datasets._spec import Array, Indices, Seq, Spec, as_specs
+from toolkit.datasets._tag_files import LengthTable, TagFilter
 from toolkit.datasets._window import Window
 from toolkit.registry import DATASETS
 from toolkit.registry._arguments import describe_unknown
 from toolkit.registry._signature import full_signature
 
-Value = TypeVar("Value")
-
-REFUSED_OPTIONS = {
+_REFUSED_OPTIONS = {
     "chunking": "chunks are cut in batching, so pass it as Loader(chunking=...)",
     "min_chunk_size": "chunks are cut in batching; see Loader(chunking=...)",
     "chunking_variance": "chunks are cut in batching, all alike; see Loader(chunking=...)",
     "context_window": "let chunks overlap with Loader(chunking=...), or stack frames with window",
     "shuffle_frames_of_nseqs": "it makes a sequence depend on those read before it",
 }
-
-
-class _OrderOption(Generic[Value]):
-    """Shows a field of the dataset's `Order` as an attribute of the dataset."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, dataset: "Dataset | None", owner: type) -> Value:
-        value: Value = getattr(Order if dataset is None else dataset._order_options, self._name)
-        return value
-
-    def __set__(self, dataset: "Dataset", value: Value) -> None:
-        change: dict[str, Any] = {self._name: value}
-        dataset._order_options = dataclasses.replace(dataset._order_options, **change)
 
 
 class Dataset:
@@ -76,21 +58,22 @@ class Dataset:
     # Private names are long, so that a user's subclass does not take them by accident.
 
     # RETURNN options that this class does not take, each with the reason or the way out.
-    _refused_options: ClassVar[Mapping[str, str]] = REFUSED_OPTIONS
+    _refused_options: ClassVar[Mapping[str, str]] = _REFUSED_OPTIONS
     # Values of `seq_ordering` that only this class knows.
     _own_orderings: ClassVar[tuple[str, ...]] = ()
+    _wraps_datasets: ClassVar[bool] = False
     # All sequences in storage order. The toolkit's sources assign theirs in `__init__`.
     _corpus: Rows
     _declared_spec: Mapping[str, Spec] | None = None
     _declared_tags: Sequence[str] | None = None
     _frame_window = Window(1, "")
 
-    seq_ordering = _OrderOption[str | Callable[..., str]]()
-    partition_epoch = _OrderOption[int]()
-    repeat_epoch = _OrderOption[int]()
-    fixed_random_seed = _OrderOption[int | None]()
-    random_seed_offset = _OrderOption[int | None]()
-    unique_seq_tags = _OrderOption[bool]()
+    seq_ordering = OrderOption[str | Callable[..., str]]()
+    partition_epoch = OrderOption[int]()
+    repeat_epoch = OrderOption[int]()
+    fixed_random_seed = OrderOption[int | None]()
+    random_seed_offset = OrderOption[int | None]()
+    unique_seq_tags = OrderOption[bool]()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -138,10 +121,7 @@ class Dataset:
             Shard.from_options(_shard_index, _num_shards, name),
         )
         self._frame_window = Window(whole_number(window, "window", dataset=name, minimum=1), name)
-        if not callable(seq_ordering) and seq_ordering not in self._own_orderings:
-            ordering = Ordering.parse(seq_ordering, dataset=name)
-            if seq_order_seq_lens_file and not ordering.uses_lengths:
-                self._warn_no_effect("seq_order_seq_lens_file", f"{seq_ordering!r} does not sort")
+        self._order_options.check(self._own_orderings, has_children=self._wraps_datasets)
         if estimated_num_seqs is not None:
             self._warn_no_effect("estimated_num_seqs", "counts are exact, or unknown")
         if cache_byte_size:

@@ -8,7 +8,7 @@ import numpy as np
 
 from toolkit.datasets._checks import check_seq, infer_spec
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._rows import Fingerprint, Rows, measure, tags_fingerprint
+from toolkit.datasets._rows import Fingerprint, Rows, digest, measure, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 
 
@@ -76,10 +76,14 @@ class ItemRows(Rows):
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:
             return np.ones(self._count, np.int64)
+        declared = self._declared(key)
+        return self._measured_lengths[key] if declared is None else declared
+
+    def _declared(self, key: str) -> Indices | None:
         if key not in self._declared_lengths:
             known = self._known_lengths and self._known_lengths(key)
             if known is None:
-                return self._measured_lengths[key]
+                return None
             self._declared_lengths[key] = self._checked_lengths(np.asarray(known), key)
         return self._declared_lengths[key]
 
@@ -88,11 +92,16 @@ class ItemRows(Rows):
         return measure(self)
 
     def sort_lengths(self) -> Indices:
-        timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
-        return self.lengths("data" if "data" in timed else min(timed))
+        return self.lengths(self._sort_key)
 
     def fingerprint(self) -> Fingerprint:
-        return tags_fingerprint(self)
+        declared = self._declared(self._sort_key) if self.spec[self._sort_key].has_time else None
+        return {**tags_fingerprint(self), "lengths": None if declared is None else digest(declared)}
+
+    @property
+    def _sort_key(self) -> str:
+        timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
+        return "data" if "data" in timed else min(timed)
 
     def _tag(self, index: int) -> str:
         return f"seq-{index}" if self._tags is None else str(self._tags[index])

@@ -2,25 +2,26 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from numbers import Real
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_literal, read_tag_list
-from toolkit.datasets._options import function_name, whole_number
+from toolkit.datasets._options import function_name, warn_no_effect, whole_number
 from toolkit.datasets._orderings import Ordering
 from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, encode_tags, sample_tags
+from toolkit.datasets._tag_files import LengthTable, TagFilter
+from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, sample_tags
 from toolkit.datasets._views import Selected
 
 _OFFSET_VARIABLE = "RETURNN_RANDOM_SEED_OFFSET"
 _SEEDS = 2**32
+
+Value = TypeVar("Value")
 
 
 class Shard(NamedTuple):
@@ -50,48 +51,6 @@ class Inherited(NamedTuple):
     shard: Shard | None = None
     # Sets apart the random draws of datasets that are alike but for their files.
     salt: int = 0
-
-
-class TagFilter:
-    """The tags of a `seq_list_filter_file`."""
-
-    def __init__(self, path: FilePath, dataset: str) -> None:
-        self.path = path
-        self.tags = encode_tags(read_tag_list(path, dataset=dataset))
-
-
-class LengthTable:
-    """A file that holds a dict from tag to length, or with `key`, from tag to key to length."""
-
-    def __init__(self, path: FilePath, dataset: str, key: str | None = None) -> None:
-        table = read_literal(path, dataset=dataset)
-        self._path, self._dataset = path, dataset
-        if not isinstance(table, dict):
-            problem = f"expected a dict from tag to length, found a {type(table).__name__}."
-            raise DataError(problem, dataset=dataset, file=path)
-        if key is not None:
-            table = {
-                tag: by.get(key, by) if isinstance(by, dict) else by for tag, by in table.items()
-            }
-        for tag, length in table.items():
-            if not isinstance(tag, str) or not isinstance(length, int | float | Real):
-                problem = f"expected a tag and a number, found {tag!r}: {length!r}."
-                raise DataError(problem, dataset=dataset, file=path)
-        self._index = TagIndex(encode_tags(table))
-        self.lengths = np.array(list(table.values()))
-
-    def of(self, tags: Array) -> Array:
-        found = self._index.find(tags)
-        if len(missing := tags[found == MISSING]):
-            listed = sample_tags(decode_tags(self._index.tags[:3]), len(self.lengths))
-            raise DataError(
-                f"expected a length for every sequence, but {len(missing)} of {len(tags)} have "
-                f"none, this one first. The file lists {listed}.",
-                dataset=self._dataset,
-                file=self._path,
-                tag=missing[0].decode(),
-            )
-        return self.lengths[found]
 
 
 def offset_from_environment() -> int:
@@ -133,6 +92,16 @@ class Order:
                 f"and {self.repeat_epoch}). One shortens an epoch and the other lengthens it.",
                 dataset=self.dataset,
             )
+
+    def check(self, own_orderings: Collection[str], *, has_children: bool) -> None:
+        """Refuse an unknown `seq_ordering`, and warn of options that others override."""
+        name, text = self.dataset, self.seq_ordering
+        if not callable(text) and text not in own_orderings:
+            sorts = Ordering.parse(text, dataset=name).uses_lengths
+            if self.length_table and not sorts:
+                warn_no_effect("seq_order_seq_lens_file", f"{text!r} does not sort", dataset=name)
+        if self.fixed_random_seed is not None and self.random_seed_offset and not has_children:
+            warn_no_effect("random_seed_offset", "fixed_random_seed is the seed", dataset=name)
 
     @property
     def shard(self) -> Shard:
@@ -245,6 +214,21 @@ class Order:
                 file=listed.path,
             )
         return kept
+
+
+class OrderOption(Generic[Value]):
+    """Shows a field of a dataset's `Order` as an attribute of the dataset."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, dataset: Any, owner: type) -> Value:
+        value: Value = getattr(Order if dataset is None else dataset._order_options, self._name)
+        return value
+
+    def __set__(self, dataset: Any, value: Value) -> None:
+        change: dict[str, Any] = {self._name: value}
+        dataset._order_options = dataclasses.replace(dataset._order_options, **change)
 
 
 def _first_of_each_tag(rows: Rows, indices: Indices, memo: dict[str, Array]) -> Indices:

@@ -66,7 +66,7 @@ class Ordering:
                 return np.arange(count - 1, -1, -1)
             case "default_every_n":
                 step = self.size or 1
-                return np.arange(count - count % step).reshape(step, -1).T.ravel()
+                return np.arange(count - count % step).reshape(step, count // step).T.ravel()
             case "random":
                 return random.permutation(count)
             case "random_sample":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 import numpy.typing as npt
@@ -138,6 +138,9 @@ class Seq(Mapping[str, Array]):
                 f"Sequence {self.tag!r} has no key {key!r}; it has {list(self)}."
                 f"{did_you_mean(key, self)}"
             ) from None
+
+    def __setitem__(self, key: str, value: Never) -> Never:
+        raise ToolkitTypeError(f"A Seq cannot be assigned to. Return {{**seq, {key!r}: ...}}.")
 
     def __contains__(self, key: object) -> bool:
         return key in self._arrays

@@ -1,7 +1,8 @@
 """Rows made of other rows."""
 
 import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,14 +91,14 @@ class Chained(Rows):
         self.spec = parts[0].spec if spec is None else spec
         self.exact_lengths = all(part.exact_lengths for part in parts)
         self.parts = list(parts)
-        self.starts: Indices = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        self.starts = [0, *itertools.accumulate(map(len, parts))]
 
     def __len__(self) -> int:
-        return int(self.starts[-1])
+        return self.starts[-1]
 
     def read(self, index: int) -> dict[str, Array]:
-        number = bisect.bisect_right(self.starts, index) - 1
-        arrays = self.parts[number].read(index - int(self.starts[number]))
+        number = self._part_of(index)
+        arrays = self.parts[number].read(index - self.starts[number])
         return {key: arrays[key] for key in self.spec}
 
     def tags(self, indices: Indices) -> list[str]:
@@ -122,12 +123,13 @@ class Chained(Rows):
         return self._interleave(indices, lambda part, own: part.identities(own))
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        asked = self._split(indices)
+        if len(asked) == 1:
+            number = asked[0][0]
+            return self.parts[number].gather(indices - self.starts[number], pad_values)
         pieces = [
-            (where, self.parts[number].gather(own, pad_values))
-            for number, where, own in self._split(indices)
+            (where, self.parts[number].gather(own, pad_values)) for number, where, own in asked
         ]
-        if len(pieces) == 1:
-            return pieces[0][1]
         return {
             key: _merge([(where, keys[key]) for where, keys in pieces], self.spec[key], value)
             for key, value in pad_values.items()
@@ -140,29 +142,31 @@ class Chained(Rows):
             numbers[where] = ask(self.parts[number], own) * len(self.parts) + number
         return numbers
 
-    def _split(self, indices: Indices) -> Iterator[tuple[int, Indices, Indices]]:
-        """Yield each part that is asked for, where in `indices`, and by which of its own."""
-        numbers = self.starts.searchsorted(indices, "right") - 1
-        by_part = numbers.argsort(kind="stable")
-        counts = np.bincount(numbers)
-        start = 0
-        for number in counts.nonzero()[0].tolist():
-            where = by_part[start : start + counts[number]]
-            start += len(where)
-            yield number, where, indices[where] - self.starts[number]
+    def _split(self, indices: Indices) -> list[tuple[int, Indices, Indices]]:
+        """Return each part that is asked for, where in `indices`, and by which of its own."""
+        places = indices.argsort()
+        ascending = indices[places]
+        asked, start = [], 0
+        while start < len(indices):
+            number = self._part_of(int(ascending[start]))
+            stop = int(ascending.searchsorted(self.starts[number + 1]))
+            asked.append((number, places[start:stop], ascending[start:stop] - self.starts[number]))
+            start = stop
+        return asked
+
+    def _part_of(self, index: int) -> int:
+        return bisect.bisect_right(self.starts, index) - 1
 
 
 def _merge(pieces: Sequence[tuple[Indices, Padded]], spec: Spec, value: Any) -> Padded:
     """Put padded pieces into the given rows of one array."""
-    count = sum(len(where) for where, _ in pieces)
-    shape = max(piece.values.shape[1:] for _, piece in pieces)
+    count = sum([len(where) for where, _ in pieces])
+    shape = max([piece.values.shape[1:] for _, piece in pieces])
     values, lengths = np.empty((count, *shape), spec.dtype), np.empty(count, np.int64)
+    if spec.has_time:
+        values[:, min([piece.values.shape[1] for _, piece in pieces]) :] = value
     for where, piece in pieces:
         lengths[where] = piece.lengths
-        if piece.values.shape[1:] == shape:
-            values[where] = piece.values
-        else:
-            width = piece.values.shape[1]
-            values[where, :width] = piece.values
-            values[where, width:] = value
+        rows = values[:, : piece.values.shape[1]] if spec.has_time else values
+        rows[where] = piece.values
     return Padded(values, lengths)

@@ -25,6 +25,7 @@ def numbers(dataset, epoch=1):
         ("default", [0, 1, 2, 3, 4, 5, 6]),
         ("reverse", [6, 5, 4, 3, 2, 1, 0]),
         ("default_every_n:3", [0, 2, 4, 1, 3, 5]),
+        ("default_every_n:8", []),
         ("sorted", [1, 5, 2, 0, 6, 4, 3]),
         ("sorted_reverse", [3, 4, 0, 6, 2, 1, 5]),
         ("random", [6, 2, 1, 0, 4, 3, 5]),
@@ -166,6 +167,13 @@ def test_an_option_without_effect_warns_at_the_users_line(option):
     assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         DummyDataset(2, 2, 2, cache_byte_size=0, use_cache_manager=False)
+
+
+def test_an_overridden_option_warns(ramps, write):
+    with pytest.warns(UserWarning, match="random_seed_offset has no effect"):
+        ramps(fixed_random_seed=0, random_seed_offset=9)
+    with pytest.warns(UserWarning, match="'random' does not sort"):
+        ramps(seq_ordering="random", seq_order_seq_lens_file=write("lengths.py", "{'a': 1}"))
 
 
 def test_epochs_count_from_one(ramps):

@@ -6,6 +6,7 @@ from toolkit.datasets import (
     ConcatDataset,
     DataError,
     LaplaceOrdering,
+    Loader,
     MetaDataset,
     PostprocessingDataset,
     Seq,
@@ -159,6 +160,15 @@ def test_a_full_cache_keeps_what_it_has(ramps, values):
     cached = CachedDataset(source, max_bytes=8, seq_ordering="reverse")
     assert values(cached, 1) == values(cached, 2) == [[2], [1], [0]]
     assert source.reads == [2, 1, 0, 0]
+
+
+def test_what_forked_workers_cached_outlives_them(ramps, values):
+    source = ramps()
+    cached = CachedDataset(source, max_bytes=10**6)
+    assert len(list(Loader(cached, batch_size=1, num_workers=2, start_method="fork"))) == 5
+    assert values(cached, 2) == values(ramps(), 2)
+    assert source.reads == []
+    assert all(seq["data"].flags.writeable for seq in cached.epoch(3))
 
 
 def test_a_cache_never_freezes_augmentation(ramps, values):

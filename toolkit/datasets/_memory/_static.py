@@ -11,7 +11,6 @@ from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._memory._dims import Dims, OutputDim, declared_dims
-from toolkit.datasets._rows import Fingerprint, digest
 from toolkit.datasets._spec import Indices, Spec, as_specs
 
 
@@ -84,8 +83,3 @@ class StaticDataset(Dataset):
             return np.array([len(item[key]) for item in self.data], np.int64)
         except (KeyError, TypeError, IndexError):  # Reading the item will say what is wrong.
             return None
-
-    def _data_fingerprint(self) -> Fingerprint:
-        lengths = [self._lengths_at_hand(key) for key in sorted(self.spec)]
-        known = np.array([each for each in lengths if each is not None]).ravel()
-        return {**super()._data_fingerprint(), "lengths": digest(known)}

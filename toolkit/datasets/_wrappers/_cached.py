@@ -1,6 +1,5 @@
 """Keeping sequences in memory."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Rows, Stream
 from toolkit.datasets._spec import Array
 from toolkit.datasets._views import View
+from toolkit.datasets._wrappers._store import Store
 from toolkit.datasets._wrappers._wrapper import Child, Wrapper
 
 
 class CachedDataset(Wrapper):
     """The same epochs as `dataset`, with each sequence read only once while there is room.
 
-    Each process has its own cache. Order options given here act on the dataset's epoch.
+    Forked workers share the cache. Order options given here act on the dataset's epoch.
 
     Args:
         dataset: Its sequences must be the same in every epoch, so augment outside the cache.
@@ -34,7 +34,7 @@ class CachedDataset(Wrapper):
         self.dataset = self._build_child("dataset", dataset)
         self._children = {"dataset": self.dataset}
         self.spec = self.dataset.spec
-        self._store = None if self.dataset._varies_by_epoch else _Store(self.max_bytes)
+        self._store = None if self.dataset._varies_by_epoch else Store(self.max_bytes)
         if self._store is None:
             self._warn_no_effect(
                 "max_bytes",
@@ -60,40 +60,15 @@ class CachedDataset(Wrapper):
         return rows if self._store is None else _CachedRows(rows, self._store)
 
 
-class _Store:
-    """Evicts nothing: every epoch reads each sequence once, so a newcomer is of no more use."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = self.room = max_bytes
-        self.seqs: dict[int, dict[str, Array]] = {}
-
-    def offer(self, identity: int, arrays: Mapping[str, Array]) -> None:
-        size = sum(map(_size, arrays.values()))
-        if size <= self.room and self.max_bytes:
-            self.seqs[identity] = _copy(arrays)
-            self.room -= size
-
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return _Store, (self.max_bytes,)
-
-
 class _CachedRows(View):
-    def __init__(self, source: Rows, store: _Store) -> None:
+    def __init__(self, source: Rows, store: Store) -> None:
         super().__init__(source)
         self._store = store
 
     def read(self, index: int) -> dict[str, Array]:
         identity = int(self.source.identities(np.array([index]))[0])
-        if identity in self._store.seqs:
-            return _copy(self._store.seqs[identity])
-        arrays = self.source.read(index)
-        self._store.offer(identity, arrays)
+        arrays = self._store.get(identity)
+        if arrays is None:
+            arrays = self.source.read(index)
+            self._store.offer(identity, arrays)
         return arrays
-
-
-def _copy(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {key: array.copy() for key, array in arrays.items()}
-
-
-def _size(array: Array) -> int:
-    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)

@@ -13,9 +13,10 @@ from toolkit.datasets._epoch_filter import EpochWiseFilter
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_tag_list
 from toolkit.datasets._options import whole_number
-from toolkit.datasets._order import LengthTable, Order
+from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._tag_files import LengthTable
 from toolkit.datasets._tags import decode_tags, encode_tags
 from toolkit.datasets._wrappers._lookup import Lookup
 from toolkit.datasets._wrappers._wrapper import Child, Wrapper

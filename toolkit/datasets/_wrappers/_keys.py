@@ -16,6 +16,7 @@ class Renamed(View):
     def __init__(self, source: Rows, names: Mapping[str, str], spec: Mapping[str, Spec]) -> None:
         super().__init__(source, spec)
         self._names = names
+        self._keeps_names = all(names.get(key) == key for key in spec)
 
     def read(self, index: int) -> dict[str, Array]:
         return rename(self.source.read(index), self._names, self.spec)
@@ -26,6 +27,8 @@ class Renamed(View):
         return np.full(len(self), 0 if self.spec[key].has_time else 1)
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        if self._keeps_names:
+            return self.source.gather(indices, pad_values)
         wanted = [key for key in pad_values if key in self._names]
         padded = {}
         while wanted:  # A key that is taken twice is fetched twice, as its padding may differ.

@@ -11,9 +11,10 @@ from toolkit._errors import ToolkitValueError
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, has_suffix, read_plain_pickle, read_tag_list
-from toolkit.datasets._order import LengthTable, Order
+from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
+from toolkit.datasets._tag_files import LengthTable
 from toolkit.datasets._tags import MISSING, encode_tags
 from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._keys import Joined, Renamed, rename

@@ -18,6 +18,7 @@ Child = Dataset | Mapping[str, Any]
 class Wrapper(Dataset):
     """A dataset of other datasets. A subclass sets `spec` and defines `_rows_in_epoch`."""
 
+    _wraps_datasets = True
     _children: Mapping[str, Dataset]
 
     @functools.cached_property

@@ -1,0 +1,52 @@
+"""The files of order options: tags to keep, and lengths by tag."""
+
+from numbers import Real
+
+import numpy as np
+
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, read_literal, read_tag_list
+from toolkit.datasets._spec import Array
+from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, encode_tags, sample_tags
+
+
+class TagFilter:
+    """The tags of a `seq_list_filter_file`."""
+
+    def __init__(self, path: FilePath, dataset: str) -> None:
+        self.path = path
+        self.tags = encode_tags(read_tag_list(path, dataset=dataset))
+
+
+class LengthTable:
+    """A file that holds a dict from tag to length, or with `key`, from tag to key to length."""
+
+    def __init__(self, path: FilePath, dataset: str, key: str | None = None) -> None:
+        table = read_literal(path, dataset=dataset)
+        self._path, self._dataset = path, dataset
+        if not isinstance(table, dict):
+            problem = f"expected a dict from tag to length, found a {type(table).__name__}."
+            raise DataError(problem, dataset=dataset, file=path)
+        if key is not None:
+            table = {
+                tag: by.get(key, by) if isinstance(by, dict) else by for tag, by in table.items()
+            }
+        for tag, length in table.items():
+            if not isinstance(tag, str) or not isinstance(length, int | float | Real):
+                problem = f"expected a tag and a number, found {tag!r}: {length!r}."
+                raise DataError(problem, dataset=dataset, file=path)
+        self._index = TagIndex(encode_tags(table))
+        self.lengths = np.array(list(table.values()))
+
+    def of(self, tags: Array) -> Array:
+        found = self._index.find(tags)
+        if len(missing := tags[found == MISSING]):
+            listed = sample_tags(decode_tags(self._index.tags[:3]), len(self.lengths))
+            raise DataError(
+                f"expected a length for every sequence, but {len(missing)} of {len(tags)} have "
+                f"none, this one first. The file lists {listed}.",
+                dataset=self._dataset,
+                file=self._path,
+                tag=missing[0].decode(),
+            )
+        return self.lengths[found]

@@ -1,0 +1,87 @@
+"""Memory for cached sequences, shared with forked workers so that it outlives them."""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import struct
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+
+from toolkit.datasets._spec import Array
+
+# A sequence's identity, the size of its arrays, and the size of its pickle, which follows.
+_HEADER = struct.Struct("qqq")
+
+
+class Store:
+    """An unnamed file in memory, to which any process may append.
+
+    Nothing is evicted: every epoch reads each sequence once, so a newcomer is of no more use than
+    what it would replace. A pickled store is a new, empty one.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = self._room = max_bytes
+        self._places: dict[int, tuple[int, int]] = {}
+        self._end = 0
+        self._thread_lock = threading.Lock()
+        self._descriptor = _unnamed_file()
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def get(self, identity: int) -> dict[str, Array] | None:
+        if identity not in self._places:
+            with self._locked():
+                self._catch_up()
+        if identity not in self._places:
+            return None
+        arrays: dict[str, Array] = pickle.loads(os.pread(self._descriptor, *self._places[identity]))
+        return arrays
+
+    def offer(self, identity: int, arrays: dict[str, Array]) -> None:
+        size = max(sum(map(_size, arrays.values())), 1)
+        with self._locked():
+            self._catch_up()
+            if size <= self._room and identity not in self._places:
+                content = pickle.dumps(arrays)
+                record = _HEADER.pack(identity, size, len(content)) + content
+                os.ftruncate(self._descriptor, self._end)  # Drops a record that was cut short.
+                os.pwrite(self._descriptor, record, self._end)
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Store, (self._max_bytes,)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Unlike a multiprocessing lock, a file's is released when its holder is killed."""
+        with self._thread_lock:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+    def _catch_up(self) -> None:
+        """Note the whole records that were added since the last call, by any process."""
+        file_size = os.fstat(self._descriptor).st_size
+        while (start := self._end + _HEADER.size) <= file_size:
+            header = os.pread(self._descriptor, _HEADER.size, self._end)
+            identity, size, stored = _HEADER.unpack(header)
+            if start + stored > file_size:
+                break
+            self._places[identity] = stored, start
+            self._room -= size
+            self._end = start + stored
+
+
+def _unnamed_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("toolkit-cache")
+    with tempfile.TemporaryFile() as file:  # macOS
+        return os.dup(file.fileno())
+
+
+def _size(array: Array) -> int:
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
