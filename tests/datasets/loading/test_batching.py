@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit import ToolkitError
-from toolkit.datasets import DataError, Loader, MapDataset
+from toolkit.datasets import DataError, Loader, MapDataset, PostprocessingDataset
 
 
 def pairs(*sizes):
@@ -227,3 +227,15 @@ def test_to_torch_gives_int64_labels_and_leaves_text_and_lengths():
 def test_a_bad_option_is_refused_at_once(options, message):
     with pytest.raises(ToolkitError, match=message):
         Loader(mixed(), **{"batch_size": 2, **options})
+
+
+def test_chunks_and_filters_go_by_what_a_map_seq_returns(ramps):
+    def twice(seq, **_):
+        return {**seq, "data": np.repeat(seq["data"], 2)}
+
+    data = PostprocessingDataset(ramps([2, 3]), map_seq=twice)
+    (batch,) = Loader(data, batch_size=9, chunking=4)
+    assert batch.lengths["data"].tolist() == [4, 4, 2]
+    with pytest.warns(UserWarning, match="drops 1 of 2"):
+        (batch,) = Loader(data, batch_size=9, max_seq_length=5)
+    assert batch.tags == ["seq-0"]

@@ -12,6 +12,7 @@ from toolkit.datasets._loading._source import BatchSource, make_batch
 from toolkit.datasets._loading._state import Position
 from toolkit.datasets._loading._supervision import Place, Stage
 from toolkit.diagnostics._context import loop_context
+from toolkit.diagnostics._layers import mark_progress
 
 Tags = Callable[[], Sequence[str]]
 Report = Callable[[Place, Stage, Tags], None]
@@ -32,6 +33,7 @@ class _Progress:
         self.now(stage)
 
     def now(self, stage: Stage) -> None:
+        mark_progress()
         if self._report:
             self._report(self._place, stage, self._tags or list)
 
