@@ -1,12 +1,11 @@
 """Walking through the epochs as one rank."""
 
-import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from toolkit.datasets._loading import _lightning
 from toolkit.datasets._loading._batch import Batch
-from toolkit.datasets._loading._epoch import Epoch, Step, Steps
+from toolkit.datasets._loading._epoch import Step, Steps
 from toolkit.datasets._loading._prefetching import Prefetching, prefetch
 from toolkit.datasets._loading._source import BatchSource, make_batch
 from toolkit.datasets._loading._state import Position
@@ -14,33 +13,33 @@ from toolkit.datasets._loading._supervision import Place, Stage
 from toolkit.diagnostics._context import loop_context
 from toolkit.diagnostics._layers import mark_progress
 
-Tags = Callable[[], Sequence[str]]
-Report = Callable[[Place, Stage, Tags], None]
+Report = Callable[[Place, Stage, Callable[[], Sequence[str]]], None]
 
 
 class _Progress:
     """The batch that an iteration is at, for the supervisor and for crash reports."""
 
     def __init__(self, source: BatchSource, report: Report | None, place: Place) -> None:
+        self.place = place
         self._source = source
         self._report = report
-        self._place = place
-        self._tags: Tags | None = None
+        # None where the plan has them. Before the first batch there are none.
+        self._tags: list[str] | None = []
 
     def at(self, place: Place, stage: Stage, tags: list[str] | None = None) -> None:
-        self._place = place
-        self._tags = tags.copy if tags else functools.partial(self._source.known_tags, place)
+        self.place, self._tags = place, tags
         self.now(stage)
 
     def now(self, stage: Stage) -> None:
         mark_progress()
         if self._report:
-            self._report(self._place, stage, self._tags or list)
+            self._report(self.place, stage, self.tags)
+
+    def tags(self) -> list[str]:
+        return self._source.known_tags(self.place) if self._tags is None else self._tags
 
     def facts(self) -> dict[str, object]:
-        if self._tags is None:
-            return {}
-        return self._source.facts(self._place.epoch, self._place.batch, self._tags())
+        return self._source.facts(self.place.epoch, self.place.batch, self.tags())
 
 
 class Cursor:
@@ -57,6 +56,7 @@ class Cursor:
         self._source = source
         self._prefetching = prefetching
         self._steps: Steps | None = None
+        self._count: int | None = None  # Of the steps in the epoch that is being read.
         self._latest_iteration: object = None
         # The position before a batch that Lightning has fetched ahead, and not used yet.
         self._before_fetched_ahead: Position | None = None
@@ -124,7 +124,7 @@ class Cursor:
         epoch = self._source.epoch(number)
         last: tuple[Place, list[str] | None] | None = None
         while step is not None:
-            place, before = self.place, self.position
+            place, before = progress.place, self.position
             self.position = Position(number, place.batch + 1, step.done, place.history)
             self._before_fetched_ahead = before if fetched_ahead else None
             in_use, tags = last if fetched_ahead and last else (place, step.tags)
@@ -139,14 +139,14 @@ class Cursor:
 
     def _fetch(self, progress: _Progress) -> Step | None:
         place = self.place
-        epoch = self._source.epoch(place.epoch)
-        count = epoch.count(place)
-        if count is None or place.batch < count:
+        if self._steps is None:
+            self._count = self._source.epoch(place.epoch).count(place)
+        if self._count is None or place.batch < self._count:
             progress.at(place, "fetching")
         elif self._steps is None:
             return None
         try:
-            self._steps = self._steps or self._read(epoch, place, count)
+            self._steps = self._steps or self._read(place)
             return next(self._steps)
         except StopIteration as end:
             self._source.tell(end.value or {})
@@ -156,10 +156,11 @@ class Cursor:
             with self._source.blame(place):
                 raise
 
-    def _read(self, epoch: Epoch, place: Place, count: int | None) -> Steps:
+    def _read(self, place: Place) -> Steps:
+        epoch = self._source.epoch(place.epoch)
         if not self._prefetching.num_workers:
             return epoch.steps(place)
-        return prefetch(epoch, place, count, self._prefetching, str(self._source))
+        return prefetch(epoch, place, self._count, self._prefetching, str(self._source))
 
     def _stop_reading(self) -> None:
         steps, self._steps = self._steps, None

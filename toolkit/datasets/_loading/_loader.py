@@ -156,7 +156,11 @@ class Loader:
             if (substitute := watching.substitute(self)) is not None:
                 return substitute
             report = functools.partial(watching.moved, self)
-        return (self._new_cursor() if self.fixed_epoch else self._cursor).start(report)
+        if self.fixed_epoch:
+            return self._new_cursor().start(report)
+        if self._cursor.position == Position(1) and (done := _lightning.epochs_done()):
+            self._cursor.move_to(Position(done + 1))
+        return self._cursor.start(report)
 
     def peek(self) -> Batch:
         """Return the next batch without consuming it; after an epoch's last, the next epoch's."""

@@ -1,7 +1,7 @@
 """An epoch whose batches are known before any data is read."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,27 +47,18 @@ class PlannedEpoch(Epoch):
         return {**self._dropped, **self._uneven_losses(dropped, place.world_size)}
 
     def tags(self, place: Place) -> list[str]:
-        edges, turn = self._dealt(place), _first_of_step(place) + place.rank
-        return self._rows.tags(np.arange(*edges[turn : turn + 2])) if turn + 1 < len(edges) else []
+        batch = next(self._schedule(place, 1), None)
+        return self._rows.tags(batch[0]) if batch else []
 
     def fetch(self, place: Place, rows: Sequence[int] | None = None) -> Step | None:
-        edges, first = self._dealt(place), _first_of_step(place)
-        turn, last = first + place.rank, len(edges) - 1
-        if turn >= last:
-            return None
-        indices = np.arange(edges[turn], edges[turn + 1])
-        tags = None
-        if rows is not None:
-            indices = indices[list(rows)]
-            tags = self._rows.tags(indices)
-        keys = self._padding.enlarge(self._rows.gather(indices, self._padding.values))
-        done = int(edges[min(first + place.world_size, last)])
-        return Step(keys, done, done / int(edges[last]), tags)
+        for indices, done, complete_frac in self._schedule(place, 1):
+            chosen = indices if rows is None else indices[list(rows)]
+            return Step(self._gather(chosen), done, complete_frac, self._rows.tags(chosen))
+        return None
 
     def steps(self, place: Place, stride: int = 1) -> Steps:
-        while step := self.fetch(place):
-            yield step
-            place = place._replace(batch=place.batch + stride)
+        for indices, done, complete_frac in self._schedule(place, stride):
+            yield Step(self._gather(indices), done, complete_frac)
         return {}
 
     def padding_share(self, place: Place, keys: Sequence[str]) -> float:
@@ -83,6 +74,17 @@ class PlannedEpoch(Epoch):
             frames += int(lengths[edges[0] :].sum())
             padded += int(rows @ round_up(longest, self._padding.time.get(key, 1)))
         return 1 - frames / padded if padded else 0.0
+
+    def _schedule(self, place: Place, stride: int) -> Iterator[tuple[Indices, int, float]]:
+        """Yield the rows of the rank's batches from `place` on, and how much is done after each."""
+        dealt, rank, world_size = self._dealt(place), place.rank, place.world_size
+        edge, last = dealt.item, len(dealt) - 1
+        for first in range(_first_of_step(place), last - rank, world_size * stride):
+            done = edge(min(first + world_size, last))
+            yield np.arange(edge(first + rank), edge(first + rank + 1)), done, done / edge(last)
+
+    def _gather(self, indices: Indices) -> dict[str, Padded]:
+        return self._padding.enlarge(self._rows.gather(indices, self._padding.values))
 
     def _filter_and_chunk(self, rows: Rows) -> tuple[Rows, int]:
         """Return what is batched, and how many sequences have no part in it."""

@@ -119,9 +119,12 @@ def _depth_of_the_user() -> int:
 
 
 def make_batch(epoch: Epoch, place: Place, step: Step) -> Batch:
+    arrays, lengths = {}, {}
+    for key, padded in step.keys.items():
+        arrays[key], lengths[key] = padded
     return Batch(
-        {key: padded.values for key, padded in step.keys.items()},
-        {key: padded.lengths for key, padded in step.keys.items()},
+        arrays,
+        lengths,
         place.epoch,
         place.batch,
         step.complete_frac,
