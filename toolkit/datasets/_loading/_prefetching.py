@@ -57,6 +57,8 @@ def prefetch(epoch: Epoch, place: Place, count: int | None, how: Prefetching, wh
         while isinstance(message := (worker := next(turns)).take(), Step):
             yield message
             place = place._replace(batch=place.batch + 1)
+            if place.batch == count and not epoch.is_stream:
+                return {}
         if message is None:
             raise _died(worker.exit_code(), epoch, place, who)
         if isinstance(message, Failed):
@@ -145,10 +147,11 @@ class _Worker:
 @contextlib.contextmanager
 def _interrupts_held(method: str) -> Iterator[None]:
     """Start a worker with Ctrl-C blocked, so that it cannot strike before the worker ignores it."""
-    if sys.platform == "win32":
+    # A fork server would keep the signal blocked for the user's own processes too.
+    if sys.platform == "win32" or method == "forkserver":
         yield
         return
-    if method != "fork":
+    if method == "spawn":
         resource_tracker.ensure_running()  # Its start would unblock the signal.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:

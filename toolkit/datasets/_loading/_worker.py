@@ -100,7 +100,7 @@ def _leave_the_parents_affairs() -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             # A scheduler's warning, such as SIGUSR1, is for the parent to act on.
-            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with contextlib.suppress(OSError):
