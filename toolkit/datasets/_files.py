@@ -40,13 +40,13 @@ def as_paths(given: FilePath | Sequence[FilePath], option: str, *, dataset: str)
     return paths
 
 
-def open_file(path: FilePath, *, dataset: str | None, buffering: int = -1) -> BinaryIO:
+def open_file(path: FilePath, *, dataset: str | None) -> io.BufferedReader:
     """Open a file's bytes as they are stored, or say why that cannot be done."""
     if not isinstance(path, str | os.PathLike):
         who = f"Dataset {dataset!r}: expected" if dataset else "Expected"
         raise ToolkitTypeError(f"{who} the path of a file, found {path!r:.200}.")
     try:
-        return open(path, "rb", buffering)
+        return open(path, "rb")
     except (FileNotFoundError, NotADirectoryError):
         hint = "" if os.path.isabs(path) else f" The working folder is {os.getcwd()!r}."
         raise MissingFileError(
@@ -62,7 +62,7 @@ def open_unzipped(path: FilePath, *, dataset: str | None) -> Iterator[BinaryIO]:
     """Open a file that may be gzipped."""
     with open_file(path, dataset=dataset) as file:
         try:
-            zipped = cast(io.BufferedReader, file).peek(2).startswith(GZIP_MAGIC)
+            zipped = file.peek(2).startswith(GZIP_MAGIC)
             yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if zipped else file
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             problem = f"the gzip data is truncated or damaged ({error}). Copy the file again."

@@ -41,6 +41,11 @@ def test_tags_count_across_files_or_come_from_lists(save, write):
         LmDataset(files, orth_vocab=WORDS, seq_list_file=lists[0])
 
 
+def test_a_corpus_without_text_is_warned_of(save):
+    with pytest.warns(UserWarning, match="found no text in .*corpus"):
+        assert list(LmDataset(save("corpus", "\n"), orth_vocab=WORDS).epoch(1)) == []
+
+
 def test_numbered_tags_can_be_filtered(write):
     corpus, keep = write("corpus", "a\n" * 12), write("keep", "line-10\nline-1\n")
     dataset = LmDataset(corpus, orth_vocab=WORDS, seq_list_filter_file=keep)

@@ -96,8 +96,10 @@ class BytePairEncoding(Vocabulary):
 def _read_merges(path: FilePath) -> tuple[bool, list[tuple[str, str]]]:
     """Return whether a word's end is fused to its last character, and the merges."""
     lines = read_numbered_lines(path, dataset=None)
+    if not lines:
+        raise DataError("expected one merge per line, found an empty file.", file=path)
     version = "0.1"
-    if lines and lines[0][1].startswith("#version:"):
+    if lines[0][1].startswith("#version:"):
         version = lines.pop(0)[1].removeprefix("#version:").strip().removesuffix(".0")
     if version not in ("0.1", "0.2"):
         raise DataError(f"expected merges of version 0.1 or 0.2, found {version!r}.", file=path)

@@ -8,11 +8,24 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._text._bpe import BytePairEncoding
 from toolkit.datasets._text._characters import CharacterTargets, Utf8ByteTargets
 from toolkit.datasets._text._cleaning import Cleaner
+from toolkit.datasets._text._hugging_face import HuggingFaceTokenizer
 from toolkit.datasets._text._lines import TextLines
+from toolkit.datasets._text._sentence_pieces import SentencePieces
 from toolkit.datasets._text._symbols import SymbolVocabulary
 from toolkit.datasets._text._vocabulary import Vocabulary
+
+_BUILT_IN = (
+    BytePairEncoding,
+    CharacterTargets,
+    HuggingFaceTokenizer,
+    SentencePieces,
+    SymbolVocabulary,
+    Utf8ByteTargets,
+    Vocabulary,
+)
 
 
 def label_spec(vocabulary: Vocabulary, dtype: npt.DTypeLike) -> Spec:
@@ -37,6 +50,8 @@ class Column:
         self.vocabulary = vocabulary
         self.spec = label_spec(vocabulary, dtype)
         self.clean = clean
+        # Ours give only ids that they have; a user's are checked.
+        self.is_built_in = type(vocabulary) in _BUILT_IN
 
     def encode(self, text: str) -> Sequence[int]:
         """Return one line's ids."""

@@ -55,7 +55,7 @@ def read_vocabulary_file(path: FilePath, *, keep_spaces: bool) -> Labels:
     if has_suffix(path, ".pkl"):
         return labels_from_dict(read_plain_pickle(path, dataset=None), file=path)
     text = read_text(path, dataset=None)
-    if text.lstrip().startswith("{"):
+    if text.lstrip().startswith("{") or has_suffix(path, ".json"):
         return labels_from_dict(parse_literal(text, dataset=None, file=path), file=path)
     return _one_per_line(text, path, keep_spaces)
 

@@ -1,8 +1,10 @@
 """The lines of text files, indexed by offsets."""
 
+import bisect
 import functools
 import itertools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -55,7 +57,10 @@ class TextLines:
             self.counts.append(sum(len(part) for part, _ in found))
         self._starts: Indices = np.concatenate(starts)
         self.sizes: Indices = np.concatenate(sizes)
-        self._ends_of_files = np.cumsum(self.counts)
+        if not len(self.sizes):
+            empty = [file.pinned.path for file in self._files[:3]]
+            warnings.warn(f"Dataset {dataset!r} found no text in {empty}.", stacklevel=2)
+        self._ends_of_files = list(itertools.accumulate(self.counts))
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -69,14 +74,21 @@ class TextLines:
         if len(self._files) == 1:
             return [line.decode().strip() for line in self._fetch(self._files[0], starts, sizes)]
         places: dict[int, list[int]] = {}
-        for place, number in enumerate(self._ends_of_files.searchsorted(indices, "right").tolist()):
-            places.setdefault(number, []).append(place)
+        for place, index in enumerate(indices.tolist()):
+            places.setdefault(bisect.bisect_right(self._ends_of_files, index), []).append(place)
         texts = [""] * len(indices)
         for number, mine in places.items():
             spans = [starts[place] for place in mine], [sizes[place] for place in mine]
             for place, line in zip(mine, self._fetch(self._files[number], *spans), strict=True):
                 texts[place] = line.decode().strip()
         return texts
+
+    def read_one(self, index: int) -> str:
+        """Return one line."""
+        (line,) = self._fetch(
+            self._file_of(index), [self._starts.item(index)], [self.sizes.item(index)]
+        )
+        return line.decode().strip()
 
     def walk(self) -> Iterator[list[str]]:
         """Yield all lines in order, many at a time."""
@@ -90,7 +102,7 @@ class TextLines:
 
     def locate(self, index: int) -> tuple[str, int | None]:
         """Return a line's file and its number there. This reads the file up to that line."""
-        file = self._files[self._ends_of_files.searchsorted(index, "right")]
+        file = self._file_of(index)
         if file.kind == "bliss":
             return file.pinned.path, None
         number, left = 1, int(self._starts[index]) - file.origin
@@ -108,6 +120,9 @@ class TextLines:
             for block in file.blocks() if file.kind != "plain" else ():
                 spool.append(block)
         return spool
+
+    def _file_of(self, index: int) -> _TextFile:
+        return self._files[bisect.bisect_right(self._ends_of_files, index)]
 
     def _recognize(self, pinned: PinnedFile, xml: bool) -> _TextFile:
         with open_unzipped(pinned.path, dataset=pinned.dataset) as source:
@@ -129,10 +144,10 @@ class TextLines:
                 self._spool.append(block)
 
     def _fetch(self, file: _TextFile, starts: list[int], sizes: list[int]) -> list[bytes]:
-        with file.pinned.opened() as descriptor:
-            if file.kind != "plain":
-                return self._spool.read(starts, sizes)
-            return list(map(file.pinned.read, itertools.repeat(descriptor), starts, sizes))
+        if file.kind == "plain":
+            return file.pinned.read_ranges(starts, sizes)
+        file.pinned.check()
+        return self._spool.read(starts, sizes)
 
     def _blocks(self) -> Iterator[tuple[bytes, Indices, Indices]]:
         """Yield runs of lines as one block, with their starts in it and their sizes."""
@@ -140,7 +155,7 @@ class TextLines:
             first = end - count
             while first < end:
                 begin = int(self._starts[first])
-                last = first + self._starts[first:end].searchsorted(begin + BLOCK_BYTES)
+                last = first + int(self._starts[first:end].searchsorted(begin + BLOCK_BYTES))
                 starts, sizes = self._starts[first:last] - begin, self.sizes[first:last]
                 yield self._fetch(file, [begin], [int(starts[-1] + sizes[-1])])[0], starts, sizes
                 first = last

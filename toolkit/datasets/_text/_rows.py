@@ -1,6 +1,6 @@
 """Rows whose keys are encoded lines of text."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,8 +34,13 @@ class TextRows(Rows):
         return len(self._main_lines)
 
     def read(self, index: int) -> dict[str, Array]:
-        found = self._encode(np.array([index]), self.spec)
-        return {key: ids.astype(self.spec[key].dtype) for key, (ids, _) in found.items()}
+        arrays = {}
+        for key, column in self._columns.items():
+            (ids,) = self._each(column.encode, [column.lines.read_one(index)], [index], key)
+            if not column.is_built_in:
+                self._check_labels(ids, index, key)
+            arrays[key] = np.array(ids, column.spec.dtype)
+        return arrays
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         padded = {}
@@ -75,9 +80,9 @@ class TextRows(Rows):
         """Return what `function` makes of each of a key's lines."""
         results, done = np.empty(len(self), np.int64), 0
         for texts in self._columns[key].lines.walk():
-            indices = np.arange(done, done + len(texts))
-            results[indices] = self._each(function, texts, indices, key)
-            done += len(texts)
+            end = done + len(texts)
+            results[done:end] = self._each(function, texts, range(done, end), key)
+            done = end
         return results
 
     def _encode(self, indices: Indices, keys: Iterable[str]) -> dict[str, tuple[Array, Indices]]:
@@ -88,30 +93,33 @@ class TextRows(Rows):
             if column.lines not in texts_of:
                 texts_of[column.lines] = column.lines.read(indices)
             texts = texts_of[column.lines]
-            found[key] = column.encode_all(texts) or self._encode_each(texts, indices, key)
+            found[key] = column.encode_all(texts) or self._encode_each(texts, indices.tolist(), key)
         return found
 
-    def _encode_each(self, texts: list[str], indices: Indices, key: str) -> tuple[Array, Indices]:
-        column = self._columns[key]
-        ids, lengths = end_to_end(self._each(column.encode, texts, indices, key))
-        # As unsigned numbers, negative ids are too large as well.
-        if ids.view(np.uint64).max(initial=0) >= column.vocabulary.num_labels:
-            spec = {key: Spec(ids.dtype, (None,), column.spec.num_classes)}
-            for tag, row in zip(self.tags(indices), np.split(ids, lengths.cumsum()), strict=False):
-                check_seq({key: row}, spec, dataset=self._dataset, tag=tag, origin="source")
-        return ids, lengths
+    def _encode_each(self, texts: list[str], indices: list[int], key: str) -> tuple[Array, Indices]:
+        sequences = self._each(self._columns[key].encode, texts, indices, key)
+        if not self._columns[key].is_built_in:
+            for ids, index in zip(sequences, indices, strict=True):
+                self._check_labels(ids, index, key)
+        return end_to_end(sequences)
+
+    def _check_labels(self, ids: Sequence[int], index: int, key: str) -> None:
+        spec = {key: Spec(np.int64, (None,), self.spec[key].num_classes)}
+        tag = self.tags(np.array([index]))[0]
+        arrays = {key: np.asarray(ids).tolist()}
+        check_seq(arrays, spec, dataset=self._dataset, tag=tag, origin="source")
 
     def _each(
-        self, function: Callable[[str], Result], texts: list[str], indices: Indices, key: str
+        self, function: Callable[[str], Result], texts: list[str], indices: Sequence[int], key: str
     ) -> list[Result]:
         results: list[Result] = []
         try:
             for text in texts:
                 results.append(function(text))
         except Exception as error:
-            failed = indices[len(results) :][:1]
-            file, line = self._columns[key].lines.locate(int(failed[0]))
-            tag = self.tags(failed)[0]
+            failed = indices[len(results)]
+            file, line = self._columns[key].lines.locate(failed)
+            tag = self.tags(np.array([failed]))[0]
             blame(error, dataset=self._dataset, file=file, line=line, tag=tag, key=key)
             raise
         return results

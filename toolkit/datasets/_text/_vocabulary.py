@@ -1,6 +1,7 @@
 """The base class of vocabularies, which is also the one for whole words."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -120,8 +121,8 @@ class Vocabulary:
 
     def _look_up(self, tokens: Sequence[str]) -> list[int]:
         """Return the ids of some tokens, followed by `seq_postfix`."""
-        known, unknown = self._ids.get, self.unknown_label_id
-        ids: list[Any] = [known(token, unknown) for token in tokens]
+        unknown = self.unknown_label_id
+        ids: list[Any] = list(map(self._ids.get, tokens, itertools.repeat(unknown)))
         if unknown is None and None in ids:
             raise DataError(
                 f"{tokens[ids.index(None)]!r} is not in the vocabulary {self!r}. "
