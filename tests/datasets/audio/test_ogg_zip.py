@@ -44,7 +44,7 @@ def test_a_sequence_has_audio_labels_bytes_and_text(corpus, compression):
     assert dataset[1]["data"].tolist() == [[0], [0]]
     assert dataset[0]["classes"].tolist() == [1, 0, 0]
     assert dataset[0]["orth"].tobytes().decode() == dataset[0]["raw"].item() == "One twö 0"
-    (batch,) = Loader(dataset, batch_size=3)
+    (batch,) = Loader(dataset, max_frames=5000)
     assert batch["raw"].tolist() == ["One twö 0", "One twö 1", "One twö 2"]
     for key in ("data", "classes", "orth"):
         assert dataset.lengths(key).tolist() == batch.lengths[key].tolist()

@@ -62,7 +62,7 @@ def test_numbered_tags_can_be_filtered(write):
 )
 @given(
     lines=st.lists(
-        st.text("abé😀 \t\0\x1c\x85\xa0\u2003\u2028\u3000\u3001", max_size=9), min_size=1
+        st.text("abé😀 \t\0\x1c\x85\xa0\u2003\u2028\u3000\u3001", max_size=9), min_size=8
     )
 )
 def test_batches_and_lengths_agree_with_encoding_each_line(tmp_path_factory, vocabulary, lines):
@@ -95,8 +95,21 @@ def test_text_that_is_not_utf8_names_file_and_line(tmp_path, pack):
         LmDataset(tmp_path / "latin", orth_vocab=WORDS, name="train")
 
 
+def test_words_that_differ_only_late_are_told_apart_in_a_batch(write):
+    words = ["x" * size + end for size in range(20) for end in ("a", "b", "\0", "é")]
+    labels = ["UNK", *words[::2], *map(str, range(3000))]
+    lines = [" ".join(words + labels[n::8]) for n in range(8)]
+    dataset = LmDataset(write("corpus", "\n".join(lines)), orth_vocab={"labels": labels})
+    (batch,) = Loader(dataset, batch_size=8)
+    for row, length, line in zip(batch["data"], batch.lengths["data"], lines, strict=True):
+        assert row[:length].tolist() == dataset.orth_vocab.encode(line)
+
+
 def test_an_unknown_word_names_its_place(save):
-    dataset = LmDataset(save("corpus", "a\n\na z\n"), orth_vocab={**WORDS, "unknown_label": None})
+    corpus = save("corpus", "a\n\na z\n" + "b\n" * 10)
+    dataset = LmDataset(corpus, orth_vocab={**WORDS, "unknown_label": None})
+    with pytest.raises(DataError, match="line 3"):
+        list(Loader(dataset, batch_size=12))
     with pytest.raises(DataError, match=r"corpus.*line 3, sequence 'line-1', key 'data': 'z'"):
         list(dataset.epoch(1))
 

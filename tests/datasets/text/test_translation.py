@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from toolkit.datasets import DataError, TranslationDataset, TranslationFactorsDataset
+from toolkit.datasets import DataError, Loader, TranslationDataset, TranslationFactorsDataset
 
 
 @pytest.fixture
@@ -19,7 +19,11 @@ def folder(tmp_path):
 
 def read(dataset, key):
     assert dataset.lengths(key).tolist() == [len(seq[key]) for seq in dataset]
-    return [seq[key].tolist() for seq in dataset.epoch(1)]
+    seqs = [seq[key].tolist() for seq in dataset.epoch(1)]
+    (batch,) = Loader(dataset, max_frames=1000)
+    rows = zip(batch[key], batch.lengths[key], strict=True)
+    assert [row[:length].tolist() for row, length in rows] == seqs
+    return seqs
 
 
 def test_lines_pair_up_however_the_files_were_saved(folder, save, write):
@@ -35,11 +39,11 @@ def test_lines_pair_up_however_the_files_were_saved(folder, save, write):
 
 
 def test_a_postfix_is_appended_as_text(folder, write):
-    write("source.dev", "a b\n\n")
+    write("source.dev", "a b\n\n" * 5)
     dataset = TranslationDataset(
         folder, "dev", source_postfix="!", unknown_label="?", source_only=True
     )
-    assert read(dataset, "data") == [[1, 3], [0]]
+    assert read(dataset, "data") == [[1, 3], [0]] * 5
     assert list(dataset.spec) == ["data"]
 
 
@@ -83,15 +87,15 @@ def test_a_list_of_line_numbers_fixes_the_sequences(folder, save, write):
 
 
 def test_each_factor_is_a_key_with_the_postfix(folder, write):
-    write("source.train", "a|b\nb\n")
-    write("target.train", "x|n y|v\n\n")
+    write("source.train", "a|b\nb\n" * 5)
+    write("target.train", "x|n y|v\n\n" * 5)
     dataset = TranslationFactorsDataset(
         folder, "train", target_factors="kind", target_postfix=" </S>", unknown_label="?"
     )
     dataset = pickle.loads(pickle.dumps(dataset))
-    assert read(dataset, "data") == [[0], [2]]
-    assert read(dataset, "classes") == [[1, 0, 4], [4]]
-    assert read(dataset, "kind") == [[1, 0, 2], [2]]
+    assert read(dataset, "data") == [[0], [2]] * 5
+    assert read(dataset, "classes") == [[1, 0, 4], [4]] * 5
+    assert read(dataset, "kind") == [[1, 0, 2], [2]] * 5
 
 
 def test_a_word_without_all_its_factors_is_named(folder, write):

@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._text._bpe import BytePairEncoding
+from toolkit.datasets._text._bulk import BulkEncoder, CharacterTable, WordTable, encode_bytes
 from toolkit.datasets._text._characters import CharacterTargets, Utf8ByteTargets
 from toolkit.datasets._text._cleaning import Cleaner
 from toolkit.datasets._text._hugging_face import HuggingFaceTokenizer
@@ -17,6 +18,7 @@ from toolkit.datasets._text._sentence_pieces import SentencePieces
 from toolkit.datasets._text._symbols import SymbolVocabulary
 from toolkit.datasets._text._vocabulary import Vocabulary
 
+_FEWEST_FOR_BULK = 8
 _BUILT_IN = (
     BytePairEncoding,
     CharacterTargets,
@@ -71,37 +73,34 @@ class Column:
 
     def count_all(self) -> Indices | None:
         """Return `count` of every line, if there is a way without visiting each."""
-        vocabulary = self.vocabulary
-        if self.clean or type(vocabulary) is not Vocabulary or vocabulary.single_whitespace_split:
+        if self.clean or not self._has_plain_words:
             return None
-        return self.lines.word_counts() + len(vocabulary.seq_postfix)
+        return self.lines.word_counts() + len(self.vocabulary.seq_postfix)
 
     def encode_all(self, texts: list[str]) -> tuple[Array, Indices] | None:
         """Return the ids of several lines end to end, and their lengths, if NumPy can find them."""
-        kind, postfix = type(self.vocabulary), self.vocabulary.seq_postfix
-        if self.clean or len(texts) < 4 or kind not in (Utf8ByteTargets, CharacterTargets):
+        if self.clean or len(texts) < _FEWEST_FOR_BULK or self._bulk_encoder is None:
             return None
-        if kind is Utf8ByteTargets:
-            encoded = list(map(str.encode, texts))
-            ids, sizes = np.frombuffer(b"".join(encoded), np.uint8), map(len, encoded)
-        else:
-            points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
-            ids, sizes = self._ids_of_code_points.take(points, mode="clip"), map(len, texts)
-            if (ids < 0).any():
-                return None
-        lengths = np.fromiter(sizes, np.int64, len(texts))
-        if postfix:
+        ids, lengths = self._bulk_encoder(texts)
+        if ids.min(initial=0) < 0:
+            return None  # `encode` will name the unknown token.
+        if postfix := self.vocabulary.seq_postfix:
             ids = np.insert(ids, lengths.cumsum().repeat(len(postfix)), [*postfix] * len(texts))
         return ids, lengths + len(postfix)
 
+    @property
+    def _has_plain_words(self) -> bool:
+        return type(self.vocabulary) is Vocabulary and not self.vocabulary.single_whitespace_split
+
     @functools.cached_property
-    def _ids_of_code_points(self) -> Array:
-        """The last entry stands for all higher code points. Negative means "has no id"."""
-        ids = {ord(label): n for label, n in self.vocabulary._ids.items() if len(label) == 1}
-        unknown = self.vocabulary.unknown_label_id
-        table = np.full(max(ids, default=0) + 2, -1 if unknown is None else unknown, np.int32)
-        table[list(ids)] = list(ids.values())
-        return table
+    def _bulk_encoder(self) -> BulkEncoder | None:
+        vocabulary = self.vocabulary
+        unknown = -1 if vocabulary.unknown_label_id is None else vocabulary.unknown_label_id
+        if self._has_plain_words:
+            return WordTable(vocabulary._ids, unknown)
+        if type(vocabulary) is CharacterTargets:
+            return CharacterTable(vocabulary._ids, unknown)
+        return encode_bytes if type(vocabulary) is Utf8ByteTargets else None
 
 
 class DelayedColumn(Column):

@@ -10,7 +10,7 @@ from toolkit._errors import ToolkitValueError
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_numbered_lines, read_plain_pickle
-from toolkit.datasets._spec import Indices
+from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._text._blame import blaming
 from toolkit.datasets._text._columns import Column
 from toolkit.datasets._text._label_files import labels_from_dict
@@ -192,6 +192,9 @@ class _Words(Column):
     def encode(self, text: str) -> Sequence[int]:
         return self.vocabulary.encode(text + self._postfix)
 
+    def encode_all(self, texts: list[str]) -> tuple[Array, Indices] | None:
+        return super().encode_all([text + self._postfix for text in texts])
+
     def count_all(self) -> Indices:
         counts = self.lines.word_counts()
         if self._postfix[:1].strip():  # Without a space before it, it joins a line's last word.
@@ -222,6 +225,9 @@ class _Factor(Column):
 
     def count_all(self) -> Indices:
         return self.lines.word_counts() + len(self._postfix)
+
+    def encode_all(self, texts: list[str]) -> None:
+        return None
 
     def _factor_of(self, word: str) -> str:
         factors = word.split(self._separator)
