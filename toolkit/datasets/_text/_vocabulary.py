@@ -196,10 +196,12 @@ def as_vocabulary(vocabulary: Vocabulary | Mapping[str, Any], *, option: str) ->
         built = VOCABULARIES.build({"class": default, **vocabulary})
     if isinstance(built, Vocabulary):
         return built
-    if not hasattr(built, "encode") or not hasattr(built, "labels"):
+    if not hasattr(built, "encode") or not (
+        hasattr(built, "labels") or hasattr(built, "num_labels")
+    ):
         raise ToolkitTypeError(
             f"Expected a vocabulary as {option}: a dict such as {{'vocab_file': ...}}, or an "
-            f"object with `labels`, `encode` and `decode`. Found {built!r:.100}."
+            f"object with encode, decode, and labels or num_labels. Found {built!r:.100}."
         )
     return _Adopted(built)
 
@@ -208,7 +210,8 @@ class _Adopted(Vocabulary):
     """A user's vocabulary that is no subclass."""
 
     def __init__(self, original: Any) -> None:
-        super().__init__(labels=list(original.labels), unknown_label=None)
+        labels = original.labels if hasattr(original, "labels") else range(original.num_labels)
+        super().__init__(labels=list(map(str, labels)), unknown_label=None)
         self._original = original
 
     def encode(self, text: str) -> list[int]:
