@@ -96,7 +96,7 @@ class ItemRows(Rows):
 
     def fingerprint(self) -> Fingerprint:
         declared = self._declared(self._sort_key) if self.spec[self._sort_key].has_time else None
-        return {**tags_fingerprint(self), "lengths": None if declared is None else digest(declared)}
+        return tags_fingerprint(self) | ({} if declared is None else {"lengths": digest(declared)})
 
     @property
     def _sort_key(self) -> str:

@@ -81,7 +81,10 @@ class Rows(ABC):
         return indices
 
     def fingerprint(self) -> Fingerprint:
-        """Tell this corpus from another, from its index alone."""
+        """Tell this corpus from another, from its index alone.
+
+        Loaders save these fields in their states: changing one refuses users' checkpoints.
+        """
         return {**tags_fingerprint(self), "lengths": digest(self.sort_lengths())}
 
     def __repr__(self) -> str:
