@@ -37,7 +37,7 @@ def test_a_crash_while_fetching_shows_that_batch_and_not_the_one_before(ramps):
     loader = Loader(PostprocessingDataset(ramps([1] * 9), map_seq=fail), batch_size=2)
     report = report_of(lambda: list(loader))
     assert "was fetching batch 1 of epoch 1" in report
-    assert ("seq-2" in report, "seq-1" in report) == (True, False)
+    assert (report.count("seq-2"), report.count("seq-1")) == (1, 0)
 
 
 def test_a_crash_after_a_break_shows_no_batch(ramps):

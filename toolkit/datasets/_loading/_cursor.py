@@ -36,7 +36,7 @@ class _Progress:
             self._report(self.place, stage, self.tags)
 
     def tags(self) -> list[str]:
-        return self._source.known_tags(self.place) if self._tags is None else self._tags
+        return self._source.tags_for_report(self.place) if self._tags is None else self._tags
 
     def facts(self) -> dict[str, object]:
         return self._source.facts(self.place.epoch, self.place.batch, self.tags())
@@ -151,10 +151,10 @@ class Cursor:
         except StopIteration as end:
             self._source.tell(end.value or {})
             return None
-        except BaseException:
+        except BaseException as error:
             self._stop_reading()
-            with self._source.blame(place):
-                raise
+            self._source.note_place(error, place)
+            raise
 
     def _read(self, place: Place) -> Steps:
         epoch = self._source.epoch(place.epoch)

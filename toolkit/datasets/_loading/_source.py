@@ -1,12 +1,11 @@
 """The batch at any place, without regard to where a loader is."""
 
-import contextlib
 import functools
 import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from toolkit._errors import ToolkitError
@@ -61,8 +60,11 @@ class BatchSource:
         epoch = self.epoch(place.epoch)
         try:
             step = epoch.fetch(place, rows)
-        except BaseException:
-            with self.blame(place, rows):
+        except BaseException as error:
+            self.note_place(error, place)
+            tags = self.tags_for_report(place)
+            tags = [tags[row] for row in rows] if rows and tags else tags
+            with context(**self.facts(place.epoch, place.batch, tags)):
                 raise
         return step and make_batch(epoch, place, step)
 
@@ -96,20 +98,15 @@ class BatchSource:
         name = self.name or self.recipe.dataset.name
         return {"loader": name, "epoch": epoch, "batch": batch, "tags": tags}
 
-    @contextlib.contextmanager
-    def blame(self, place: Place, rows: Sequence[int] | None = None) -> Iterator[None]:
-        """Tie an exception from inside to the batch that was being fetched."""
-        tags: list[str] = []
-        # The tags may be in the very file that failed.
-        with contextlib.suppress(ToolkitError, OSError):
-            tags = self.known_tags(place)
-        tags = [tags[row] for row in rows] if rows and tags else tags
-        with context(**self.facts(place.epoch, place.batch, tags)):
-            try:
-                yield
-            except Exception as error:
-                error.add_note(f"{self} was fetching batch {place.batch} of epoch {place.epoch}.")
-                raise
+    def tags_for_report(self, place: Place) -> list[str]:
+        try:
+            return self.known_tags(place)
+        except (ToolkitError, OSError):  # The tags may be in the very file that failed.
+            return []
+
+    def note_place(self, error: BaseException, place: Place) -> None:
+        if isinstance(error, Exception):
+            error.add_note(f"{self} was fetching batch {place.batch} of epoch {place.epoch}.")
 
 
 def _depth_of_the_user() -> int:
