@@ -129,6 +129,10 @@ def read_literal(path: FilePath, *, dataset: str | None) -> Any:
 
 def parse_literal(text: str, *, dataset: str | None, file: FilePath) -> Any:
     """Return the value of a Python literal or of JSON, which was read from `file`."""
+    if not text or text.isspace():
+        raise DataError(
+            "expected a dict or a list, found an empty file.", dataset=dataset, file=file
+        )
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     # A syntax tree takes gigabytes for a million entries, so most literals go through JSON.

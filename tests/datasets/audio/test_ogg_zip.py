@@ -147,6 +147,7 @@ def test_bad_audio_names_file_and_tag(corpus, clip, audio, message):
         ("[{'text': 'a', 'file': 'a.wav'}]", "duration.*as entry 0"),
         ("[print('run')]", "never run"),
         ("[]", "one or more dicts"),
+        ("\n", "empty file"),
     ],
 )
 def test_a_bad_index_is_explained(archive, index, message):

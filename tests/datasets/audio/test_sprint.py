@@ -86,6 +86,14 @@ def test_a_truncated_cache_is_a_data_error_wherever_it_was_cut(cache, with_table
             SprintCacheDataset(data)
 
 
+def test_a_table_that_disagrees_with_an_entry_is_an_error(cache):
+    data = {"data": cache("f.cache", {"a": frames(1)})}
+    before, _, after = data["data"]["filename"].read_bytes().rpartition(struct.pack("<I", 46))
+    data["data"]["filename"].write_bytes(before + struct.pack("<I", 74) + after)
+    with pytest.raises(DataError, match=r"'a'.*promises 74 bytes, but the entry has 46"):
+        SprintCacheDataset(data)
+
+
 def test_alignments_are_refused_by_name(cache):
     features = cache("f.cache", {"a": frames(1)})
     with pytest.raises(ToolkitError, match="'align' and allophone_labeling are not supported"):

@@ -20,7 +20,7 @@ from toolkit.datasets._spec import Indices
 # A member's local header ends with the sizes of the two fields between it and the data.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _ENTRY_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC")
-_DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+_DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 
 class Strings:

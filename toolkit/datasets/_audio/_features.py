@@ -97,6 +97,12 @@ class AudioFeatures:
         with _sound(file) as sound:
             audio, rate = sound.read(dtype="float64"), sound.samplerate
             self._check_format(rate, sound.channels)
+            # An MP3 file's header only estimates its length.
+            if len(audio) != sound.frames and sound.format != "MP3":
+                raise DataError(
+                    f"its header promises {sound.frames} samples, but {len(audio)} can be decoded. "
+                    "The file is damaged."
+                )
         features = self._analyse(self._prepare(audio, rate), rate)
         if self.with_delta:
             orders = range(1, self.with_delta + 1)

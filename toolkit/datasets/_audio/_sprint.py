@@ -101,8 +101,8 @@ class _Cache:
         raise DataError("expected features, found no entry with any frames.", **self.place)
 
     def _content(self, index: int) -> bytes:
-        number, offset, _ = self._table[index].tolist()
-        return archive.read_content(self._files[number], offset)
+        number, offset, size = self._table[index].tolist()
+        return archive.read_content(self._files[number], offset, size)
 
     def _blaming(self, index: int) -> AbstractContextManager[None]:
         file = self._files[self._table[index, 0]].path

@@ -78,15 +78,20 @@ def _scan(file: PinnedFile, descriptor: int) -> Iterator[Entry]:
         at += _ENTRY_HEADER.size + (compressed or size) + _U32.size
 
 
-def read_content(file: PinnedFile, offset: int) -> bytes:
+def read_content(file: PinnedFile, offset: int, listed_size: int) -> bytes:
     """Return an entry's uncompressed content."""
     with file.opened() as descriptor:
         size, compressed = _ENTRY_HEADER.unpack(file.read(descriptor, offset, _ENTRY_HEADER.size))
         content = file.read(descriptor, offset + _ENTRY_HEADER.size, compressed or size)
     try:
-        return zlib.decompress(content, _ZLIB_OR_GZIP) if compressed else content
+        content = zlib.decompress(content, _ZLIB_OR_GZIP) if compressed else content
     except zlib.error as error:
         raise DataError(f"its compressed data is damaged ({error}).") from None
+    if len(content) != listed_size:
+        raise DataError(
+            f"the table promises {listed_size} bytes, but the entry has {len(content)}."
+        )
+    return content
 
 
 def count_frames(sizes: Array, dim: int) -> Array:
