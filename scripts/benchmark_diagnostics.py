@@ -7,8 +7,8 @@ Every figure is the best of the repeats, taken in turns so that the machine's lo
 """
 
 import argparse
-import importlib
 import io
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -48,17 +48,17 @@ def work():
 Timer = Callable[[], float]
 
 
-def make_failure(folder: Path) -> Exception:
+def make_failure(folder: Path, sequences: int) -> Exception:
     """Fail below distinct functions, each with an array of its own, so that nothing folds."""
     last = FRAMES - 2
     layers = [LAYER.format(index=index, next=index + 1) for index in range(last)]
-    (folder / "layers.py").write_text("".join(layers) + LAST_LAYER.format(index=last))
-    sys.path.insert(0, str(folder))
-    layers_module = importlib.import_module("layers")
+    path = folder / f"layers_{sequences}.py"
+    path.write_text("".join(layers) + LAST_LAYER.format(index=last))
+    first_layer = runpy.run_path(str(path))["layer_0"]
     rng = np.random.default_rng(0)
-    features, weights = rng.random((32, 100, 80), np.float32), rng.random((64, 256), np.float32)
+    features, weights = rng.random((sequences, 100, 80), np.float32), np.ones((64, 256))
     try:
-        layers_module.layer_0(features, weights, {"scale": 0.5, "name": "encoder"})
+        first_layer(features, weights, {"scale": 0.5, "name": "encoder"})
     except ValueError as error:
         return error
     raise RuntimeError("The shapes were meant not to match.")
@@ -117,15 +117,19 @@ def print_rows(measure: str, times: dict[str, float], target: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=10)
     repeats = parser.parse_args().repeats
     install = "from toolkit import diagnostics; diagnostics.install()"
     print("| Measure | Beside | toolkit | Other | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        functions = reporters(make_failure(folder))
-        timers = {name: partial(seconds_of, function) for name, function in functions.items()}
-        print_rows(f"Report of {FRAMES} frames", best_of(timers, repeats), "at most 0.5")
+        # Only the toolkit reads every value, to count NaNs, so its time grows with the arrays.
+        for sequences, size, target in ((32, "1 MB", "at most 0.5"), (256, "8 MB", "")):
+            functions = reporters(make_failure(folder, sequences))
+            timers = {name: partial(seconds_of, function) for name, function in functions.items()}
+            print_rows(
+                f"{FRAMES} frames, a new {size} array each", best_of(timers, repeats), target
+            )
 
         def fresh(setup: str, statement: str) -> Timer:
             return partial(seconds_in_fresh_python, setup, statement, folder / "cache")

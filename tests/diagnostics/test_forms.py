@@ -62,7 +62,10 @@ def test_a_report_of_format_1_opens(encoding):
         ('{"version": 2}', "version 2.*Upgrade"),
         ('{"version": 1}', "damaged"),
         ('{"version": 1, "exceptions": [{"link": 3}]}', r"expected str at exceptions\[0\].link"),
-        ('{"version": 1, "exceptions": [{"link": "", "stack": [{}]}]}', "one of frame, fold"),
+        (
+            '{"version": 1, "exceptions": [{"link": "", "omitted_before": 0, "stack": [{}]}]}',
+            "one of frame",
+        ),
     ],
 )
 def test_other_json_is_refused_with_the_cause(text, message):

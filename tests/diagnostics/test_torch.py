@@ -106,3 +106,12 @@ def test_torch_workers_show_their_own_variables(crash):
     assert result.stdout.count("in DataLoader worker process 0") == 2
     assert result.stdout.count("path = 'clip_40.wav'\nKeyError: 'clip_40.wav'\n") == 2
     assert "port = 123000" in result.stderr
+
+
+def test_only_plain_tensors_in_main_memory_are_read_after_a_device_error(report):
+    class Remote(torch.Tensor): ...
+
+    names = {"near": torch.ones(9), "far": torch.ones(9).as_subclass(Remote)}
+    text = report("raise RuntimeError([near, far] and 'CUDA out of memory')", names)
+    assert "near = Tensor(9,) float32 cpu, range [1, 1]" in text
+    assert "far = Remote(9,) float32 cpu, values not read" in text

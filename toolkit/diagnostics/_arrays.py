@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     Scan = tuple[int, int, float, float]
 
 SECONDS_PER_ARRAY = 0.4
-_CHUNK = 1 << 18  # Stays in the CPU's cache between the passes.
+_CHUNK = 1 << 18  # Bounds the temporary arrays, and the time between looks at the clock.
 _DEVICE_CHUNK = 1 << 24
 _MOST_BYTES_TO_FETCH = 1 << 28
 _MOST_VALUES_LISTED = 8
@@ -49,7 +49,8 @@ def torch_tensor(tensor: Any, guard: Guard, read_devices: bool) -> str:
     dispatcher = defined_by(type(tensor), "__torch_dispatch__")
     if device.type == "meta" or isinstance(shape, str):
         return head
-    on_host = device.type == "cpu"
+    # A subclass may stand for data that is elsewhere.
+    on_host = device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if (dispatcher and dispatcher is not torch.Tensor) or not (on_host or read_devices):
         return _join(head, _NOT_READ)
     return _join(head, _guarded(lambda t: _torch_values(t, guard), tensor, guard, on_host))

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
     from toolkit.diagnostics._schema import Chain, Error, Facts
 
-_CAUSE = "The above exception was the direct cause of the following exception:"
-_CONTEXT = "During handling of the above exception, another exception occurred:"
 _FIRST_IN_CHAIN, _LAST_IN_CHAIN = 3, 7
 _MOST_MEMBERS, _MOST_ERRORS = 15, 60
 _ROOM_FOR_TAGS = 10_000
@@ -103,8 +101,10 @@ def _predecessor(error: BaseException) -> tuple[BaseException | None, str]:
     if _worker_text(error):
         return None, ""
     if (cause := _field(error, "__cause__")) is not None:
-        return cause, _CAUSE
-    return None if _field(error, "__suppress_context__") else _field(error, "__context__"), _CONTEXT
+        return cause, "cause"
+    return None if _field(error, "__suppress_context__") else _field(
+        error, "__context__"
+    ), "context"
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
@@ -155,21 +155,20 @@ class _Capture:
         if _follows_device_failure(error):
             self.summarizer.read_devices = False
         linked = self._linked(error)
-        stacks = [
-            places_of_traceback(traceback if e is error else traceback_of(e)) for e, _ in linked
-        ]
+        tracebacks = [traceback, *(traceback_of(one) for one, _ in linked[1:])]
+        stacks = [places_of_traceback(one) for one in tracebacks]
         self._places += itertools.chain.from_iterable(stacks)
-        kept = list(zip(linked, stacks, strict=True))
-        omitted = len(kept) - _FIRST_IN_CHAIN - _LAST_IN_CHAIN
-        if self._options.fold and omitted > 0:
-            del kept[_LAST_IN_CHAIN:-_FIRST_IN_CHAIN]
-            (last, link), places = kept[_LAST_IN_CHAIN - 1]
-            kept[_LAST_IN_CHAIN - 1] = (last, f"[{omitted} more exceptions] {link}"), places
+        omitted = max(len(linked) - _FIRST_IN_CHAIN - _LAST_IN_CHAIN, 0) * self._options.fold
+        for items in (linked, stacks):
+            del items[_LAST_IN_CHAIN : _LAST_IN_CHAIN + omitted]
         # The facts of the whole chain stand at its end, where a reader looks first.
-        facts = self._facts([one for (e, _), places in kept for one in layers_of_error(e, places)])
+        errors = zip((one for one, _ in linked), stacks, strict=True)
+        facts = self._facts([layer for pair in errors for layer in layers_of_error(*pair)])
         chain: Chain = []
-        for (one, link), places in kept:
-            chain[:0] = self._error(one, link, places)
+        for index, (one, link) in enumerate(linked):
+            chain[:0] = self._error(one, link, stacks[index])
+            if index == _LAST_IN_CHAIN - 1:
+                chain[0]["omitted_before"] = omitted
         chain[-1]["context"][:0] = [one for one in facts if one not in chain[-1]["context"]]
         return chain
 

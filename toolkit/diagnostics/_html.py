@@ -82,12 +82,13 @@ def _escape(text: str) -> str:
 def _chain(chain: Chain) -> str:
     """A page is read from the top, so the last exception comes first, above its frames."""
     parts = []
-    for index, error in enumerate(reversed(chain)):
+    for error in reversed(chain):
         parts += [_exception(error), *_stack(error["stack"]), *_members(error)]
-        if index < len(chain) - 1:
-            label = "Caused by:" if "direct cause" in error["link"] else "While handling:"
-            omitted = error["link"].partition("]")[0] + "] " if "]" in error["link"] else ""
-            parts.append(f'<p class="link">{_escape(omitted)}{label}</p>')
+        if error["link"]:
+            label = "Caused by:" if error["link"] == "cause" else "Raised while handling:"
+            parts.append(f'<p class="link">{label}</p>')
+        if error["omitted_before"]:
+            parts.append(f'<p class="muted">{error["omitted_before"]} more exceptions, then:</p>')
     return "\n".join(parts)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
+import types
 
 from toolkit._secrets import HIDDEN, hide_secrets, is_secret, is_secret_name
 from toolkit.diagnostics._options import Options
-from toolkit.diagnostics._static import fields, is_a, is_exactly
+from toolkit.diagnostics._static import fields, is_a
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 
 _SHORTEST = 6  # A shorter credential would be found inside innocent text.
 _MOST_ENTRIES = 300
-_NO_FIELDS = (int, float, bool, bytes, str, list, tuple, type, type(None), type(os))
+_MOST_OBJECTS = 2000
+_NO_FIELDS = (int, float, type, type(None), types.ModuleType, types.FunctionType)
 
 
 class Redactor:
@@ -54,10 +56,11 @@ class Redactor:
     def search(self, named: Mapping[Any, Any], depth: int = 2) -> None:
         """Remember the credentials among a frame's variables or an object's attributes."""
         for name, value in list(itertools.islice(named.items(), _MOST_ENTRIES)):
-            self.hides(name, value)
-            if depth and not is_exactly(value, _NO_FIELDS) and id(value) not in self._searched:
+            if is_a(value, (str, bytes, list, tuple)):
+                self.hides(name, value)
+            elif depth and id(value) not in self._searched and not is_a(value, _NO_FIELDS):
                 self._searched.add(id(value))
-                if len(self._searched) < _MOST_ENTRIES:
+                if len(self._searched) < _MOST_OBJECTS:
                     self.search(value if type(value) is dict else fields(value), depth - 1)
 
     def by_form(self, text: str, *, is_code: bool = False) -> str:

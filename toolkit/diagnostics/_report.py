@@ -109,6 +109,7 @@ def failure_of(report: Report) -> Failure:
 def blank_error() -> Error:
     return {
         "link": "",
+        "omitted_before": 0,
         "stack": [],
         "context": [],
         "type": "",

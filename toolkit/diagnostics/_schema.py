@@ -50,7 +50,8 @@ Facts = dict[str, str]
 
 
 class Error(TypedDict):
-    link: str  # The sentence that joins it to the one before it in its chain.
+    link: str  # What the one before it in its chain is to it: "cause", "context" or "".
+    omitted_before: int  # Of a very long chain.
     stack: list[Entry]
     context: list[Facts]  # Outermost first.
     type: str

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from toolkit.diagnostics._schema import Chain, Entry, Error, Facts, Frame, Line, Variable
 
 _WIDTH = 100
+_LINKS = {
+    "cause": "The above exception was the direct cause of the following exception:",
+    "context": "During handling of the above exception, another exception occurred:",
+}
 _BOLD, _DIM, _RED, _YELLOW, _CYAN = "1", "2", "1;31", "33", "36"
 # Control characters, the marks that reverse a line, and what UTF-8 cannot encode.
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -31,8 +35,10 @@ def render_chain(chain: Chain, color: bool) -> list[str]:
     """Return the text in pieces that each end a line, as `traceback.format_exception` does."""
     pieces = []
     for error in chain:
-        if error["link"]:
-            pieces.append(f"\n{printable(error['link'])}\n\n")
+        if error["omitted_before"]:
+            pieces.append(f"\n[{error['omitted_before']} more exceptions]\n")
+        if error["link"] in _LINKS:
+            pieces.append(f"\n{_LINKS[error['link']]}\n\n")
         if error["stack"]:
             pieces.append("Traceback (most recent call last):\n")
         pieces += render_stack(error, color)
@@ -157,6 +163,8 @@ def _variable(variable: Variable, color: bool) -> str:
         value = _paint(f"(same as {variable['same_as']})", _DIM, color)
     else:
         value = printable(variable["value"])
+        if len(value) > _WIDTH - 20:  # A dict of arrays reads best with one to a line.
+            value = value.replace(">, '", ">,\n" + " " * (len(variable["name"]) + 17) + "'")
         if color:
             value = re.sub(r"\b\d+ (NaN|inf)\b", lambda match: _paint(match[0], _RED, True), value)
     return f"      {scope} {_paint(variable['name'], _CYAN, color)} = {value}"

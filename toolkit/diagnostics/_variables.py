@@ -142,7 +142,7 @@ class Scope:
         if static.is_a(value, types.ModuleType):
             return not options.show_modules
         is_class = static.is_a(value, type)
-        if not is_class and not _is_function(value) and type(value) is not types.MethodType:
+        if not (is_class or type(value) is types.MethodType or _is_function(value)):
             return False
         is_global = static.is_a(owner, types.ModuleType) or (owner is MISSING and scope == "global")
         if not is_global and not is_class and _is_method(name, value, owner):
@@ -170,9 +170,10 @@ def _locals_of(frame: types.FrameType) -> dict[str, Any]:
 
 
 def _is_function(value: object) -> bool:
-    if static.short_name(type(value)) in _FUNCTION_TYPES:
-        return True
-    return callable(value) and "__wrapped__" in static.instance_dict(value)
+    return callable(value) and (
+        static.short_name(type(value)) in _FUNCTION_TYPES
+        or "__wrapped__" in static.instance_dict(value)
+    )
 
 
 def _is_method(name: object, value: Any, owner: Any) -> bool:
