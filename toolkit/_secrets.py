@@ -36,7 +36,8 @@ _ASSIGNMENT = (
     r"""(?:(?P<quote>b?\\?["'])(?P<quoted>[^"'\n]+?)(?=\\?["'\n]|$)"""
     r"""|(?P<bare>[^\s"'&,;()\[\]{}<>]+))"""
 )
-_URL_PASSWORD = r"(://[^/\s:@]*:)(?!\{)[^/\s]+(?=@)|(://)[\w-]{20,}(?=@)"
+# People leave a password's slashes unescaped, but `host:80/@page` has none.
+_URL_PASSWORD = r"(://[^/\s:@]*:)(?!\{)(?:(?!\d+\W)[^\s,]{1,200}|[^/\s]+)(?=@)|(://)[\w-]{20,}(?=@)"
 _AUTH_HEADER = r"\b((?:Bearer|Basic|Token) )(?=[A-Za-z]*[\d_=.-]\w|\w{20})[\w.~+/=-]{8,}"
 _KNOWN_FORMAT = (
     r"\b(?:hf_[A-Za-z\d]{20,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z\d]{20,}|github_pat_\w{20,}"

@@ -115,6 +115,9 @@ def loop_failure(failure):
         "with contextlib.nullcontext():\n    for b in batches(): step(b)",
         "with contextlib.closing(batches()) as held:\n    for b in held: step(b)",
         "for b in batches():\n    for e in batches('dev'): break\n    step(b)",
+        "kept = []\nfor name in ('dev', 'train'):\n    try:\n"
+        "        for b in wrapped(batches(name)): step(b)\n"
+        "    except Exception as e: kept += [e, wrapped([])]\nraise kept[-2]",
     ],
 )
 def test_a_crash_in_a_loop_shows_its_batch(loop_failure, body):

@@ -55,6 +55,10 @@ def test_words_of_the_trade_are_not(shown, name):
     assert shown("layers.11.q_proj", name) == "'layers.11.q_proj'"
 
 
+def test_a_url_without_a_password_stays(shown):
+    assert shown("http://host.invalid:80/@page") == "'http://host.invalid:80/@page'"
+
+
 def test_a_missing_credential_is_shown_because_it_may_be_the_bug(shown):
     assert [shown(None, "api_key"), shown("", "api_key")] == ["None", "''"]
 
@@ -92,6 +96,7 @@ class Masked(str):
         ["train.py", "--hf-token", SECRET],
         {"auth": ("me", SECRET)},
         f"train.py --api-key {SECRET} --lr 1",
+        f"mysql://me:a@b/{SECRET}@db.invalid/runs",
         f"redis://:{SECRET}@db.invalid",
         f"https://{SECRET}@git.invalid/repo",
         f"key_url='https://host.invalid/data?page=2&token={SECRET}'",

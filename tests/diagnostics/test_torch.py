@@ -18,6 +18,7 @@ torch = pytest.importorskip("torch")
             "Parameter(9,) float32 cpu requires_grad, range [1, 1]",
         ),
         (lambda: torch.ones(9, dtype=torch.bool), "Tensor(9,) bool cpu, range [True, True]"),
+        (lambda: torch.ones(9, dtype=torch.uint16), "Tensor(9,) uint16 cpu, range [1, 1]"),
         (lambda: torch.empty(2, 3, device="meta"), "Tensor(2, 3) float32 meta"),
         (
             lambda: torch.eye(9).to_sparse(),

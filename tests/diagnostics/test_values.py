@@ -154,6 +154,20 @@ def test_a_dying_process_reports_even_if_a_repr_holds_the_gil_or_crashes(crash, 
     assert result.returncode != 0
 
 
+def test_a_dying_process_keeps_its_stdout_whichever_way_a_repr_writes(crash):
+    result = crash("""
+        import atexit, os, sys
+        class Loud:
+            def __repr__(self): return str(os.write(1, b"raw") + sys.__stdout__.write("text"))
+        print("before")
+        atexit.register(print, "after")
+        loud = Loud()
+        loud / 0
+    """)
+    assert "loud = 7" in result.stderr
+    assert result.stdout == "before\nafter\n"
+
+
 def test_a_registered_summary_covers_subclasses_and_nested_values(shown):
     class Graph: ...
 

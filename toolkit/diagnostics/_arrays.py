@@ -127,6 +127,8 @@ def _torch_values(tensor: Any, guard: Guard) -> str:
             chunk = chunk.abs()
         elif chunk.is_floating_point() and chunk.element_size() < 4:
             chunk = chunk.float()
+        elif not chunk.is_signed() and chunk.element_size() > 1:
+            chunk = chunk.double()  # Few operations take uint16 and wider.
         low, high = torch.aminmax(chunk)
         return _count(chunk, low.item(), high.item(), torch)
 

@@ -186,7 +186,9 @@ def _wrapper(out: Summarizer, value: Any, room: int) -> str:
 
 
 def _arrays_by_key(out: Summarizer, value: Any, room: int) -> str:
-    return f"{_class_name(value)}({_entries(out, value.items(), len(value), room * 2)})"
+    tag = static.attribute(value, "tag")
+    label = f"{out.text(tag)}, " if type(tag) is str else ""
+    return f"{_class_name(value)}({label}{_entries(out, value.items(), len(value), room * 2)})"
 
 
 def _exception(out: Summarizer, value: Any, room: int) -> str:

@@ -82,7 +82,9 @@ class Loop(Layer):
         self.started_by = _consumers(sys._getframe(1))
         self.closed_by: list[Mark] = []
         self._already_handling = id(sys.exception())
-        closed_loops[:] = [old for old in closed_loops if old.started_by != self.started_by]
+        # When a loop runs again, what became of its last run no longer matters.
+        site = self.started_by[-1:]
+        closed_loops[:] = [old for old in closed_loops if old.started_by[-1:] != site]
         self._open()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

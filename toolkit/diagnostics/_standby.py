@@ -9,6 +9,7 @@ import faulthandler
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 
 _SECONDS = 4.5
@@ -28,6 +29,7 @@ def standing_by(text: str) -> Iterator[None]:
     with (
         open(os.devnull, "w") as nowhere,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere) as printer,
+        _stdout_to(nowhere.fileno()),
     ):
         try:
             if printer.stdin:
@@ -38,3 +40,27 @@ def standing_by(text: str) -> Iterator[None]:
         finally:
             faulthandler.cancel_dump_traceback_later()
             printer.kill()
+
+
+@contextlib.contextmanager
+def _stdout_to(descriptor: int) -> Iterator[None]:
+    """Also silence a repr that writes past `sys.stdout`, unless a thread may have more to say."""
+    if threading.active_count() > 1:
+        yield
+        return
+    _flush_stdout()
+    kept = os.dup(1)
+    os.dup2(descriptor, 1)
+    try:
+        yield
+    finally:
+        _flush_stdout()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _flush_stdout() -> None:
+    for stream in (sys.stdout, sys.__stdout__):
+        with contextlib.suppress(Exception):
+            if stream:
+                stream.flush()

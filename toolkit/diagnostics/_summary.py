@@ -71,7 +71,7 @@ class Summarizer:
         except Unavailable as reason:
             return f"{attributes(self, value, room)} (repr {reason})"
         text = self.redactor.by_form(text[: room + 1000])
-        text = re.sub(r" at 0x[0-9a-f]+(?=[>;,])", "", re.sub(r"\s*\n\s*", " ", text))
+        text = re.sub(r" at 0x[0-9a-fA-F]{8,}", "", re.sub(r"\s*\n\s*", " ", text))
         return _cut(static.without_private(text), max(room, 80))
 
     def listing(self, pairs: Iterable[tuple[str, object, object]], count: int, room: int) -> str:
