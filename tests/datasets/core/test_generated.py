@@ -1,5 +1,6 @@
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -88,3 +89,12 @@ def test_a_static_dataset_is_checked_against_its_dims(tags):
         tags(StaticDataset(items, output_dim=4))
     with pytest.raises(DataError, match=r"dimension 2.*\(None, 3\)"):
         StaticDataset(items, input_dim=2)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [DummyDataset(1, 2, 3), Task12AXDataset(3), StaticDataset([{"data": [1, 2]}, {"data": [3]}])],
+)
+def test_a_used_dataset_can_be_pickled(dataset):
+    seqs = list(dataset.epoch(2))
+    assert list(pickle.loads(pickle.dumps(dataset)).epoch(2)) == seqs

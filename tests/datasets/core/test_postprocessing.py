@@ -176,3 +176,8 @@ def test_a_cache_never_freezes_augmentation(ramps, values):
     with pytest.warns(UserWarning, match="nothing is cached"):
         cached = CachedDataset(noisy, 10**6)
     assert [values(cached, 1), values(cached, 2)] == [values(noisy, 1), values(noisy, 2)]
+
+
+def test_assigning_to_a_seq_says_what_to_do_instead(ramps):
+    with pytest.raises(TypeError, match=r"Return \{\*\*seq, 'data'"):
+        next(ramps().epoch(1))["data"] = [1]
