@@ -1,31 +1,27 @@
-"""Config files."""
+"""Opening a config, whatever kind of file it is in."""
 
-import importlib
 import os
-import sys
-from pathlib import Path
 from types import ModuleType
 
-from toolkit._errors import ToolkitFileNotFoundError
-from toolkit._files import write_atomically
 from toolkit.params._tree import Params
 
 
 def load(path: str | os.PathLike[str], *overrides: str) -> Params:
-    """Read a config file and apply `"key=value"` overrides."""
-    tree: Params = import_config(path).config()
-    return tree.Override(*overrides)
+    """Read a config, and apply `"key=value"` overrides.
+
+    Args:
+        path: A `.py` file, whose `config()` is called (`file.py:large` calls `large()`); a `.yaml`,
+            `.json` or `.toml` file; a saved `.txt` or `.pb`, ours or Lingvo's; or a run's folder.
+            Only a `.py` file runs code.
+        *overrides: As for `Params.Override`.
+    """
+    from toolkit.params._sources import Source
+
+    return Source(path).read().Override(*overrides)
 
 
-def import_config(path: str | os.PathLike[str]) -> ModuleType:
-    """Import a config file, so that what it registers is known."""
-    file = Path(path).resolve()
-    if not file.is_file():
-        raise ToolkitFileNotFoundError(f"There is no config file {str(path)!r}.")
-    sys.path.insert(0, str(file.parent))
-    return importlib.import_module(file.stem)
+def import_config(path: str | os.PathLike[str]) -> ModuleType | None:
+    """Make what a config defines and registers available, without calling its `config()`."""
+    from toolkit.params._sources import Source
 
-
-def save(tree: Params, path: str | os.PathLike[str]) -> None:
-    """Write every setting to a file."""
-    write_atomically(Path(path), tree.ToText())
+    return Source(path).import_code()

@@ -1,67 +1,356 @@
-"""The tree of settings."""
+"""`Params`, with Lingvo's methods under Lingvo's names.
 
-import ast
-from collections.abc import Callable, Iterator
-from typing import Any
+What needs a slow import, or this module itself, is imported by the method that uses it.
+"""
 
-from toolkit._errors import ToolkitAttributeError, ToolkitKeyError
-from toolkit._suggest import did_you_mean
-from toolkit.registry._registry import named_registries
-from toolkit.registry._signature import full_signature
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from toolkit._errors import (
+    ToolkitAssertionError,
+    ToolkitAttributeError,
+    ToolkitError,
+    ToolkitTypeError,
+    ToolkitValueError,
+)
+from toolkit.params import _compare, _lingvo_writer
+from toolkit.params._editing import Edit, locate, set_at, set_setting
+from toolkit.params._keys import split_key
+from toolkit.params._node import (
+    CALLS,
+    DEEPLY_FROZEN,
+    FROZEN,
+    INSTANTIABLE,
+    OF,
+    PARTIAL,
+    PLAIN,
+    RESERVED,
+    Node,
+)
+from toolkit.params._origins import Origin, calling_place, chain, unchain
+from toolkit.params._reading import Reader, read, require_setting
+from toolkit.params._values import ATOMS, UNSET, Tree
+
+Built = TypeVar("Built")
+Visitor = Callable[[str, Any], Any]
+
+# CamelCase is kept for methods, present and future.
+_is_name = re.compile(r"(?![A-Z][a-z])[A-Za-z_][A-Za-z0-9_]*").fullmatch
 
 
-class Params:
-    """A target and the settings to call it with."""
+class Params(Tree):
+    """A tree of named settings, read and set as attributes."""
 
-    def __init__(self, target: Callable[..., Any], values: dict[str, Any]) -> None:
-        signature = full_signature(target)
-        parameters = signature.parameters.values() if signature else ()
-        self._target = target
-        self._names = [parameter.name for parameter in parameters]
-        self._values = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self.Set(**values)
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
 
-    def Set(self, **values: Any) -> "Params":
-        for path, value in values.items():
-            name, _, rest = path.partition(".")
-            if name not in self._names:
-                raise ToolkitAttributeError(
-                    f"{self._target.__name__} has no setting {name!r}."
-                    + did_you_mean(name, self._names)
-                )
-            if rest:
-                self._values[name].Set(**{rest: value})
-            else:
-                self._values[name] = value
+    def __init__(self) -> None:
+        Node(self, PLAIN)
+
+    def Define(self, name: str, default_value: Any, description: str) -> None:
+        """Add a setting, which takes values of any type."""
+        node = self._node
+        if not isinstance(name, str):
+            raise ToolkitAssertionError(f"A setting's name is a string; found {name!r}.")
+        if node.frozen or name in node.values or name in RESERVED or not _is_name(name):
+            _refuse_definition(node, name)
+        frame = sys._getframe(1)
+        place = (frame.f_code, frame.f_lasti)
+        if type(default_value) in ATOMS:
+            node.values[name] = node.ready[name] = default_value
+            node.history[name] = (default_value, place, True, None)
+        else:
+            node.assign(name, default_value, place, default=True)
+        node.help[name] = description
+
+    def Set(self, /, **kwargs: Any) -> Self:
+        """Set several settings, all or none. Keys may have dots and indices."""
+        place = calling_place()
+        with Edit() as edit:
+            for key, value in kwargs.items():
+                self._node.require_thawed(key)
+                spot = locate(self._node, split_key(key))
+                if len(kwargs) > 1:  # One assignment alone cannot fail halfway.
+                    edit.touch(spot.node)
+                set_at(spot, value, place)
         return self
 
-    def Override(self, *items: str) -> "Params":
-        pairs = (item.partition("=") for item in items)
-        return self.Set(**{key: ast.literal_eval(text) for key, _, text in pairs})
+    def Get(self, name: str) -> Any:
+        """Return the value at a key, which may have dots and indices."""
+        *path, last = split_key(name)
+        owner = Reader().at(self._node, path) if path else self
+        if isinstance(owner, Tree):
+            return read(owner._node, last)
+        return Reader().at(self._node, [*path, last])
 
-    def Instantiate(self, **more: Any) -> Any:
-        built = {
-            name: value.Instantiate() if isinstance(value, Params) else value
-            for name, value in self._values.items()
-        }
-        return self._target(**built, **more)
+    def ParamIsSet(self, key: str) -> bool:
+        """Tell whether a key has a value other than None."""
+        *path, last = split_key(key)
+        owner = Reader().at(self._node, path)
+        is_unset = isinstance(owner, Tree) and owner._node.values.get(last) is UNSET
+        return not is_unset and self.Get(key) is not None
 
-    def ToText(self) -> str:
-        return "".join(f"{key} : {value!r}\n" for key, value in sorted(self._leaves()))
+    def Delete(self, *args: str) -> Self:
+        """Remove settings, all or none. An argument of a target goes back to its default."""
+        with Edit() as edit:
+            for key in args:
+                self._node.require_thawed(key)
+                node, name, indices = locate(self._node, split_key(key))
+                node.require_thawed(name)
+                require_setting(node, name)
+                if indices or (name == "cls" and node.kind in CALLS):
+                    raise ToolkitAttributeError(f"{key} is not a setting that can be deleted.")
+                edit.touch(node)
+                node.remove(name)
+                if node.schema is not None:
+                    from toolkit.params._binding import add_defaults
 
-    def _leaves(self) -> Iterator[tuple[str, Any]]:
-        for name, value in self._values.items():
-            if isinstance(value, Params):
-                yield from ((f"{name}.{key}", leaf) for key, leaf in value._leaves())
-            else:
+                    add_defaults(node, node.schema)
+        return self
+
+    def IterParams(self) -> Iterator[tuple[str, Any]]:
+        """Yield the name and value of each setting of this node that has a value."""
+        node = self._node
+        for name in list(node.values):
+            if node.values.get(name, UNSET) is not UNSET:
+                try:
+                    value = read(node, name)
+                except ToolkitError:  # Code that is missing, or a reference that leads nowhere yet.
+                    value = node.values[name]
                 yield name, value
 
+    def GetKeys(self) -> list[str]:
+        """Return the names of this node's settings, in their order."""
+        return list(self._node.values)
 
-def of(target: Callable[..., Any] | str, /, **values: Any) -> Params:
-    """Return a node whose settings are the arguments of a callable or a registered name."""
-    if not isinstance(target, str):
-        return Params(target, values)
-    for registry in named_registries().values():
-        if target in registry:
-            return Params(registry[target], values)
-    raise ToolkitKeyError(f"No registry has {target!r}.")
+    def Copy(self) -> Self:
+        """Return a deep copy, with the origins. The copy of a frozen tree is frozen."""
+        twin: Self = self._node.copy()
+        return twin
+
+    def Freeze(self, deep: bool = False) -> None:
+        """Refuse changes to this node; with `deep`, also to its children, lists and dicts."""
+        self._node.frozen = max(self._node.frozen, FROZEN)
+        for _, node in self._node.walk() if deep else ():
+            node.frozen = DEEPLY_FROZEN
+
+    def IsImmutable(self) -> bool:
+        """Tell whether this node is frozen."""
+        return bool(self._node.frozen)
+
+    def MergeCommonKeysFrom(self, other: "Params") -> Self:
+        """Take from `other` the settings that both nodes have."""
+        from toolkit.params._copying import CopyFieldsTo
+
+        return CopyFieldsTo(other, self, ignore_unknown_keys=True)
+
+    def Visit(
+        self, visit_fn: Visitor, enter_fn: Visitor | None = None, exit_fn: Visitor | None = None
+    ) -> None:
+        """Call `visit_fn(key, value)` on each leaf, and on whatever `enter_fn` declines."""
+        _lingvo_writer.visit("", self, visit_fn, enter_fn, exit_fn)
+
+    def Override(self, *items: str) -> Self:
+        """Apply `"key=value"` strings, all or none, reading each by its setting's type."""
+        if items:
+            from toolkit.params._override import override
+
+            self._node.require_thawed(str(items[0]).partition("=")[0])
+            override(self._node, items)
+        return self
+
+    def Origins(self, path: str) -> list[Origin]:
+        """Return every assignment to a setting, oldest first."""
+        node, name, _ = locate(self._node, split_key(path))
+        require_setting(node, name)
+        return [Origin(v, where) for v, where, _ in unchain(node.history[name]) if v is not UNSET]
+
+    def ToDict(self, flat: bool = False) -> dict[str, Any]:
+        """Return the values as JSON can hold them; `flat` gives one entry for each key."""
+        from toolkit.params._export import to_dict
+
+        return to_dict(self._node, flat=flat)
+
+    @overload
+    def ToText(
+        self, include_types: Literal[False] = False, separator: str = ":", *, lossless: bool = False
+    ) -> str: ...
+    @overload
+    def ToText(
+        self, include_types: Literal[True], separator: str = ":"
+    ) -> tuple[str, dict[str, str]]: ...
+    def ToText(
+        self, include_types: bool = False, separator: str = ":", *, lossless: bool = False
+    ) -> Any:
+        """Return one line for each key: Lingvo's text, or with `lossless` one that reads back."""
+        if not lossless:
+            return _lingvo_writer.to_text(self._node, include_types, separator)
+        if include_types or separator != ":":
+            raise ToolkitValueError("Lossless text has its own types and separator; pass neither.")
+        from toolkit.params._save import lossless_text
+
+        return lossless_text(self)
+
+    def FromText(self, text: str, type_overrides: Mapping[str, str] | None = None) -> Self:
+        """Set the keys that either kind of text names, all or none."""
+        from toolkit.params._lingvo_merge import merge_text
+
+        merge_text(self._node, text, type_overrides or {}, calling_place())
+        return self
+
+    def ToTextWithTypes(self) -> str:
+        """Return `ToText()`, two empty lines, and the type of each key."""
+        text, types = self.ToText(include_types=True)
+        return text + "\n\n" + "".join(f"{key} : {name}\n" for key, name in sorted(types.items()))
+
+    def FromTextWithTypes(self, text: str) -> Self:
+        """Read what `ToTextWithTypes` wrote."""
+        from toolkit.params._lingvo_merge import merge_text
+
+        merge_text(self._node, text, None, calling_place())
+        return self
+
+    def TextDiff(self, other: "Params") -> str:
+        """Return the differences: `>` marks this tree's values, and `<` the other's."""
+        return _compare.text_diff(self, other)
+
+    def ToProto(self) -> Any:
+        """Return a `Hyperparam` message that Lingvo reads, and `FromProto` reads exactly."""
+        from toolkit.params._save import lenient_proto
+
+        return lenient_proto(self)
+
+    @classmethod
+    def FromProto(cls, param_pb: Any) -> "Params":
+        """Return the tree in a `Hyperparam` message, ours or Lingvo's."""
+        from toolkit.params._proto_reader import from_bytes
+
+        return from_bytes(param_pb.SerializeToString(), calling_place())
+
+    def __getattr__(self, name: str) -> Any:
+        # Tools probe for such names, and must not get a target imported by that.
+        if name == "_node" or (name.startswith("_") and name not in self._node.values):
+            raise ToolkitAttributeError(name)
+        return read(self._node, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        frame = sys._getframe(1)
+        set_setting(self._node, name, value, (frame.f_code, frame.f_lasti))
+
+    def __delattr__(self, name: str) -> None:
+        self.Delete(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted(self._node.values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._node.values
+
+    def __len__(self) -> int:
+        return len(self._node.values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tree) and _compare.is_equal(self, other)
+
+    def __str__(self) -> str:
+        return _lingvo_writer.to_block(self._node, 0)
+
+    def __repr__(self) -> str:
+        return _lingvo_writer.summary(self._node)
+
+    def __copy__(self) -> Self:
+        twin: Self = self._node.copy(deep=False)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.Copy()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        node = self._node
+        history = {name: unchain(latest) for name, latest in node.history.items()}
+        return node.kind, node.frozen, node.values, history, node.help
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        node = Node(self, state[0])
+        _, node.frozen, values, history, node.help = state
+        node.history = {name: chain(assignments) for name, assignments in history.items()}
+        for name, value in values.items():
+            node.store(name, value)
+
+
+class InstantiableParams(Params, Generic[Built]):
+    """Lingvo's kind of node: its class, `cls`, takes the node itself."""
+
+    __slots__ = ()
+
+    def __init__(self, cls: Callable[..., Built] | None = None) -> None:
+        node = Node(self, INSTANTIABLE)
+        node.assign("cls", cls, calling_place(), default=True)
+        node.help["cls"] = "The class that these settings are for."
+
+    def Instantiate(self, /, **kwargs: Any) -> Built:
+        """Build the object. `kwargs` go to the target as they are, and win over settings.
+
+        A node made by `of` is checked as a whole, builds its children, and calls its target with
+        plain values. Any other calls `cls(self, **kwargs)`.
+        """
+        built: Built
+        if self._node.kind in CALLS:
+            from toolkit.params._build import Builder
+
+            built = Builder(self, kwargs).build(self._node)
+            return built
+        from toolkit.params._check import check_placeholders
+
+        check_placeholders(self)
+        if self.cls is None:
+            raise ToolkitAssertionError(f"{self._node.key('cls')} is None: set a class to build.")
+        built = self.cls(self, **kwargs)
+        return built
+
+
+def of(target: Callable[..., Built] | str, /, **values: Any) -> InstantiableParams[Built]:
+    """Return a node whose settings are the arguments of `target`.
+
+    Args:
+        target: A class or function, a registered name, or an import path.
+        **values: Settings that differ from the target's defaults.
+    """
+    return _call(OF, target, values)
+
+
+def partial(target: Callable[..., Any] | str, /, **values: Any) -> InstantiableParams[Any]:
+    """As `of`, but the node builds a `functools.partial`, so arguments may be left open."""
+    return _call(PARTIAL, target, values)
+
+
+def new_node(kind: str) -> Node:
+    """Return the state of a new tree without settings."""
+    return Node(object.__new__(Params if kind == PLAIN else InstantiableParams), kind)
+
+
+def _call(kind: str, target: Any, values: dict[str, Any]) -> InstantiableParams[Any]:
+    from toolkit.params._binding import start_call
+
+    if "cls" in values:
+        raise ToolkitTypeError("'cls' is the key of the target, so no argument can be set by it.")
+    node = new_node(kind)
+    start_call(node, target, calling_place())
+    tree: InstantiableParams[Any] = node.tree
+    return tree.Set(**values)
+
+
+def _refuse_definition(node: Node, name: str) -> None:
+    node.require_thawed(name)
+    if name in node.values:
+        raise ToolkitAttributeError(f"Parameter {name} is already defined")
+    raise ToolkitValueError(
+        f'Attribute name string invalid: "{name}". Use letters, digits and underscores; '
+        "names such as Copy, with a capital and then a small letter, are kept for methods."
+    )
+
+
+# Pickles and type names then hold the public name.
+Params.__module__ = InstantiableParams.__module__ = "toolkit.params"

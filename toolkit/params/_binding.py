@@ -1,0 +1,198 @@
+"""Tying a call to its target: defaults, checks on each assignment, and swapping the target."""
+
+import sys
+import warnings
+from typing import Any
+
+from toolkit._errors import ToolkitAttributeError, ToolkitError, ToolkitTypeError
+from toolkit._suggest import did_you_mean
+from toolkit.params._compare import is_untouched
+from toolkit.params._literal_writer import brief
+from toolkit.params._names import NotImported, find
+from toolkit.params._node import CALLS, Node
+from toolkit.params._origins import DEFAULT, Place, chain, describe_place, unchain
+from toolkit.params._placeholder import Placeholder, is_unsaved
+from toolkit.params._reading import is_draft, prefixed, unknown_setting
+from toolkit.params._schema import Schema, schema_of
+from toolkit.params._types import convert, describe_type, fits, options, type_of
+from toolkit.params._values import UNSET, leaves
+
+
+class UnknownArgumentError(ToolkitAttributeError, TypeError):
+    """To Lingvo, an unknown name is an `AttributeError`; to a call, a `TypeError`."""
+
+
+def start_call(node: Node, target: Any, place: Place) -> None:
+    """Give an empty node its target, and the target's defaults."""
+    target = _callable(target)
+    node.assign("cls", target, place)
+    node.schema = schema_of(target)
+    add_defaults(node, node.schema)
+
+
+def bind(node: Node, *, importing: bool = True) -> Schema:
+    """Import the target of a call that came from a file. The file's values win over defaults."""
+    if node.schema is not None:
+        return node.schema
+    named, from_file = node.values["cls"], is_draft(node)
+    try:
+        is_named = isinstance(named, Placeholder)
+        target = _callable(named.resolve(importing=importing) if is_named else named)
+    except ToolkitError as error:
+        raise prefixed(error, node.describe("cls")) from error.__cause__
+    schema = node.schema = schema_of(target)
+    node.store("cls", target)
+    if from_file and len(named.args) > 2:  # Keys that were meant for an inherited `class`.
+        _drop(node, [name for name in named.args[2] if not schema.accepts(name)])
+    for name, value in list(node.values.items())[1:]:
+        was_unsaved = any(is_unsaved(leaf) for _, leaf in leaves(value))
+        if node.was_never_set(name) and (was_unsaved or value is UNSET or not schema.accepts(name)):
+            node.remove(name)
+        elif from_file:
+            node.store(name, _from_file(schema, name, value))
+            if name in schema.arguments:
+                default = (schema.arguments[name].default, DEFAULT, True, None)
+                node.history[name] = chain(unchain(node.history[name]), before=default)
+    add_defaults(node, schema)
+    return schema
+
+
+def bind_if_possible(node: Node, *, must: bool = False, importing: bool = True) -> None:
+    """A saved call has all its settings, so it can be changed without its code."""
+    if node.kind in CALLS:
+        try:
+            bind(node, importing=importing)
+        except (ToolkitError, NotImported):
+            if must:
+                raise
+
+
+def set_argument(node: Node, name: str, value: Any, place: Place) -> None:
+    if name == "cls":
+        warn_dropped(node, swap_target(node, value, place))
+        return
+    bind_if_possible(node, must=is_draft(node) and name not in node.values)
+    if node.schema is not None and node.schema.accepts(name):
+        value = conform(node, name, value, place)
+    elif node.schema is not None or name not in node.values:
+        raise UnknownArgumentError(str(unknown_setting(node, name)))
+    node.assign(name, value, place)
+
+
+def conform(node: Node, name: str, value: Any, place: Place) -> Any:
+    """Return `value` as the argument's type, or raise a `TypeError`."""
+    schema = bind(node)
+    annotation = schema.annotation(name)
+    if fits(value, annotation):
+        return value
+    converted = convert(value, annotation, from_file=False)
+    if fits(converted, annotation):
+        return converted
+    if _is_like_default(schema, name, value) or _pydantic_accepts(schema, annotation, value):
+        return value
+    described = f" ({text})" if (text := schema.help.get(name, "").rstrip(".")) else ""
+    raise ToolkitTypeError(
+        f"{node.key(name)} ({describe_place(place)}): {schema.label} expects "
+        f"{describe_type(annotation)} for {name!r}{described}; found {type(value).__name__} "
+        f"{brief(value, name)}.{_advice(value, annotation)}"
+    )
+
+
+def swap_target(node: Node, target: Any, place: Place) -> list[str]:
+    """Change the target, keeping the explicit settings that it shares. Return the others."""
+    try:
+        target = _callable(target)
+    except ToolkitError as error:
+        raise prefixed(error, node.key("cls")) from None
+    old, new, from_file = node.schema, schema_of(target), is_draft(node)
+    dropped = []
+    for name, value in list(node.values.items())[1:]:
+        is_explicit = value is not UNSET and not is_untouched(node, name)
+        was_extra = old is None or name not in old.arguments
+        if not is_explicit or not (name in new.arguments or (was_extra and new.accepts(name))):
+            dropped += [f"{name}={brief(value, name)}"] if is_explicit else []
+            node.remove(name)
+        elif from_file:
+            node.store(name, _from_file(new, name, value))
+    node.assign("cls", target, place)
+    node.schema = new
+    add_defaults(node, new)
+    return dropped
+
+
+def warn_dropped(node: Node, dropped: list[str]) -> None:
+    if not dropped:
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    label = getattr(node.values["cls"], "__name__", "the new target")
+    warnings.warn(
+        f"{node.key('cls')}: {label} does not take {', '.join(dropped)}; dropped.", stacklevel=level
+    )
+
+
+def _drop(node: Node, names: list[str]) -> None:
+    names = [name for name in names if name in node.values]
+    warn_dropped(node, [f"{name}={brief(node.values[name], name)}" for name in names])
+    for name in names:
+        node.remove(name)
+
+
+def _callable(target: Any) -> Any:
+    found = find(target) if isinstance(target, str) else target
+    if not callable(found):
+        raise ToolkitTypeError(
+            "A target is a class, a function, a registered name or an import path; "
+            f"found {brief(found)}."
+        )
+    return found
+
+
+def add_defaults(node: Node, schema: Schema) -> None:
+    for name, argument in schema.arguments.items():
+        if name not in node.values:
+            node.assign(name, argument.initial_value(), DEFAULT, default=True)
+    order = ["cls", *schema.arguments, *node.values]
+    node.values = {name: node.values[name] for name in order}
+
+
+def _from_file(schema: Schema, name: str, value: Any) -> Any:
+    annotation = schema.annotation(name)
+    if annotation is Any and name in schema.arguments:
+        annotation = type_of(schema.arguments[name].default)
+    return convert(value, annotation, from_file=True)
+
+
+def _is_like_default(schema: Schema, name: str, value: Any) -> bool:
+    """Allow for annotations that leave their own default out, such as `size: int = None`."""
+    argument = schema.arguments.get(name)
+    if argument is None or type(value) is not type(argument.default):
+        return False
+    return not fits(argument.default, argument.annotation)
+
+
+def _pydantic_accepts(schema: Schema, annotation: Any, value: Any) -> bool:
+    """A pydantic model makes nested models from dicts, and enums or URLs from strings."""
+    if not schema.is_pydantic or any(o in (int, float, bool, str) for o in options(annotation)):
+        return False
+    try:
+        sys.modules["pydantic"].TypeAdapter(annotation).validate_python(value)
+    except Exception:
+        return False
+    return True
+
+
+def _advice(value: Any, annotation: Any) -> str:
+    choices = options(annotation)
+    if isinstance(value, str):
+        from toolkit.params._value_text import guess
+
+        if not isinstance(guess(value), str) and fits(guess(value), annotation):
+            return " Write it without quotes."
+        names = [name for c in choices for name in getattr(c, "__members__", ())]
+        names += [arg for c in choices for arg in getattr(c, "__args__", ()) if type(arg) is str]
+        return did_you_mean(value, names)
+    if isinstance(value, float) and int in choices and value.is_integer():
+        return f" Write {int(value)}, or divide with //."
+    return ""

@@ -1,0 +1,126 @@
+"""The kinds of config file, and how each is read."""
+
+import inspect
+import os
+from pathlib import Path
+from types import ModuleType
+
+from toolkit._errors import (
+    ToolkitAttributeError,
+    ToolkitFileNotFoundError,
+    ToolkitTypeError,
+    ToolkitValueError,
+)
+from toolkit._suggest import did_you_mean
+from toolkit.params._limits import MAX_SAVED_BYTES, MAX_TYPED_BYTES
+from toolkit.params._modules import import_beside, import_file
+from toolkit.params._tree import Params
+
+TYPED_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+SAVED_SUFFIXES = (".txt", ".pb")
+_RUN_FILES = ("params.pb", "params.txt")
+
+
+class Source:
+    """A config file that exists."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        name, self.function = os.fspath(path), "config"
+        head, _, tail = name.rpartition(":")
+        if head.lower().endswith(".py") and not os.path.exists(name):
+            name, self.function = head, tail
+        self.file = _existing_file(Path(name).expanduser())
+        self.suffix = self.file.suffix.lower()
+        if self.suffix not in (".py", *TYPED_SUFFIXES, *SAVED_SUFFIXES):
+            raise ToolkitValueError(
+                f"{self.file} is of no known kind. "
+                "A config is a .py, .yaml, .json, .toml, .txt or .pb file, or a run's folder."
+            )
+
+    def read(self) -> Params:
+        if self.suffix == ".py":
+            return self._call(import_file(self.file))
+        if self.suffix in TYPED_SUFFIXES:
+            from toolkit.params._compose import Composition
+
+            return Composition(self).tree()
+        if self.suffix == ".pb":
+            from toolkit.params._proto_reader import from_bytes
+
+            if not (data := self._bytes()):
+                raise ToolkitValueError(f"{self.file} is empty.")
+            return from_bytes(data, str(self.file))
+        from toolkit.params._lingvo_dump import read_dump
+        from toolkit.params._lingvo_syntax import normalize
+        from toolkit.params._lossless_reader import is_lossless, read_lossless
+
+        text = normalize(self.text())
+        return (read_lossless if is_lossless(text) else read_dump)(text, str(self.file))
+
+    def import_code(self) -> ModuleType | None:
+        if self.suffix == ".py":
+            return import_file(self.file)
+        if self.suffix in TYPED_SUFFIXES:
+            from toolkit.params._compose import Composition
+
+            composition = Composition(self)
+            import_beside(composition.folders, composition.imports)
+        return None
+
+    def text(self) -> str:
+        data = self._bytes()
+        try:
+            return data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise ToolkitValueError(
+                f"{self.file}:{line}: the file is not UTF-8. Save it again with that encoding."
+            ) from None
+
+    def _bytes(self) -> bytes:
+        limit = MAX_TYPED_BYTES if self.suffix in TYPED_SUFFIXES else MAX_SAVED_BYTES
+        if self.file.stat().st_size > limit:
+            raise ToolkitValueError(f"{self.file} is larger than the limit of {limit >> 20} MiB.")
+        try:
+            return self.file.read_bytes()
+        except OSError as error:
+            raise ToolkitValueError(f"Cannot read {self.file}: {error.strerror}.") from None
+
+    def _call(self, module: ModuleType) -> Params:
+        function = getattr(module, self.function, None)
+        if not callable(function):
+            own = [
+                name
+                for name, value in vars(module).items()
+                if inspect.isfunction(value) and value.__module__ == module.__name__
+            ]
+            hint = (
+                did_you_mean(self.function, own) or f" Its functions: {', '.join(own) or 'none'}."
+            )
+            raise ToolkitAttributeError(
+                f"{self.file} has no function {self.function}() that returns the config.{hint}"
+            )
+        tree = function()
+        if not isinstance(tree, Params):
+            raise ToolkitTypeError(
+                f"{self.function}() in {self.file} should return a tree, such as "
+                f"params.of(train, ...); found {type(tree).__name__}."
+            )
+        # The module is loaded once, and may hand out the same nodes again.
+        return tree.Copy()
+
+
+def _existing_file(path: Path) -> Path:
+    if path.is_dir():
+        file = next((path / name for name in _RUN_FILES if (path / name).is_file()), None)
+        if file is None:
+            raise ToolkitFileNotFoundError(
+                f"{path} is not a run's folder: it has no {' or '.join(_RUN_FILES)}."
+            )
+        return file
+    if not path.is_file():
+        siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+        raise ToolkitFileNotFoundError(
+            f"There is no config file {str(path)!r}.{did_you_mean(path.name, siblings)}"
+        )
+    return path
