@@ -12,13 +12,13 @@ from toolkit.diagnostics._printing import (
     print_tb,
 )
 from toolkit.diagnostics._report import Report
-from toolkit.diagnostics._watchdog import watchdog
 
 # The package imports all that a text report needs, because a dying process may be unable to
 # import. To stay cheap it avoids `typing`, `dataclasses`, `inspect` and `logging`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from toolkit.diagnostics._logging import LogFormatter
+    from toolkit.diagnostics._watchdog import watchdog
 
 __all__ = [
     "LogFormatter",
@@ -42,4 +42,8 @@ def __getattr__(name: str) -> object:
         from toolkit.diagnostics._logging import LogFormatter
 
         return LogFormatter
+    if name == "watchdog":
+        from toolkit.diagnostics._watchdog import watchdog
+
+        return watchdog
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

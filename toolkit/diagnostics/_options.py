@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit._suggest import did_you_mean
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
 
@@ -36,6 +35,8 @@ class Options:
         vars(self).update(installed)
         for name, value in given.items():
             if name not in Options.__annotations__:
+                from toolkit._suggest import did_you_mean
+
                 known = list(Options.__annotations__)
                 raise ToolkitTypeError(
                     f"Crash reports have no option {name!r}.{did_you_mean(name, known)} "
@@ -52,9 +53,7 @@ installed: dict[str, object] = {}
 
 
 def _patterns(option: str, value: object) -> list[re.Pattern[str]]:
-    sources: Iterable[Any] = (
-        value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    )
+    sources: Any = value if isinstance(value, list | tuple | set | frozenset) else [value]
     flags = re.IGNORECASE if option == "secret_names" else 0
     patterns = []
     for source in sources:

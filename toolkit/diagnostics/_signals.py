@@ -8,8 +8,13 @@ import contextlib
 import faulthandler
 import functools
 import os
-import signal
 import threading
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # The same without the enums, which take a millisecond to build.
 
 _STDERR = 2
 

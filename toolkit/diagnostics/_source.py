@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import bisect
+import contextlib
 import functools
 import itertools
 import linecache
 import os
 import time
 import types
-import warnings
 
 from toolkit.diagnostics._expressions import Chain, chains_in, walk
 
@@ -74,12 +73,11 @@ class SourceFile:
         text = "".join(self.lines)
         if len(text) > _MOST_CHARACTERS_PARSED:
             return None
-        # The import has given the warnings already. At shutdown, `sys.modules` lacks the module.
-        with warnings.catch_warnings(module=warnings, action="ignore"):
-            try:
+        try:
+            with _without_warnings():
                 return compile(text, "<source>", "exec", flags, dont_inherit=True)
-            except (SyntaxError, ValueError, RecursionError):
-                return None
+        except (SyntaxError, ValueError, RecursionError):
+            return None
 
     def compiles_to(self, code: types.CodeType) -> bool:
         candidates = self._code_objects.get((code.co_name, code.co_firstlineno), [])
@@ -98,14 +96,13 @@ class SourceFile:
         path: list[Any] = []
         node = self._tree
         while children := _children(node):
-            end = bisect.bisect_right(children, line, key=_first_line)
-            start = bisect.bisect_left(children, line, hi=end, key=_last_line)
+            around = [one for one in children if _first_line(one) <= line <= _last_line(one)]
             # Several statements can share a line, with each other and with their header.
-            begun = [one for one in children[start:end] if _start(one) <= (line, column)]
+            begun = [one for one in around if _start(one) <= (line, column)]
             is_header_line = bool(path) and _first_line(node) == line
-            if start == end or (is_header_line and not begun):
+            if not around or (is_header_line and not begun):
                 break
-            node = begun[-1] if begun else children[start]
+            node = begun[-1] if begun else around[0]
             path.append(node)
         return path
 
@@ -190,6 +187,15 @@ def _touched_since_start(path: str) -> bool:
     except (OSError, ValueError):
         return False
     return max(status.st_mtime, status.st_ctime) > _STARTED
+
+
+def _without_warnings() -> contextlib.AbstractContextManager[object]:
+    """A file's syntax warnings were given when it was imported."""
+    try:
+        import warnings
+    except ImportError:  # At shutdown.
+        return contextlib.nullcontext()
+    return warnings.catch_warnings(action="ignore")
 
 
 def _children(node: Any) -> list[Any]:
