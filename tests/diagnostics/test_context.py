@@ -134,6 +134,7 @@ def test_a_crash_in_a_loop_shows_its_batch(loop_failure, body):
         "for b in wrapped(batches()): break\nstep(2)",
         "held = batches()\nfor b in held: break\nstep(2)",
         "held = batches()\nfor b in held: break\nfor b in range(3): step(b)",
+        "for _ in range(50):\n    held = batches()\n    for b in held: break\nstep(2)",
         "next(batches())\nstep(2)",
         "step(next(batches()) + 2)",
         "def first():\n    for b in batches(): return b\nstep(first() + 2)",

@@ -83,8 +83,7 @@ class Loop(Layer):
         self.closed_by: list[Mark] = []
         self._already_handling = id(sys.exception())
         # When a loop runs again, what became of its last run no longer matters.
-        site = self.started_by[-1:]
-        closed_loops[:] = [old for old in closed_loops if old.started_by[-1:] != site]
+        closed_loops[:] = [old for old in closed_loops if old._site() != self._site()]
         self._open()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -107,9 +106,14 @@ class Loop(Layer):
         ):
             closed_loops[:] = [*closed_loops[1 - _MOST_CLOSED_LOOPS :], self]
 
+    def _site(self) -> list[tuple[int, CodeType, int]]:
+        return [(frame, code, line) for frame, code, _, line in self.started_by[-1:]]
+
 
 def operation_at(mark: Mark) -> str:
-    return opcode.opname[mark[1].co_code[mark[2]]]
+    """Name a frame's instruction. Once that is specialised, the frame may point past it."""
+    names = (opcode.opname[byte] for byte in mark[1].co_code[mark[2] :: -2])
+    return next((name for name in names if name != "CACHE"), "")
 
 
 def _consumers(generator: FrameType) -> list[Mark]:
