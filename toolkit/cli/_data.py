@@ -1,5 +1,170 @@
 """`toolkit data`."""
 
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from toolkit._errors import ToolkitValueError
+from toolkit.cli._output import JsonFlag, print_json
+
+if TYPE_CHECKING:
+    from toolkit.datasets import Dataset
+    from toolkit.datasets._inspection._selection import Selection
+
 app = typer.Typer(help="Look at, validate, measure or convert a dataset.", no_args_is_help=True)
+
+BAD_DATA = 1
+
+File = Annotated[str, typer.Argument(help="A data file, or a config that holds a dataset.")]
+More = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY] [KEY=VALUE]...",
+        help="The dataset's key in the config, or more data files; then overrides.",
+    ),
+]
+Epoch = Annotated[int | None, typer.Option(min=1, metavar="N", help="Read only this epoch.")]
+Everything = Annotated[
+    bool, typer.Option("--all", help="Read every stored sequence once, in storage order.")
+]
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after N sequences.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+
+
+@app.command()
+def info(
+    file: File,
+    more: More = None,
+    examples: Annotated[int, typer.Option(min=0, metavar="N", help="How many to show.")] = 3,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show keys, types, counts, lengths and examples; for a loader, batches and padding."""
+    from toolkit.cli import _data_output as output
+    from toolkit.cli._data_source import Source
+    from toolkit.datasets._inspection._info import describe_dataset, describe_loader
+
+    source = Source(file, more or [])
+    with output.progress("Measuring", None) as tick:
+        dataset, loader = source.dataset_and_loader()
+        found = describe_dataset(dataset, examples, tick)
+        batching = None if loader is None else describe_loader(loader)
+    if as_json:
+        loader_part = dataclasses.asdict(batching) if batching else None
+        print_json({**dataclasses.asdict(found), "loader": loader_part})
+    else:
+        output.print_info(found, batching)
+
+
+@app.command()
+def check(
+    file: File,
+    more: More = None,
+    epoch: Epoch = None,
+    limit: Limit = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Read every sequence and list the bad ones, NaNs included. Exits with 1 if there are any."""
+    from toolkit.cli import _data_output as output
+    from toolkit.cli._data_source import Source
+    from toolkit.datasets import DataError
+    from toolkit.datasets._inspection import _check
+
+    try:
+        selection = _select(Source(file, more or []).dataset(), epoch, epoch is None, limit)
+    except DataError as error:
+        if isinstance(error, FileNotFoundError):
+            raise
+        findings = _check.Findings(complete=False, problems=[_check.Problem.of(error)])
+    else:
+        with output.progress("Checking", selection.count) as tick:
+            findings = _check.check(selection, tick)
+    if as_json:
+        print_json(dataclasses.asdict(findings))
+    else:
+        output.print_findings(findings)
+    if findings.problems:
+        raise typer.Exit(BAD_DATA)
+
+
+@app.command()
+def stats(
+    file: File,
+    more: More = None,
+    epoch: Epoch = None,
+    everything: Everything = False,
+    limit: Limit = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the mean, variance and range of each feature, over one pass."""
+    from toolkit.cli import _data_output as output
+    from toolkit.cli._data_source import Source
+    from toolkit.datasets._inspection._stats import measure
+
+    selection = _select(Source(file, more or []).dataset(), epoch, everything, limit)
+    with output.progress("Measuring", selection.count) as tick:
+        count, keys = measure(selection, tick)
+    if as_json:
+        print_json({"sequences": count, "keys": {key: one.as_dict() for key, one in keys.items()}})
+    else:
+        output.print_stats(count, keys)
+
+
+@app.command()
+def dump(
+    file: File,
+    more: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY] [KEY=VALUE]... OUT.hdf",
+            help="As for the other commands, and last the file to write.",
+        ),
+    ] = None,
+    out: Annotated[
+        str | None,
+        typer.Option("--output", "--out", "-o", metavar="FILE", help="In place of OUT.hdf."),
+    ] = None,
+    overwrite: Overwrite = False,
+    epoch: Epoch = None,
+    everything: Everything = False,
+    limit: Limit = None,
+) -> None:
+    """Write one pass over any dataset to an HDF file."""
+    from toolkit.cli import _data_output as output
+    from toolkit.cli._data_source import Source
+    from toolkit.datasets._inspection._dump import dump as write
+    from toolkit.datasets._inspection._recognize import is_hdf_name
+
+    words = list(more or [])
+    if out is None:
+        names = [at for at, word in enumerate(words) if is_hdf_name(word) and "=" not in word]
+        if not names:
+            raise ToolkitValueError("Name the file to write: OUT.hdf last, or --output FILE.")
+        out = words.pop(names[-1])
+    selection = _select(Source(file, words, may_choose=False).dataset(), epoch, everything, limit)
+    with output.progress("Writing", selection.count) as tick:
+        count = write(selection, out, tick, overwrite=overwrite)
+    output.say(f"Wrote {output.sequences(count)} to {out}.")
+
+
+def _select(
+    dataset: "Dataset", epoch: int | None, everything: bool, limit: int | None
+) -> "Selection":
+    from toolkit.cli._data_output import say
+    from toolkit.datasets._inspection._selection import Selection, stored_rows
+
+    if everything and epoch:
+        raise ToolkitValueError("Give --all or --epoch, not both.")
+    if everything:
+        selection = Selection.stored(dataset, limit)
+    elif epoch:
+        selection = Selection.one_epoch(dataset, epoch, limit)
+    else:
+        selection = Selection.one_pass(dataset, limit)
+        count, stored = selection.count, stored_rows(dataset)
+        if not limit and count is not None and stored is not None and count < len(stored):
+            note = f"A pass has {count:,} of the {len(stored):,} stored sequences; --all reads all."
+            say(note, stderr=True)
+    if selection.count is None and not limit:
+        say("The number of sequences is unknown. If they never end, give --limit.", stderr=True)
+    return selection

@@ -65,8 +65,9 @@ class Info:
 
 @dataclass(frozen=True)
 class LoaderInfo:
-    """Of the first epoch; None for a stream."""
+    """The figures are None for a stream."""
 
+    epoch: int
     batches: int | None
     padding_share: float | None
     padding_share_by_key: dict[str, float]
@@ -104,9 +105,10 @@ def describe_loader(loader: Loader) -> LoaderInfo:
     except ToolkitTypeError:
         if not isinstance(loader.dataset._epoch(loader.epoch), Stream):
             raise
-        return LoaderInfo(None, None, {})
+        return LoaderInfo(loader.epoch, None, None, {})
     timed = (key for key, spec in loader.dataset.spec.items() if spec.has_time)
-    return LoaderInfo(batches, share, {key: loader.padding_share(key) for key in timed})
+    by_key = {key: loader.padding_share(key) for key in timed}
+    return LoaderInfo(loader.epoch, batches, share, by_key)
 
 
 def _lengths(

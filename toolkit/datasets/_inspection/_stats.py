@@ -24,6 +24,14 @@ class KeyStats:
             self.minimum = np.minimum(self.minimum, frames.min(axis=0))
             self.maximum = np.maximum(self.maximum, frames.max(axis=0))
 
+    def columns(self) -> dict[str, Array]:
+        mean, variance = self.moments.mean, self.moments.variance
+        return {"mean": mean, "variance": variance, "min": self.minimum, "max": self.maximum}
+
+    def as_dict(self) -> dict[str, object]:
+        lists = {name: column.tolist() for name, column in self.columns().items()}
+        return {"frames": self.moments.count, **lists}
+
 
 def measure(selection: Selection, tick: Tick) -> tuple[int, dict[str, KeyStats]]:
     """Return the number of sequences, and the statistics of the keys that have frames."""

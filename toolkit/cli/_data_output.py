@@ -1,0 +1,130 @@
+"""What `toolkit data` prints."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from rich.progress import MofNCompleteColumn, Progress
+
+from toolkit.cli._output import console, print_table, printable
+from toolkit.datasets._inspection._check import Findings
+from toolkit.datasets._inspection._info import Info, Lengths, LoaderInfo
+from toolkit.datasets._inspection._selection import Tick
+from toolkit.datasets._inspection._stats import KeyStats
+
+_BAR_WIDTH = 40
+_SECONDS_BETWEEN_LINES = 30
+_MAX_FEATURES_SHOWN = 256
+
+
+def say(text: str = "", *, stderr: bool = False) -> None:
+    print(printable(text), file=sys.stderr if stderr else sys.stdout)
+
+
+def sequences(count: int) -> str:
+    return f"{count:,} sequence{'s' * (count != 1)}"
+
+
+@contextlib.contextmanager
+def progress(doing: str, total: int | None) -> Iterator[Tick]:
+    """Show a bar on a terminal, and elsewhere a plain line now and then."""
+    if not sys.stderr.isatty():
+        yield _LoggedProgress(doing, total)
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
+        task = bar.add_task(doing, total=total)
+        yield lambda: bar.advance(task)
+
+
+class _LoggedProgress:
+    def __init__(self, doing: str, total: int | None) -> None:
+        self._doing, self._total, self._done = doing, total, 0
+        self._last_line = time.monotonic()
+
+    def __call__(self) -> None:
+        self._done += 1
+        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            total = "" if self._total is None else f" of {self._total:,}"
+            say(f"{self._doing}: {self._done:,}{total}", stderr=True)
+
+
+def print_info(info: Info, loader: LoaderInfo | None) -> None:
+    title = info.kind if info.name == info.kind else f"{info.kind} {info.name!r}"
+    counts = [] if info.sequences is None else [sequences(info.sequences)]
+    if info.sequences_in_epoch is None:
+        counts.append("a stream of unknown length")
+    elif info.sequences_in_epoch != info.sequences:
+        counts.append(f"{sequences(info.sequences_in_epoch)} in epoch 1")
+    say(f"{title}: {', '.join(counts)}")
+    if loader is not None:
+        say(f"Loader: {_describe_loader(loader)}")
+    say()
+    rows = [
+        [name, key.dtype, key.shape, key.num_classes or "", *_length_cells(key.lengths)]
+        for name, key in info.keys.items()
+    ]
+    print_table(["key", "dtype", "shape", "classes", "frames", "min", "median", "max"], rows)
+    if info.sampled:
+        say(f"Frames and lengths are those of the first {sequences(info.sampled)}.")
+    for name, key in info.keys.items():
+        if key.lengths and key.lengths.minimum < key.lengths.maximum:
+            say(f"\nLengths of {name!r}")
+            _print_histogram(key.lengths)
+    for example in info.examples:
+        say(f"\nSequence {example.tag!r}")
+        for name, text in example.keys.items():
+            say(f"  {name}: {text}")
+
+
+def _describe_loader(loader: LoaderInfo) -> str:
+    if loader.batches is None:
+        return "the batches and the padding of a stream are unknown until it is read"
+    by_key = ", ".join(f"{key} {share:.1%}" for key, share in loader.padding_share_by_key.items())
+    details = f" ({by_key})" if len(loader.padding_share_by_key) > 1 else ""
+    batches = f"{loader.batches:,} batch{'es' * (loader.batches != 1)}"
+    return f"{batches} in epoch {loader.epoch}, {loader.padding_share:.1%} padding{details}"
+
+
+def _length_cells(lengths: Lengths | None) -> list[object]:
+    if lengths is None:
+        return [""] * 4
+    return [f"{lengths.total:,}", lengths.minimum, f"{lengths.median:.10g}", lengths.maximum]
+
+
+def _print_histogram(lengths: Lengths) -> None:
+    most, digits = max(one.count for one in lengths.histogram), len(str(lengths.maximum))
+    for one in lengths.histogram:
+        span = f"{one.shortest}-{one.longest}" if one.shortest < one.longest else str(one.longest)
+        bar = "#" * -(-one.count * _BAR_WIDTH // most)
+        say(f"  {span:>{2 * digits + 1}}  {one.count:>{len(f'{most:,}')},}  {bar}".rstrip())
+
+
+def print_findings(findings: Findings) -> None:
+    for one in findings.problems:
+        places = {"sequence": one.tag, "key": one.key, "file": one.file}
+        where = ", ".join(f"{word} {name!r}" for word, name in places.items() if name is not None)
+        say(f"{where}: {one.problem}" if where else one.problem)
+    checked = sequences(findings.checked)
+    if not findings.complete:
+        say(f"The check stopped after {checked}: the rest cannot be reached.")
+    else:
+        say(f"Checked {checked}: {f'{findings.bad:,} bad' if findings.bad else 'all are good'}.")
+
+
+def print_stats(count: int, keys: Mapping[str, KeyStats]) -> None:
+    say(f"{sequences(count)}{'' if keys else ', and no numbers to measure'}")
+    for key, stats in keys.items():
+        say(f"\n{key!r}: {stats.moments.count:,} frames")
+        columns = stats.columns()
+        table = np.stack([column.ravel() for column in columns.values()], axis=1)
+        rows = [
+            [feature, *(f"{value:.6g}" for value in row)]
+            for feature, row in enumerate(table[:_MAX_FEATURES_SHOWN].tolist())
+        ]
+        print_table(["feature", *columns], rows)
+        if len(table) > len(rows):
+            say(f"... and {len(table) - len(rows):,} more features; --json has all.")
