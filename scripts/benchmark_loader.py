@@ -1,6 +1,6 @@
 """Measure the loader beside RETURNN, h5py, Hugging Face datasets and arrays in RAM.
 
-Needs Linux, about 6 GB of disk, and: pip install returnn torch datasets
+Needs Linux, about 6 GB of disk, and: pip install returnn dm-tree torch datasets
 """
 
 import argparse

@@ -16,6 +16,7 @@ CLASSES = 10_000
 PLACES = {"data": "inputs", "classes": "targets/data/classes"}
 # RETURNN's writer chunks `inputs` by its first sequence's size, and labels by 1,024.
 LABEL_CHUNK = (1024,)
+_FRAMES_PER_WRITE = 23 * 117 * 20  # Whole chunks.
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,13 @@ class Corpus:
         with h5py.File(path, "w") as h5:
             for key, place in PLACES.items():
                 frame = (self.dim,) if self.dim and key == "data" else ()
-                block = (
-                    rng.random((1 << 16, *frame), np.float32)
-                    if frame
-                    else rng.integers(CLASSES, size=1 << 18, dtype=np.int32)
-                )
                 total = int(self.lengths[key].sum())
+                shape = (min(total, _FRAMES_PER_WRITE), *frame)
+                block = (
+                    rng.random(shape, np.float32)
+                    if frame
+                    else rng.integers(CLASSES, size=shape, dtype=np.int32)
+                )
                 chunks = self.chunks and (self.chunks if key == "data" else LABEL_CHUNK)
                 maxshape = chunks and (None,) * len(chunks)
                 stored = h5.create_dataset(

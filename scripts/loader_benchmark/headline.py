@@ -1,6 +1,5 @@
 """One epoch from HDF on a warm cache and one core, beside the peers and the limit."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,16 +17,26 @@ WORKLOADS = {
     "Tokens, chunks of 23": (replace(TOKENS, chunks=(23,)), (50, 5, 0.2)),
     "Speech, chunks of 117 x 20": (replace(SPEECH, chunks=(117, 20)), (6, 3, 0.2)),
 }
+_METHOD = """
+Ours includes ordering and planning; the others' set-up and ordering are not timed.
+The limit takes the same batches from arrays in RAM with plain NumPy, and checks nothing.
+Hugging Face is `datasets` in its NumPy format. Raw Arrow takes its Arrow tables and converts them
+in a loop of our own; it is not counted as a peer. Both read files of their own, not chunked HDF."""
 
 
 def run(bench: Bench) -> None:
-    headers = ["Workload", "Ours", "Ours, with opening", "RETURNN", "h5py loop", "Hugging Face"]
-    headers += ["Limit", "vs RETURNN (target)", "vs best peer (target)", "Share of limit (target)"]
-    print_table("Sequences a second, warm cache, one core", headers, _rows(bench))
-    print(
-        "\nOurs includes ordering and planning; the others are handed their batches' sequences."
-        "\nThe limit gathers the same batches from arrays in RAM. Hugging Face reads Arrow files of"
-        "\nits own, so it is no peer for chunked HDF files."
+    rates = {name: _measure(bench, one.scaled(bench.scale)) for name, (one, _) in WORKLOADS.items()}
+    columns = list(next(iter(rates.values())))
+    print_table(
+        "Sequences a second, warm cache, one core",
+        ["Workload", *columns],
+        [[name, *(row.get(column, "-") for column in columns)] for name, row in rates.items()],
+    )
+    print(_METHOD)
+    print_table(
+        "Our ratios, with the target in brackets",
+        ["Workload", "vs RETURNN", "vs best peer", "Share of limit", "vs raw Arrow"],
+        [[name, *_ratios(rates[name], targets)] for name, (_, targets) in WORKLOADS.items()],
     )
 
 
@@ -37,34 +46,33 @@ def plan_of(path: Path, corpus: Corpus) -> list[Array]:
     return [np.array([int(tag.removeprefix("seq-")) for tag in batch.tags]) for batch in batches]
 
 
-def _rows(bench: Bench) -> Iterator[list[object]]:
-    for name, (full_size, targets) in WORKLOADS.items():
-        corpus = full_size.scaled(bench.scale)
-        rates = _measure(bench, corpus)
-        ours, _, returnn, h5py_loop, hugging_face, limit = rates
-        ratios = (ours / returnn, ours / max(returnn, h5py_loop, hugging_face), ours / limit)
-        yield [name, *(rate or "-" for rate in rates), *map(versus, ratios, targets)]
+def _ratios(rates: dict[str, float], targets: tuple[float, ...]) -> list[str]:
+    ours = rates["Ours"]
+    best_peer = max(rates.get(peer, 0) for peer in ("RETURNN", "h5py loop", "Hugging Face"))
+    ratios = (ours / rates["RETURNN"], ours / best_peer, ours / rates["Limit"])
+    arrow = f"{ours / rates['Raw Arrow']:.2f}" if "Raw Arrow" in rates else "-"
+    return [*map(versus, ratios, targets), arrow]
 
 
-def _measure(bench: Bench, corpus: Corpus) -> list[float]:
+def _measure(bench: Bench, corpus: Corpus) -> dict[str, float]:
     path = bench.file(corpus)
     arrays, plan = read_all(path), plan_of(path, corpus)
     _require_same_batches(path, corpus, arrays, plan)
     options = {"class": "HDFDataset", "files": [str(path)], "seq_ordering": ORDERING}
-    hugging_face = 0.0
+    # Long sequences are copied fastest one by one, and short ones all at once.
+    from_ram = peers.slices if corpus.dim else peers.gathers
+    rates = {
+        "Ours": bench.rate(epochs_of(open_hdf(path), corpus)),
+        "Ours, with opening": bench.rate(lambda: epochs_of(open_hdf(path), corpus)()),
+        "Limit": bench.rate(partial(from_ram, arrays, corpus, plan)),
+        "RETURNN": bench.peer_rate(peers.returnn(options, corpus.max_frames)),
+        "h5py loop": bench.peer_rate(partial(peers.h5py_loop, path, corpus, plan)),
+    }
     if not corpus.chunks:
-        arrow = peers.hugging_face(arrays, corpus, plan, path.with_suffix(".arrow"))
-        hugging_face = bench.peer_rate(arrow)
-    return [
-        bench.rate(epochs_of(open_hdf(path), corpus)),
-        bench.rate(lambda: epochs_of(open_hdf(path), corpus)()),
-        bench.peer_rate(peers.returnn(options, corpus.max_frames)),
-        bench.peer_rate(partial(peers.h5py_loop, path, corpus, plan)),
-        hugging_face,
-        max(
-            bench.rate(partial(way, arrays, corpus, plan)) for way in (peers.gathers, peers.slices)
-        ),
-    ]
+        dataset = peers.as_arrow_files(arrays, corpus, path.with_suffix(".arrow"))
+        for name, form in (("Hugging Face", "numpy"), ("Raw Arrow", "arrow")):
+            rates[name] = bench.peer_rate(partial(peers.hugging_face, dataset, form, corpus, plan))
+    return rates
 
 
 def _require_same_batches(

@@ -20,8 +20,9 @@ class Bench:
     folder: Path
     scale: float
     clock: Callable[[], float] = time.perf_counter
-    repeats: int = 3
-    peer_seconds: float = 1.0
+    repeats: int = 5
+    seconds: float = 1.5  # No further repeat is started after this long.
+    peer_seconds: float = 0.6
 
     def file(self, corpus: Corpus) -> Path:
         path = self.folder / f"{corpus.count}-{corpus.dim}-{corpus.chunks}.hdf"
@@ -29,7 +30,11 @@ class Bench:
 
     def rate(self, batches: Callable[[], Batches]) -> float:
         """Return the best sequences a second over whole epochs, with all that `batches` does."""
-        return max(self.rate_once(batches) for _ in range(self.repeats))
+        rates: list[float] = []
+        start = self.clock()
+        while not rates or (len(rates) < self.repeats and self.clock() - start < self.seconds):
+            rates.append(self.rate_once(batches))
+        return max(rates)
 
     def rate_once(self, batches: Callable[[], Batches]) -> float:
         start = self.clock()
@@ -38,7 +43,7 @@ class Bench:
 
     def peer_rate(self, batches: Callable[[], Batches]) -> float:
         """Time a peer from its second batch on, for a limited time: its set-up is not counted."""
-        return max(self._partial_rate(iter(batches())) for _ in range(self.repeats))
+        return max(self._partial_rate(iter(batches())) for _ in range(3))
 
     def _partial_rate(self, batches: Iterator[Mapping[str, Any]]) -> float:
         next(batches)

@@ -50,10 +50,8 @@ def h5py_loop(path: Path, corpus: Corpus, plan: Plan) -> Iterator[dict[str, Arra
         yield from slices({key: h5[place] for key, place in PLACES.items()}, corpus, plan)
 
 
-def hugging_face(
-    arrays: Mapping[str, Array], corpus: Corpus, plan: Plan, folder: Path
-) -> Callable[[], Batches]:
-    """Save the corpus as Arrow files. Features are flat lists, which it reads fastest."""
+def as_arrow_files(arrays: Mapping[str, Array], corpus: Corpus, folder: Path) -> Any:
+    """Return the corpus as a Hugging Face dataset. Features are flat lists, its fastest form."""
     import datasets
     import pyarrow
 
@@ -65,17 +63,18 @@ def hugging_face(
         for key, frames in arrays.items()
     }
     datasets.Dataset(pyarrow.table(columns), fingerprint="benchmark").save_to_disk(folder)
-    table = datasets.load_from_disk(folder).with_format("arrow")
+    return datasets.load_from_disk(folder)
 
-    def batches() -> Iterator[dict[str, Array]]:
-        for numbers in plan:
-            rows = table[numbers.tolist()]
-            yield {
-                key: pad([row.reshape(-1, *frames.shape[1:]) for row in rows[key].to_numpy()])
-                for key, frames in arrays.items()
-            }
 
-    return batches
+def hugging_face(dataset: Any, form: str, corpus: Corpus, plan: Plan) -> Iterator[dict[str, Array]]:
+    """Fetch each batch in one call, in the format "numpy" or "arrow"."""
+    dataset = dataset.with_format(form)
+    for numbers in plan:
+        rows = dataset[numbers.tolist()]
+        batch = {key: pad(rows[key].to_numpy() if form == "arrow" else rows[key]) for key in PLACES}
+        if corpus.dim:
+            batch["data"] = batch["data"].reshape(len(numbers), -1, corpus.dim)
+        yield batch
 
 
 def returnn(options: dict[str, Any], max_frames: int) -> Callable[[], Batches]:

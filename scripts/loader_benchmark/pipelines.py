@@ -12,7 +12,7 @@ import numpy as np
 
 from loader_benchmark import peers
 from loader_benchmark.corpora import ORDERING, SPEECH, TOKENS, Array, Corpus
-from loader_benchmark.headline import WORKLOADS, plan_of
+from loader_benchmark.headline import plan_of
 from loader_benchmark.measuring import Batches, Bench, epochs_of, open_hdf, print_table, versus
 from toolkit.registry import DATASETS
 
@@ -73,7 +73,7 @@ def cold(bench: Bench) -> None:
 
 
 def _cold_rows(bench: Bench) -> Iterator[list[object]]:
-    for name, (full_size, _) in WORKLOADS.items():
+    for name, full_size in KINDS.items():
         corpus = full_size.scaled(bench.scale)
         path = bench.file(corpus)
         loop = partial(peers.h5py_loop, path, corpus, plan_of(path, corpus))

@@ -61,7 +61,9 @@ def _find(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if _kind(value):
         yield key, value
     elif isinstance(value, params.Params | Mapping):
-        for name, child in value.IterParams() if isinstance(value, params.Params) else value.items():
+        for name, child in (
+            value.IterParams() if isinstance(value, params.Params) else value.items()
+        ):
             yield from _find(child, f"{key}.{name}".lstrip("."))
     elif isinstance(value, list | tuple):
         for index, child in enumerate(value):
@@ -71,12 +73,14 @@ def _find(value: Any, key: str) -> Iterator[tuple[str, Any]]:
 def _kind(value: Any) -> type | None:
     """Say whether `value` is or describes a `Dataset` or a `Loader`, without building it."""
     if isinstance(value, Mapping):
-        return Dataset if isinstance(value.get("class"), str) and value["class"] in DATASETS else None
+        return (
+            Dataset if isinstance(value.get("class"), str) and value["class"] in DATASETS else None
+        )
     made = value.Get("cls") if isinstance(value, params.InstantiableParams) else type(value)
     if not isinstance(made, type):
         made = getattr(made, "__annotations__", {}).get("return")
-    kinds = (Dataset, Loader) if isinstance(made, type) else ()
-    return next((kind for kind in kinds if issubclass(made, kind)), None)
+    kinds = (kind for kind in (Dataset, Loader) if isinstance(made, type) and issubclass(made, kind))
+    return next(kinds, None)
 
 
 def _calls_a_function(value: Any) -> bool:

@@ -40,7 +40,7 @@ def describe(array):
     frame=st.lists(st.integers(1, 7), max_size=2),
     scale=st.sampled_from([1, 1, 150]),
     files=st.integers(1, 3),
-    batch_size=st.integers(1, 40),
+    batch_size=st.sampled_from([1, 3, 20, 200]),
     ordering=st.sampled_from(["default", "random"]),
 )
 def test_any_mix_of_layouts(
@@ -49,7 +49,7 @@ def test_any_mix_of_layouts(
     folder, rng = tmp_path_factory.mktemp("layouts"), np.random.default_rng(0)
     paths = []
     for number in range(files):
-        lengths = rng.integers(0, 12 * scale, size=data.draw(st.integers(1, 25)))
+        lengths = rng.integers(0, 12 * scale, size=data.draw(st.sampled_from([1, 5, 25, 70 if scale == 1 else 9])))
         shape = (lengths.sum() + data.draw(st.integers(1, 3)), *frame)
         frames = rng.integers(0, 100, size=shape).astype(dtype)
         rows = data.draw(st.sampled_from([None, None, 1, 5, 23, 20_000]))
@@ -158,3 +158,12 @@ def test_changing_what_was_read_changes_nothing_else(tmp_path, by_hand, layout):
     batches[0]["data"][:] = 7
     assert (batches[1]["data"] == 1).all()
     assert all((seq["data"] == 1).all() for seq in dataset)
+
+
+@pytest.mark.parametrize("written", [slice(None), slice(10, None)])
+def test_thousands_of_chunks_of_which_some_may_be_missing(tmp_path, by_hand, written):
+    path = by_hand(tmp_path / "a.hdf", [50] * 100, {})
+    with h5py.File(path, "r+") as h5:
+        stored = h5.create_dataset("inputs", (5000, 3), "i2", chunks=(2, 2), fillvalue=9)
+        stored[written] = np.arange(15_000).reshape(-1, 3)[written]
+    assert_reads_as_h5py([path])

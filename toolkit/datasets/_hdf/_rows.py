@@ -1,6 +1,6 @@
 """Sequences and batches from indexed files."""
 
-import itertools
+import collections
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,12 +11,11 @@ from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._handles import Handle
 from toolkit.datasets._hdf._index import Index, Part
+from toolkit.datasets._hdf._layout import frame_shape
 from toolkit.datasets._hdf._storage import largest
 from toolkit.datasets._rows import Padded, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
 
-# A gather's fixed cost is that of reading about this many sequences one by one.
-_WORTH_A_GATHER = 6
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # The last two come from a file that was cut short just before it was mapped.
 _READ_FAILURES = (DataError, OSError, KeyError, UnicodeDecodeError, IndexError, ValueError)
@@ -98,35 +97,43 @@ class HDFRows(Rows):
         self, indices: Indices, starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
     ) -> dict[str, Array]:
         """Return each key's sequences as rows, padded with zeros or empty text."""
-        longest = {key: largest(found) for key, found in lengths.items()}
-        arrays: dict[str, Array] = {}
-        for part, rows in self._by_part(indices):
-            handle = part.file.handle()
-            for key, width in longest.items():
-                storage = part.storages[key]
-                if rows is None:
-                    local = starts[key] - part.bases[key] if part.bases[key] else starts[key]
-                    arrays[key] = storage.gather(handle, local, lengths[key], width)
-                    continue
-                if key not in arrays:
-                    shape = (len(indices), width, *storage.frame_shape)
-                    arrays[key] = storage.blank_rows(shape)
-                _fill(arrays[key], rows, part, handle, key, starts[key], lengths[key])
-            part.file.verify()
+        part = self._index.parts[0]
+        if len(self._index.parts) > 1:
+            numbers = (self._index.firsts.searchsorted(indices, "right") - 1).tolist()
+            if numbers.count(numbers[0]) < len(numbers):
+                return self._gather_scattered(numbers, starts, lengths)
+            part = self._index.parts[numbers[0]]
+            starts = {key: starts[key] - part.bases[key] for key in starts}
+        handle = part.file.handle()
+        arrays = {
+            key: part.storages[key].gather(handle, starts[key], found, largest(found))
+            for key, found in lengths.items()
+        }
+        part.file.verify()
         return arrays
 
-    def _by_part(self, indices: Indices) -> Iterator[tuple[Part, list[int] | None]]:
-        """Yield each file with its places in the batch; None if it has them all."""
-        parts = self._index.parts
-        if len(parts) == 1:
-            yield parts[0], None
-            return
-        numbers = self._index.firsts.searchsorted(indices, "right") - 1
-        order = numbers.argsort(kind="stable")
-        cuts = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist(), len(order)]
-        rows = order.tolist()
-        for begin, end in itertools.pairwise(cuts):
-            yield parts[numbers[rows[begin]]], rows[begin:end] if len(cuts) > 2 else None
+    def _gather_scattered(
+        self, numbers: list[int], starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
+    ) -> dict[str, Array]:
+        """Do the same where the rows come from several files, which `numbers` names."""
+        rows_by_part = collections.defaultdict(list)
+        for row, number in enumerate(numbers):
+            rows_by_part[number].append(row)
+        arrays = {key: self._blank(key, len(numbers), largest(lengths[key])) for key in lengths}
+        spans = {key: (starts[key].tolist(), lengths[key].tolist()) for key in lengths}
+        for number, rows in rows_by_part.items():
+            file, storages, bases = self._index.parts[number]
+            handle = file.handle()
+            for key, (first, size) in spans.items():
+                wanted = [(row, first[row] - bases[key], size[row]) for row in rows]
+                storages[key].fill(handle, arrays[key], wanted)
+            file.verify()
+        return arrays
+
+    def _blank(self, key: str, rows: int, longest: int) -> Array:
+        spec = self.spec[key]
+        shape = (rows, longest, *frame_shape(spec))
+        return np.full(shape, "", object) if spec.dtype.hasobject else np.zeros(shape, spec.dtype)
 
     def _pad(self, key: str, values: Array, lengths: Indices, pad_value: Any) -> Array:
         if not self.spec[key].has_time:
@@ -161,23 +168,3 @@ def _all_below(labels: Array, classes: int) -> bool:
     """Test both bounds in one pass: read as unsigned, a negative label is a huge one."""
     limit = min(classes, 1 << (8 * labels.itemsize - (labels.dtype.kind == "i")))
     return largest(labels.view(_UNSIGNED[labels.itemsize])) < limit
-
-
-def _fill(
-    values: Array,
-    rows: list[int],
-    part: Part,
-    handle: Handle,
-    key: str,
-    starts: Indices,
-    lengths: Indices,
-) -> None:
-    """Read one file's share of a batch into its rows."""
-    storage, base, width = part.storages[key], part.bases[key], values.shape[1]
-    if len(rows) >= _WORTH_A_GATHER and storage.is_short(width):
-        at = np.array(rows)
-        values[at] = storage.gather(handle, starts[at] - base, lengths[at], width)
-        return
-    for row in rows:
-        if (length := lengths.item(row)) and storage.frame_bytes:
-            storage.read_into(handle, starts.item(row) - base, values[row, :length])

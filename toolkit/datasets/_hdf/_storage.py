@@ -22,8 +22,12 @@ if TYPE_CHECKING:
 # From this size on, a call per sequence costs less than the padding that a gather drags along.
 _LONG_BYTES = 8192
 _STEP = b"\xff" * _LONG_BYTES + bytes(_LONG_BYTES)
+# A gather's fixed cost is that of copying about this many chunked sequences one by one.
+_WORTH_A_GATHER = 20
 # Listing more chunks than this would hold up the opening, so it waits for the first read.
 _CHUNKS_LISTED_AT_OPEN = 2_000_000
+
+Wanted = tuple[int, int, int]  # A row of a batch, its first frame in the file, and its length.
 
 
 class Storage:
@@ -41,9 +45,6 @@ class Storage:
         """Whether rows of `length` frames are best fetched all at once."""
         return 0 < length * self.frame_bytes < _LONG_BYTES
 
-    def blank_rows(self, shape: tuple[int, ...]) -> Array:
-        return np.full(shape, "", object) if self.dtype.hasobject else np.zeros(shape, self.dtype)
-
     def read_into(self, handle: Handle, start: int, out: Array) -> None:
         """Fill `out`, which is contiguous and not empty, with the frames from `start` on."""
         frames = handle.array(self.name)[start : start + len(out)]
@@ -60,6 +61,16 @@ class Storage:
                 self.read_into(handle, start, row[:length])
             row[length:] = self.blank
         return values
+
+    def fill(self, handle: Handle, values: Array, wanted: list[Wanted]) -> None:
+        """Read this file's share of a batch into `values`, which is blank."""
+        if len(wanted) >= _WORTH_A_GATHER and self.is_short(values.shape[1]):
+            rows, starts, lengths = np.array(wanted).T
+            values[rows] = self.gather(handle, starts, lengths, values.shape[1])
+            return
+        for row, start, length in wanted:
+            if length and self.frame_bytes:
+                self.read_into(handle, start, values[row, :length])
 
     def _cut(self, runs: Array, lengths: Indices, longest: int) -> Array:
         """Turn runs of bytes into rows, zeroing what they took from the sequences that follow."""
@@ -90,6 +101,15 @@ class Contiguous(Storage):
             return super().gather(handle, starts, lengths, longest)
         runs = _runs(handle.mapped, longest * self.frame_bytes, self.frame_bytes, self.offset)
         return self._cut(runs[starts], lengths, longest)
+
+    def fill(self, handle: Handle, values: Array, wanted: list[Wanted]) -> None:
+        # One read is not worth a mapping, which may be dropped before it is used again.
+        if not self.is_short(values.shape[1]) or not 1 < len(wanted) < _WORTH_A_GATHER * 3:
+            return super().fill(handle, values, wanted)
+        out, mapped, size = values.data.cast("B"), handle.mapped, self.frame_bytes
+        for row, start, length in wanted:
+            to, at = row * values.strides[0], self.offset + start * size
+            out[to : to + length * size] = mapped[at : at + length * size]
 
 
 class Chunked(Storage):
@@ -139,6 +159,18 @@ class Chunked(Storage):
         skips += np.arange(0, len(frames), slabs * slab)
         runs = _runs(frames.data, longest * self.frame_bytes, self.frame_bytes)
         return self._cut(runs[skips], lengths, longest)
+
+    def fill(self, handle: Handle, values: Array, wanted: list[Wanted]) -> None:
+        is_flat = self.piece_bytes == self.frame_bytes and self.is_short(values.shape[1])
+        if self.table is None or not is_flat or len(wanted) >= _WORTH_A_GATHER:
+            return super().fill(handle, values, wanted)
+        out, mapped, size = values.data.cast("B"), handle.mapped, self.frame_bytes
+        for row, start, length in wanted:
+            to, (band, skip) = row * values.strides[0], divmod(start, self.rows)
+            while length:
+                count, at = min(length, self.rows - skip), self.table.item(band) + skip * size
+                out[to : to + count * size] = mapped[at : at + count * size]
+                to, band, skip, length = to + count * size, band + 1, 0, length - count
 
     def _read_slabs(self, handle: Handle, places: Indices, slab: int) -> Array:
         """Return `slab` frames from each of `places`, as a (frames, bytes) array."""

@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.datasets._files import has_suffix, open_unzipped
 
 HDF_SUFFIXES = (".hdf", ".hdf5", ".h5")
-_CONFIG_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".toml", ".pb")
+_CONFIG_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".toml", ".pb", ".config")
 # A config saved as text starts with a comment, or with `key : value` for its target.
 _CONFIG_LINE = re.compile(rb"^# *toolkit|^([\w.\[\]]+\.)?cls : ", re.MULTILINE)
 _START_SIZE = 1 << 16
