@@ -32,7 +32,7 @@ def _wrapper_rows(bench: Bench) -> Iterator[list[object]]:
         for name, options in _wrapped(bench, corpus).items():
             rate = bench.rate(epochs_of(DATASETS.build(options), corpus))
             yield [kind, name, rate, versus(rate / plain, 0.5)]
-        for count in (10, 1000) if kind == "Tokens" else ():
+        for count in (2, 10, 1000) if kind == "Tokens" else ():
             rate = bench.rate(epochs_of(open_hdf(*_shards(bench, corpus, count)), corpus))
             yield [kind, f"{count:,} files", rate, f"{rate / plain:.2f}"]
 

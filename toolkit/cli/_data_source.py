@@ -79,7 +79,9 @@ def _kind(value: Any) -> type | None:
     made = value.Get("cls") if isinstance(value, params.InstantiableParams) else type(value)
     if not isinstance(made, type):
         made = getattr(made, "__annotations__", {}).get("return")
-    kinds = (kind for kind in (Dataset, Loader) if isinstance(made, type) and issubclass(made, kind))
+    kinds = (
+        kind for kind in (Dataset, Loader) if isinstance(made, type) and issubclass(made, kind)
+    )
     return next(kinds, None)
 
 

@@ -41,7 +41,8 @@ OWN_CODE = """
             return 5
 
         def __getitem__(self, index):
-            return {"data": np.ones((index, 2)) * (1 / (index - 2)), "text": "é" * index, "n": index}
+            data = np.full((index, 2), 1 / (index - 2))
+            return {"data": data, "text": "é" * index, "n": index}
 
     def again(seqs, **_):
         return itertools.cycle(itertools.islice(seqs, 2))
@@ -173,7 +174,9 @@ def test_an_endless_stream_with_text_and_scalars_is_sampled_and_dumped(tmp_path,
     write("own.py", OWN_CODE)
     assert "first 1,000 sequences" in data("info", "own.py:endless").stdout
     data("dump", "own.py:endless", "--limit", 4, "--output", "out")
-    assert HDFDataset(tmp_path / "out")[3] == Seq("seq-1", {"data": [[-1, -1]], "text": "é", "n": 1})
+    assert HDFDataset(tmp_path / "out")[3] == Seq(
+        "seq-1", {"data": [[-1, -1]], "text": "é", "n": 1}
+    )
 
 
 def test_a_dump_that_fails_leaves_no_file(tmp_path, write, data):

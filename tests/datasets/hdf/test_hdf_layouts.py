@@ -49,7 +49,9 @@ def test_any_mix_of_layouts(
     folder, rng = tmp_path_factory.mktemp("layouts"), np.random.default_rng(0)
     paths = []
     for number in range(files):
-        lengths = rng.integers(0, 12 * scale, size=data.draw(st.sampled_from([1, 5, 25, 70 if scale == 1 else 9])))
+        lengths = rng.integers(
+            0, 12 * scale, size=data.draw(st.sampled_from([1, 5, 25, 70 if scale == 1 else 9]))
+        )
         shape = (lengths.sum() + data.draw(st.integers(1, 3)), *frame)
         frames = rng.integers(0, 100, size=shape).astype(dtype)
         rows = data.draw(st.sampled_from([None, None, 1, 5, 23, 20_000]))

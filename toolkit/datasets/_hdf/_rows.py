@@ -2,14 +2,13 @@
 
 import collections
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._hdf._handles import Handle
 from toolkit.datasets._hdf._index import Index, Part
 from toolkit.datasets._hdf._layout import frame_shape
 from toolkit.datasets._hdf._storage import largest
