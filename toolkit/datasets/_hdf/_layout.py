@@ -56,6 +56,8 @@ def find_places(h5: "h5py.File") -> dict[str, str]:
         raise DataError(
             f"not in RETURNN's HDF layout: expected a group {TARGETS!r}, found {group}."
         )
+    if odd := [name for name in group if not isinstance(name, str)]:
+        raise DataError(f"expected the names of keys in UTF-8, found {odd[0]!r}.")
     targets = sorted(group)
     if places and "data" in targets:
         raise DataError(f"found it twice, as {INPUTS!r} and under {TARGETS!r}.", key="data")
