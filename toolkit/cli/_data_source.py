@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from toolkit import params
@@ -26,12 +26,16 @@ class Source:
         overrides = [word for word in more if "=" in word and not os.path.isfile(word)]
         words = [word for word in more if word not in overrides]
         self._loader: Any = None
-        self._dataset: Any = dataset_options([path, *words])
-        if self._dataset is not None:
-            if overrides:
-                target = f"datasets/{self._dataset.pop('class')}"
-                self._dataset = params.of(target, **self._dataset).Override(*overrides)
-            return
+        self._dataset: Any
+        if (options := dataset_options([path, *words])) is None:
+            self._look_up(path, words, overrides, may_choose)
+        elif overrides:
+            target = f"datasets/{options.pop('class')}"
+            self._dataset = params.of(target, **options).Override(*overrides)
+        else:
+            self._dataset = DATASETS[options.pop("class")](**options)
+
+    def _look_up(self, path: str, words: list[str], overrides: list[str], may_choose: bool) -> None:
         if len(words) > 1:
             raise ToolkitValueError(f"Expected at most one key after the config, found {words}.")
         tree = params.load(path, *overrides)
@@ -41,10 +45,13 @@ class Source:
         if not _kind(value) and not _calls_a_function(value):
             raise ToolkitTypeError(f"{key!r} in {path} is no dataset or loader. {_hint(found)}")
         self._dataset = _dataset_of(value) if _kind(value) is Loader else value
-        loaders = {at: one for at, one in found.items() if _kind(one) is Loader}
-        for at, loader in ({key: value} if _kind(value) is Loader else loaders).items():
-            if key in (at, f"{at}.dataset".lstrip(".")) or _dataset_of(loader) is value:
-                self._loader = self._loader or loader
+        owners = (
+            one
+            for at, one in found.items()
+            if _kind(one) is Loader
+            and (key == f"{at}.dataset".lstrip(".") or _dataset_of(one) is value)
+        )
+        self._loader = value if _kind(value) is Loader else next(owners, None)
 
     def dataset(self) -> Dataset:
         built = _build(self._dataset)
@@ -104,7 +111,7 @@ def _choose(path: str, keys: list[str], may_choose: bool) -> str:
     return keys[0]
 
 
-def _hint(keys: Any) -> str:
+def _hint(keys: Collection[str]) -> str:
     if not keys:
         return "None was found; if a function makes it, give its key after the file."
     if "" in keys:

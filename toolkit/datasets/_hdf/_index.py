@@ -125,10 +125,10 @@ class Index:
             bad = lengths < 0
             problem = f"expected a length of 0 or more in the index, found {lengths.min()}."
         elif _total(lengths) > frames or lengths.max(initial=0) > frames:
-            bad = np.cumsum(lengths, dtype=np.float64) > frames
+            bad = (np.cumsum(lengths, dtype=np.float64) > frames) & (lengths > 0)
             problem = (
                 f"the index promises {_total(lengths)} frames, but the file has only {frames}: "
-                "the data ends before this sequence does. Write the file again."
+                f"this sequence is the first of {bad.sum()} that lack data. Write the file again."
             )
         elif not self.spec[key].has_time and (bad := lengths != 1).any():
             problem = f"expected length 1 for a key without time, found {lengths[bad][0]}."
