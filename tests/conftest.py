@@ -53,3 +53,12 @@ def python(tmp_path):
 def cli(python):
     """Run the `toolkit` command in the test's folder."""
     return lambda *args, **options: python("-m", "toolkit", *args, **options)
+
+
+@pytest.fixture
+def torchrun(python):
+    """Run torchrun with two ranks, on loopback. Keywords are environment variables."""
+    pytest.importorskip("torch")
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
+    return lambda *args, **env: python(*launcher, *args, env={"GLOO_SOCKET_IFNAME": "lo", **env})

@@ -2,7 +2,7 @@
 
 import typer
 
-from toolkit.cli import _config, _data, _registry, _run
+from toolkit.cli import _config, _data, _registry, _report, _run
 from toolkit.cli._output import bad_input_exits
 
 app = typer.Typer(
@@ -13,7 +13,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(_run.run)
+app.add_typer(_run.app)
+app.add_typer(_report.app)
 app.add_typer(_config.app)
 app.command()(_registry.registry)
 app.add_typer(_data.app, name="data")

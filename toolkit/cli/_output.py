@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from toolkit import ToolkitError, diagnostics
+from toolkit.diagnostics._output import print_report
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -60,5 +61,5 @@ def bad_input_exits() -> Iterator[None]:
         print(f"error: {printable(message)}", file=sys.stderr)
         raise SystemExit(BAD_INPUT) from None
     except Exception as error:
-        print(diagnostics.capture(error).text(), end="", file=sys.stderr)
+        print_report(diagnostics.capture(error))
         raise SystemExit(BAD_INPUT) from None

@@ -18,6 +18,7 @@ from toolkit.diagnostics._text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType, TracebackType
 
 # The libraries that catch an exception before any hook sees it, and their adapters.
@@ -82,21 +83,27 @@ def report(
     if issubclass(type(error), MemoryError):
         _reserve.clear()
     try:
-        options = Options({"clear_frames": False} if fatal else {})
-        captured = (_capture_fatal if fatal else capture_error)(error, traceback, options)
+        options = Options({})
+        captured = (
+            capture_fatal(error, traceback) if fatal else capture_error(error, traceback, options)
+        )
         write(lambda color: printable(heading) + captured.text(color), None, options.with_color)
     except BaseException:
         sys.__excepthook__(type(error), error, traceback)
 
 
-def _capture_fatal(
-    error: BaseException, traceback: TracebackType | None, options: Options
+def capture_fatal(
+    error: BaseException,
+    traceback: TracebackType | None,
+    keep_draft: Callable[[Report], None] = lambda draft: None,
 ) -> Report:
-    """Have a report ready before any of the program's code gets the chance to block this one."""
+    """Have a draft ready before any of the program's code gets the chance to block the report."""
+    options = Options({"clear_frames": False})
     guard = Guard(calls_program=False)
     captured = capture_error(error, traceback, options, guard)
     if not guard.has_skipped:
         return captured
+    keep_draft(captured)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError, MemoryError):
             from toolkit.diagnostics._standby import standing_by

@@ -1,67 +1,134 @@
-"""The run in progress."""
+"""What a training loop talks to."""
 
 import contextlib
-import json
-import os
 import sys
-import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import SupportsFloat, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
-from toolkit import diagnostics, params
-from toolkit._files import write_atomically
+from toolkit._errors import ToolkitTypeError
+from toolkit.diagnostics import Report
+from toolkit.diagnostics._layers import mark_progress
+from toolkit.runs import _metrics
+from toolkit.runs._checkpoints import (
+    Checkpoint,
+    CheckpointWriter,
+    Progress,
+    check_request,
+    dropped_checkpoint,
+    latest_checkpoint,
+)
+from toolkit.runs._continuity import RandomContinuity
+from toolkit.runs._folder import RunFolder
+from toolkit.runs._loaders import LoaderKeeper
+from toolkit.runs._progress import ProgressBar
+from toolkit.runs._random import random_state
 
 Item = TypeVar("Item")
 
-_active: list["Run"] = []
-
 
 class Run:
-    """What a training loop reports to."""
+    """A run in progress. Get it from `runs.current()` or `runs.start()`.
 
-    def __init__(self, dir: Path, seed: int) -> None:
-        self.dir = dir
+    Attributes:
+        dir: The run's folder. In a replay it is a scratch copy.
+        rank: This process's rank; 0 when it is alone.
+        seed: The seed of the global random generators.
+        step: The step of the last `log` call; 0 before the first.
+        replaying: Whether this is a replay, in which metrics and checkpoints are dropped.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        loaders: LoaderKeeper,
+        continuity: RandomContinuity,
+        *,
+        resumed_from: Checkpoint | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        replaying: bool = False,
+    ) -> None:
+        self.dir: Path = folder.path
+        self.rank = rank
         self.seed = seed
-        self.step = 0
+        self.step = resumed_from.progress.step if resumed_from else 0
+        self.replaying = replaying
+        self._folder = folder
+        self._loaders = loaders
+        self._continuity = continuity
+        self._tensorboard: Any = None
+        self._report: Report | None = None  # Of the exception that ended the run.
+        self._last_checkpoint = resumed_from.path if resumed_from else None
+        number = int(name) if resumed_from and (name := resumed_from.path.name).isdigit() else 0
+        self._checkpoints = CheckpointWriter(folder, rank, world_size, last_number=number)
+        self._last_row: _metrics.Row = {}
+        self._bar = ProgressBar(lambda: _metrics.format_row(self._last_row))
+
+    def __repr__(self) -> str:
+        return f"Run({str(self._folder)!r}, step={self.step})"
+
+    @property
+    def last_checkpoint(self) -> Path | None:
+        """The folder of the checkpoint to go on from, or None to start afresh."""
+        self._continuity.checkpoint_read()
+        return self._last_checkpoint
 
     def log(self, step: int | None = None, **metrics: SupportsFloat) -> None:
-        """Add one row to `metrics.jsonl`."""
-        self.step = self.step + 1 if step is None else step
-        row = {"step": self.step, **{name: float(value) for name, value in metrics.items()}}
-        with (self.dir / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        """Add a row to `metrics.jsonl`. Only rank 0's rows are written.
 
-    def track(self, iterable: Iterable[Item]) -> Iterable[Item]:
-        """Iterate, with a progress bar on a terminal."""
-        from rich.progress import track
+        Args:
+            step: The row's step; by default one more than the last.
+            **metrics: Numbers, or 0-d arrays or tensors. NaN and infinity are fine.
+        """
+        row = {name: _metrics.as_number(name, value) for name, value in metrics.items()}
+        number = self.step + 1 if step is None else _metrics.as_number("step", step)
+        if not float(number).is_integer():
+            raise ToolkitTypeError(f"The step must be a whole number; found {step!r}.")
+        self.step = int(number)
+        self._last_row = row
+        self._continuity.work_done()
+        mark_progress()
+        if self.rank == 0 and not self.replaying:
+            _metrics.append_row(self._folder.metrics, {"step": self.step, **row})
+            if self._tensorboard is not None:
+                for name, value in row.items():
+                    self._tensorboard.add_scalar(name, value, self.step)
 
-        return track(iterable, transient=True, disable=not sys.stdout.isatty())
+    def track(self, iterable: Iterable[Item]) -> Iterator[Item]:
+        """Iterate, with a progress bar if this is rank 0 and on a terminal."""
+        shown = self.rank == 0 and not self.replaying and sys.stderr.isatty()
+        return self._bar.track(iterable) if shown else iter(iterable)
 
+    @contextlib.contextmanager
+    def checkpoint(
+        self, name: str | None = None, *, keep: int = 3, all_ranks: bool = False
+    ) -> Iterator[Path]:
+        """Give a folder to save into. It becomes a checkpoint when the block ends without error.
 
-def current() -> Run:
-    """Return the run in progress; outside one, a throwaway in a temporary folder."""
-    if not _active:
-        _active.append(Run(Path(tempfile.mkdtemp(prefix="toolkit-run-")), seed=0))
-    return _active[-1]
+        The checkpoint also records where every loader is, and the global random generators.
 
+        Args:
+            name: A name such as "best". A named checkpoint replaces the last of that name, and
+                is never pruned.
+            keep: How many unnamed checkpoints to keep.
+            all_ranks: Keep every rank's files, and wait for them all. Otherwise rank 0 commits
+                alone, and what other ranks write is dropped.
+        """
+        check_request(name, keep)
+        if self.replaying:
+            with dropped_checkpoint() as scratch:
+                yield scratch
+            return
+        title = self._checkpoints.folder_name(name)
+        with self._checkpoints.write(name, self._progress, keep=keep, all_ranks=all_ranks) as files:
+            yield files
+            self._continuity.checkpoint_written(title, self._loaders.states())
+        with contextlib.suppress(FileNotFoundError):  # On other ranks: rank 0 is pruning.
+            latest = latest_checkpoint(self._folder)
+            self._last_checkpoint = latest.path if latest else None
 
-@contextlib.contextmanager
-def start(
-    tree: params.Params, *, dir: str | os.PathLike[str] | None = None, seed: int = 0
-) -> Iterator[Run]:
-    """Make a run's folder, and record in it what happens inside the `with` block."""
-    run = Run(Path(dir or time.strftime("runs/%Y%m%d-%H%M%S")), seed)
-    run.dir.mkdir(parents=True)
-    params.save(tree, run.dir / "params.txt")
-    _active.append(run)
-    try:
-        yield run
-    except BaseException as error:
-        report = diagnostics.capture(error)
-        write_atomically(run.dir / "crash.txt", report.text())
-        write_atomically(run.dir / "crash.json", report.to_json())
-        raise
-    finally:
-        _active.remove(run)
+    def _progress(self) -> Progress:
+        size = _metrics.size_of(self._folder.metrics)
+        return Progress(self.step, size, self._loaders.states(), random_state())

@@ -1,0 +1,97 @@
+import json
+import re
+
+import pytest
+
+
+@pytest.fixture
+def crash(cli, experiment):
+    def crash(*overrides, **env):
+        done = cli("run", experiment, *overrides, "--dir", "run", env=env)
+        assert done.returncode not in (0, 2), done.stderr
+        return done
+
+    return crash
+
+
+def failing_on(done):
+    return re.findall("failing on .*", done.stdout)
+
+
+def test_a_replay_gets_the_very_batch_changes_nothing_and_confirms_a_fix(cli, crash, contents):
+    bad = {"BAD_TRAIN": "raise:3:seq-7"}
+    original = crash("every=9", **bad)
+    before = contents("run")
+    again = cli("replay", "run", env=bad)
+    assert again.returncode == 1
+    assert "The same failure came back" in again.stdout
+    assert failing_on(again) == failing_on(original) != []
+    fixed = cli("replay", "run")
+    assert fixed.returncode == 0
+    assert "depends on state built up since the checkpoint" in fixed.stdout
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "tags"),
+    [
+        ("BAD_TRAIN", "raise:2:seq-7", "seq-7"),
+        ("BAD_TRAIN", "SIGSEGV:2:seq-7", "seq-7"),
+        ("BAD_FETCH", "2:seq-11", "seq-11"),
+        ("BAD_DEV", "raise:1:seq-13+seq-15", "seq-13 seq-15"),
+    ],
+)
+def test_isolate_names_exactly_the_guilty_sequences(cli, crash, variable, value, tags):
+    crash(**{variable: value})
+    done = cli("replay", "run", "--isolate", env={variable: value})
+    assert done.returncode == 1
+    assert "The same failure came back" in done.stdout
+    assert done.stdout.splitlines()[-1] == tags
+
+
+def test_a_crash_in_a_worker_replays(cli, crash):
+    crash("loader.num_workers=2", BAD_FETCH="2:seq-11")
+    assert "same failure" in cli("replay", "run", env={"BAD_FETCH": "2:seq-11"}).stdout
+
+
+def test_last_reaches_back_over_an_epoch_and_another_failure_is_called_that(cli, crash):
+    crash(BAD_TRAIN="raise:2:seq-7")
+    earlier = {"BAD_FETCH": "1:seq-3"}
+    assert cli("replay", "run", env=earlier).returncode == 0
+    assert "different way: OSError" in cli("replay", "run", "--last", 12, env=earlier).stdout
+
+
+def test_pdb_stops_at_the_failure(cli, crash):
+    bad = {"BAD_TRAIN": "raise:1:seq-7"}
+    crash(**bad)
+    done = cli("replay", "run", "--pdb", env=bad, input="p how * 2\nq\n")
+    assert "'raiseraise'" in done.stdout
+
+
+def test_a_crash_after_a_break_had_no_batch_and_is_run_again(cli, experiment):
+    source = experiment.read_text()
+    experiment.write_text(
+        source.replace("    def save():", "    for _ in loader: break\n    1 / 0\n    def save():")
+    )
+    assert cli("run", experiment, "--dir", "run").returncode == 1
+    assert json.loads(cli("report", "run", "--json").stdout)["failures"][0]["batch"] is None
+    done = cli("replay", "run")
+    assert done.returncode == 1
+    assert "simply run again" in done.stdout
+
+
+def test_an_evaluation_loader_made_in_each_epoch_is_found_again(cli, experiment, crash):
+    fresh = """
+        os.environ["BAD_DEV"] = f"raise:{int(loader.epoch == 4)}:seq-9"
+        dev = Loader(Numbers(), batch_size=4, fixed_epoch=1)
+        for batch in dev:"""
+    experiment.write_text(experiment.read_text().replace("\n        for batch in dev:", fresh))
+    crash()
+    assert "same failure" in cli("replay", "run").stdout
+
+
+def test_a_run_that_did_not_fail_is_not_replayed(cli, experiment):
+    cli("run", experiment, "epochs=0", "--dir", "run")
+    done = cli("replay", "run")
+    assert done.returncode == 2
+    assert "nothing to replay" in done.stderr

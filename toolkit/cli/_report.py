@@ -1,0 +1,116 @@
+"""`toolkit runs` and `toolkit report`."""
+
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from toolkit import ToolkitError
+from toolkit._errors import ToolkitFileNotFoundError
+from toolkit.cli._output import JsonFlag, console, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from toolkit.runs._summary import RunSummary
+
+app = typer.Typer()
+
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
+
+
+@app.command()
+def runs(
+    dir: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="Where to look; by default runs/.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List runs, with the settings that differ between them."""
+    from toolkit.runs._folder import find_runs
+    from toolkit.runs._opening import RUNS
+    from toolkit.runs._summary import summarize
+
+    if dir is not None and not dir.is_dir():
+        raise ToolkitFileNotFoundError(f"There is no folder {str(dir)!r}.")
+    summaries = []
+    for folder in find_runs(dir or RUNS):
+        try:
+            summaries.append(summarize(folder))
+        except (ToolkitError, OSError) as error:
+            print(f"warning: skipping {printable(f'{folder}: {error}')}", file=sys.stderr)
+    print_runs(summaries, dir or RUNS, as_json=as_json)
+
+
+def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) -> None:
+    from toolkit.runs import _metrics, _report
+    from toolkit.runs._summary import differing_keys, format_duration
+
+    if as_json:
+        print_json([_report.as_json(summary) for summary in summaries])
+        return
+    if not summaries:
+        print(f"No runs in {printable(root)}.")
+        return
+    keys = differing_keys(summaries)
+    rows = [
+        (
+            os.path.relpath(summary.folder.path, root).strip(".") or summary.folder.path.name,
+            summary.status,
+            format_duration(summary.seconds),
+            " ".join(f"{k}={summary.settings[k].text}" for k in keys if k in summary.settings),
+            _metrics.format_row(summary.metrics),
+        )
+        for summary in summaries
+    ]
+    print_table(["run", "status", "duration", "settings", "last metrics"], rows)
+
+
+@app.command()
+def report(
+    run: RunArgument,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write one self-contained page, with metric curves."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what a run was, how far it came, and how it failed."""
+    from toolkit._files import write_atomically
+    from toolkit.runs import _page, _report
+    from toolkit.runs._folder import RunFolder
+    from toolkit.runs._summary import summarize
+
+    summary = summarize(RunFolder.existing(run))
+    if html is not None:
+        html.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(html, _page.render_page(summary))
+    if as_json:
+        print_json(_report.as_json(summary))
+    elif html is not None:
+        print(f"Wrote {printable(html)}")
+    else:
+        _print_report(summary)
+
+
+def _print_report(summary: "RunSummary") -> None:
+    from toolkit.diagnostics._output import print_report
+    from toolkit.runs import _report
+
+    out = console()
+    out.print(printable(_report.title(summary)), style="bold", soft_wrap=True)
+    # The failure goes last, where the eye lands in a terminal.
+    for section in [*_report.background(summary), *_report.failure(summary)]:
+        out.print(f"\n{section.title}", style="bold cyan")
+        if section.report is not None:
+            print_report(section.report, sys.stdout)
+        else:
+            print(textwrap.indent(printable(section.text or _aligned(section.rows)), "  "))
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    # Not a rich table: that would break a command to paste over several lines.
+    widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,197 @@
+"""Starting and ending a run."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from toolkit import diagnostics
+from toolkit._errors import ToolkitError, ToolkitTypeError, ToolkitValueError
+from toolkit._extras import require
+from toolkit.datasets._loading._ranks import rank_from_environment
+from toolkit.datasets._loading._supervision import supervised_by
+from toolkit.diagnostics._context import loops_of
+from toolkit.diagnostics._hooks import capture_fatal, is_installed
+from toolkit.params import Params
+from toolkit.runs import _handover
+from toolkit.runs._checkpoints import read_checkpoint
+from toolkit.runs._continuity import RandomContinuity
+from toolkit.runs._crash import save_crash
+from toolkit.runs._folder import RunFolder, Status
+from toolkit.runs._loaders import LoaderKeeper
+from toolkit.runs._opening import Request, opened
+from toolkit.runs._output import recorded_output
+from toolkit.runs._positions import PositionFile
+from toolkit.runs._random import seed_all
+from toolkit.runs._run import Run
+
+_MAX_SEED = 2**32 - 1
+
+_active: list[Run] = []
+
+
+def current() -> Run:
+    """Return the run in progress. Outside one, it is a throwaway in a temporary folder."""
+    if not _active:
+        folder = RunFolder(tempfile.mkdtemp(prefix="toolkit-run-"))
+        atexit.register(shutil.rmtree, folder.path, ignore_errors=True)
+        continuity = RandomContinuity(folder, 0, None)
+        _active.append(_Throwaway(folder, LoaderKeeper({}, None, continuity), continuity))
+    return _active[-1]
+
+
+class _Throwaway(Run):
+    @property
+    def last_checkpoint(self) -> None:
+        """Always None: calling `train` twice in a notebook must not resume the first call."""
+
+
+@contextlib.contextmanager
+def start(
+    tree: Params,
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    resume: bool = False,
+    tensorboard: bool = False,
+) -> Iterator[Run]:
+    """Make a run in your own script, and record in it what happens inside the `with` block.
+
+    Args:
+        tree: The config to record. Building it, inside the block, is up to you.
+        dir: The run's folder; by default a new one under `runs/`.
+        seed: Seeds `random`, NumPy and, if it is imported, PyTorch.
+        resume: Go on from the last checkpoint if `dir` already holds a run.
+        tensorboard: Also write the metrics for TensorBoard. Needs tensorboardX.
+    """
+    if not isinstance(tree, Params):
+        raise ToolkitTypeError(
+            f"runs.start needs a tree such as params.of(train); found {type(tree).__name__}."
+        )
+    request = Request(dir, seed, resume, tensorboard)
+    if handover := _handover.take(tree):
+        if handover.trial is not None:
+            from toolkit.runs._trial import replaying
+
+            with replaying(RunFolder(handover.folder), handover.trial) as run:
+                yield run
+            return
+        request = Request(handover.folder, resume=True, overrides=tuple(handover.overrides))
+    with recording(tree, request) as run:
+        yield run
+
+
+@contextlib.contextmanager
+def activated(run: Run) -> Iterator[None]:
+    """Make `run` the current one, with its seed, its loaders' keeper, and reports for any death."""
+    with contextlib.ExitStack() as stack:
+        if not is_installed():
+            diagnostics.install()
+            stack.callback(diagnostics.uninstall)
+        stack.enter_context(supervised_by(run._loaders))
+        _active.append(run)
+        stack.callback(_active.remove, run)
+        stack.callback(run._bar.close)
+        seed_all(run.seed)
+        yield
+
+
+@contextlib.contextmanager
+def recording(tree: Params, request: Request, *, fatal: bool = False) -> Iterator[Run]:
+    """Open the folder, run the block in it, and record how the block ended.
+
+    `fatal` says that an exception in the block will end the process.
+    """
+    if not isinstance(request.seed, int) or not 0 <= request.seed <= _MAX_SEED:
+        raise ToolkitValueError(f"The seed must be from 0 to {_MAX_SEED}; found {request.seed!r}.")
+    if request.tensorboard:
+        require("tensorboardX", purpose="TensorBoard output")
+    rank, world_size = rank_from_environment()
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(opened(tree, request, rank, world_size))
+        record = folder.read()
+        # Rank 0 chose it, and may be writing the next one by now.
+        title = record["attempts"][-1]["checkpoint"]
+        checkpoint = read_checkpoint(folder.checkpoints / title) if title else None
+        continuity = RandomContinuity(folder, rank, checkpoint)
+        states = checkpoint.progress.loaders if checkpoint else {}
+        loaders = LoaderKeeper(states, PositionFile(folder, rank), continuity)
+        run = Run(
+            folder,
+            loaders,
+            continuity,
+            resumed_from=checkpoint,
+            rank=rank,
+            world_size=world_size,
+            seed=record["seed"],
+        )
+        if record["tensorboard"] and rank == 0:
+            run._tensorboard = stack.enter_context(_tensorboard(folder, run.step))
+        stack.enter_context(recorded_output(folder.output(rank)))
+        stack.enter_context(activated(run))
+        process = os.getpid()
+        try:
+            yield run
+        except BaseException as error:
+            if os.getpid() == process:  # Not a forked child on its way out.
+                _finish(run, world_size, None if is_clean_exit(error) else error, fatal=fatal)
+            raise
+        _finish(run, world_size, None, fatal=fatal)
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (0, None)
+
+
+def _tensorboard(folder: RunFolder, step: int) -> Any:
+    writer = require("tensorboardX", purpose="TensorBoard output").SummaryWriter
+    return writer(str(folder.tensorboard), purge_step=step + 1, flush_secs=10)
+
+
+def _finish(run: Run, world_size: int, error: BaseException | None, *, fatal: bool) -> None:
+    folder = run._folder
+    status: Status = "done"
+    with _sigterm_held() if world_size > 1 else contextlib.nullcontext():
+        try:
+            run._loaders.close(loops_of(error) if error else ())
+            if error is not None:
+                status = "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed"
+                _report_crash(run, world_size, error, fatal=fatal)
+            if error is not None or (run.rank == 0 and not folder.crash_files()):
+                record = folder.read()
+                record["attempts"][-1]["ended"] = time.time()
+                folder.write({**record, "status": status})
+        except (OSError, ToolkitError) as trouble:  # It must not replace the user's own exception.
+            print(f"toolkit: cannot record the end of {folder}: {trouble}", file=sys.stderr)
+
+
+def _report_crash(run: Run, world_size: int, error: BaseException, *, fatal: bool) -> None:
+    def keep(report: diagnostics.Report) -> None:
+        run._report = report
+        save_crash(run._folder, report, run.rank, world_size)
+
+    keep(capture_fatal(error, error.__traceback__, keep) if fatal else diagnostics.capture(error))
+
+
+@contextlib.contextmanager
+def _sigterm_held() -> Iterator[None]:
+    """torchrun stops all ranks when one fails. The others are about to end, and to say why."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    arrived: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        if arrived:
+            signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,93 @@
+"""`metrics.jsonl`: one flat JSON object per `log` call."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitTypeError
+from toolkit._files import write_atomically
+
+Row = dict[str, float]
+
+# Enough for the last 20,000 rows or so, and quick for a table of many long runs.
+_TAIL_BYTES = 2_000_000
+# JSON has no such numbers. `float()` reads these strings, as JavaScript's `Number()` does.
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def as_number(name: str, value: Any) -> float:
+    """Return the Python number in a number, or in an array or tensor of one element."""
+    shape = tuple(getattr(value, "shape", ()))
+    number = value.item() if hasattr(value, "item") and math.prod(shape) == 1 else value
+    if isinstance(number, int | float):
+        return number
+    if not shape and hasattr(number, "__float__"):
+        return float(number)
+    found = type(value).__name__ + (f" of shape {shape}; take its mean or sum" if shape else "")
+    raise ToolkitTypeError(
+        f"The metric {name!r} must be a number, or a 0-d array or tensor; found {found}."
+    )
+
+
+def to_json_value(number: float) -> float | str:
+    finite = isinstance(number, int) or math.isfinite(number)
+    return number if finite else _NOT_FINITE[str(number)]
+
+
+def append_row(path: Path, row: Row) -> None:
+    """Add a line with one write, so that a kill leaves all of it or none."""
+    line = json.dumps({name: to_json_value(value) for name, value in row.items()}).encode() + b"\n"
+    with open(path, "ab", buffering=0) as file:
+        end = file.tell()
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except OSError:  # A full disk may have taken half a line.
+            file.truncate(end)
+            raise
+
+
+def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
+    """Yield the whole rows from byte `start` on."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        file.seek(start)
+        for line in file:
+            try:
+                row = json.loads(line)
+                yield {k: float(v) if isinstance(v, str) else v for k, v in row.items()}
+            except (ValueError, AttributeError):  # Cut by `start`, or by a power failure.
+                continue
+
+
+def last_values(path: Path) -> Row:
+    """Return the latest value of each metric near the end of the file."""
+    latest: Row = {}
+    for row in read_rows(path, max(0, size_of(path) - _TAIL_BYTES)):
+        latest.update(row)
+    return latest
+
+
+def size_of(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def set_aside(path: Path, size: int, destination: Path) -> None:
+    """Move whatever follows the first `size` bytes to another file."""
+    if size_of(path) > size:
+        with path.open("rb") as file:
+            file.seek(size)
+            write_atomically(destination, file.read())
+        os.truncate(path, size)
+
+
+def format_number(number: float) -> str:
+    return f"{number:.5g}" if isinstance(number, float) else str(number)
+
+
+def format_row(row: Row) -> str:
+    return " ".join(f"{name}={format_number(value)}" for name, value in row.items())
