@@ -1,14 +1,36 @@
+"""Every file in configs/, run as a user would, at a small size."""
+
 import json
 
+import numpy as np
+import pytest
 
-def test_quickstart_beats_a_bigram_model(cli, repo, tmp_path):
+from toolkit import params
+
+
+@pytest.fixture
+def last_row(tmp_path):
+    def last_row():
+        (folder,) = (tmp_path / "runs").iterdir()
+        return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+    return last_row
+
+
+@pytest.fixture
+def digits(repo):
+    pytest.importorskip("torch")
+    pytest.importorskip("sklearn")
+    return repo / "configs/digits.py"
+
+
+def test_quickstart_beats_a_bigram_model(cli, repo, tmp_path, last_row):
     done = cli("run", repo / "configs/quickstart.py", "epochs=1", "model.dim=128")
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
-    assert folder.name in done.stdout + done.stderr
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    assert rows[-1]["dev_bits_per_byte"] < 3.3
-    assert "model.dim : 128" in (folder / "params.txt").read_text()
+    assert folder.name in done.stdout
+    assert last_row()["dev_bits_per_byte"] < 3.3
+    assert params.load(folder).model.dim == 128
 
 
 def test_a_misspelt_override_is_refused_and_creates_nothing(cli, repo, tmp_path):
@@ -24,3 +46,32 @@ def test_the_crash_demo_shows_its_variables_and_tags(cli, repo, tmp_path):
     for report in (done.stderr, (tmp_path / "demo/crash.txt").read_text()):
         assert "embeddings = " in report
         assert "seq-137" in report
+
+
+def test_digits_as_yaml_reach_95_percent(cli, digits, last_row):
+    done = cli("run", digits.with_suffix(".yaml"), "epochs=8")
+    assert done.returncode == 0, done.stderr
+    assert last_row()["dev_accuracy"] >= 0.95
+
+
+def test_the_yaml_is_the_same_experiment(cli, digits):
+    done = cli("diff", digits, digits.with_suffix(".yaml"))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_digits_train_on_two_ranks(torchrun, digits, last_row):
+    done = torchrun("-m", "toolkit", "run", digits, "epochs=4")
+    assert done.returncode == 0, done.stderr
+    assert last_row()["dev_accuracy"] > 0.8
+
+
+def test_own_data_trains_and_a_nan_is_traced_to_its_file(python, cli, repo, tmp_path, last_row):
+    config = repo / "configs/own_data.py"
+    assert python(config).returncode == 0
+    done = cli("run", config)
+    assert done.returncode == 0, done.stderr
+    assert last_row()["accuracy"] == 1
+
+    np.save(tmp_path / "data/tones/take-17.npy", np.full((5, 12), np.nan, np.float32))
+    assert cli("run", config, "--dir", "nan").returncode == 1
+    assert cli("replay", "nan", "--isolate").stdout.splitlines()[-1] == "take-17"
