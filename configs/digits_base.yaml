@@ -8,10 +8,10 @@ schedule:
   _partial_: true
   T_max: ${epochs}
 loader:
-  class: toolkit.datasets.Loader
+  class: Loader
   dataset: {class: Digits, seq_ordering: random}
 dev:
-  class: toolkit.datasets.Loader
+  class: Loader
   dataset: {class: Digits, part: dev}
   batch_size: 128
   shard: false

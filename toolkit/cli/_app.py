@@ -1,23 +1,62 @@
 """The table of commands."""
 
+from collections.abc import Callable
+from typing import Any
+
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from toolkit.cli import _config, _data, _registry, _report, _run
 from toolkit.cli._output import bad_input_exits
 
-app = typer.Typer(
-    help="Run machine-learning experiments, and find out why they died.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+class _Command(TyperCommand):
+    """Shows arguments as their metavars are written. typer adds its own brackets and types."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(name for name, _ in self._arguments())]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        others = [p for p in self.get_params(ctx) if not isinstance(p, TyperArgument)]
+        options = [row for option in others if (row := option.get_help_record(ctx))]
+        for title, rows in (("Arguments", self._arguments()), ("Options", options)):
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+    def _arguments(self) -> list[tuple[str, str]]:
+        arguments = (p for p in self.params if isinstance(p, TyperArgument))
+        return [(a.metavar or str(a.name).upper(), a.help or "") for a in arguments]
+
+
+def _group(purpose: str, *commands: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(
+        help=purpose,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for command in commands:
+        group.command(cls=_Command)(command)
+    return group
+
+
+app = _group(
+    "Run machine-learning experiments, and find out why they died.",
+    _run.run,
+    _report.runs,
+    _report.report,
+    _run.replay,
+    _run.resume,
+    _run.sweep,
+    _config.check,
+    _config.show,
+    _config.diff,
+    _registry.registry,
 )
-app.add_typer(_run.app)
-app.add_typer(_report.app)
-app.add_typer(_config.app)
-app.command()(_registry.registry)
-app.add_typer(_data.app, name="data")
+_DATA_COMMANDS = (_data.info, _data.check, _data.stats, _data.dump)
+app.add_typer(_group("Look at, check, measure or convert a dataset.", *_DATA_COMMANDS), name="data")
 
 
 def main() -> None:

@@ -5,15 +5,12 @@ from typing import Annotated
 import typer
 
 from toolkit import params
-from toolkit.cli._output import JsonFlag, console, print_json, print_table, printable
+from toolkit.cli._arguments import Config, JsonFlag, Overrides
+from toolkit.cli._output import console, print_json, print_table, printable
 
-app = typer.Typer()
-
-Config = Annotated[str, typer.Argument(help="A config file, or a run's folder.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+Compared = Annotated[str, typer.Argument(help="A config file, or a run's folder.")]
 
 
-@app.command()
 def check(config: Config, overrides: Overrides = None) -> None:
     """Report every fault of a config. Builds nothing."""
     from toolkit.params._inspection import check_file
@@ -22,13 +19,12 @@ def check(config: Config, overrides: Overrides = None) -> None:
     print(printable(f"{config}: OK, {count} settings"))
 
 
-@app.command()
 def show(
     config: Config,
     overrides: Overrides = None,
     origins: Annotated[bool, typer.Option("--origins", help="Where each value was set.")] = False,
     docs: Annotated[bool, typer.Option("--docs", help="Each setting's description.")] = False,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Print a config. A * marks what differs from the defaults."""
     from rich.text import Text
@@ -36,7 +32,7 @@ def show(
     from toolkit.params._inspection import describe_settings
 
     rows = describe_settings(params.load(config, *overrides or ()), with_help=docs)
-    if json:
+    if as_json:
         print_json([row._asdict() for row in rows])
         return
     lines = []
@@ -53,13 +49,12 @@ def show(
     console().print(Text("\n").join(lines), soft_wrap=True)
 
 
-@app.command()
-def diff(a: Config, b: Config, json: JsonFlag = False) -> None:
+def diff(a: Compared, b: Compared, as_json: JsonFlag = False) -> None:
     """List the settings that differ between two configs or runs."""
     from toolkit.params._diff import diff
 
     differences = diff(a, b)
-    if json:
+    if as_json:
         print_json([difference._asdict() for difference in differences])
     elif differences:
         print_table(["key", a, b], [[text or "(absent)" for text in row] for row in differences])

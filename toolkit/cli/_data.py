@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from toolkit._errors import ToolkitValueError
-from toolkit.cli._output import JsonFlag, print_json
+from toolkit.cli._arguments import JsonFlag
+from toolkit.cli._output import print_json
 
 if TYPE_CHECKING:
     from toolkit.datasets import Dataset
     from toolkit.datasets._inspection._selection import Selection
 
-app = typer.Typer(help="Look at, validate, measure or convert a dataset.", no_args_is_help=True)
 
 BAD_DATA = 1
 
-File = Annotated[str, typer.Argument(help="A data file, or a config that holds a dataset.")]
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="A data file, or a config that holds a dataset.")
+]
 More = Annotated[
     list[str] | None,
     typer.Argument(
@@ -32,7 +34,6 @@ Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
 
 
-@app.command()
 def info(
     file: File,
     more: More = None,
@@ -56,7 +57,6 @@ def info(
         output.print_info(found, batching)
 
 
-@app.command()
 def check(
     file: File,
     more: More = None,
@@ -87,7 +87,6 @@ def check(
         raise typer.Exit(BAD_DATA)
 
 
-@app.command()
 def stats(
     file: File,
     more: More = None,
@@ -110,7 +109,6 @@ def stats(
         output.print_stats(count, keys)
 
 
-@app.command()
 def dump(
     file: File,
     more: Annotated[

@@ -4,9 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from toolkit import ToolkitError, diagnostics
 from toolkit.diagnostics._output import print_report
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 BAD_INPUT = 2
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"

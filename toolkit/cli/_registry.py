@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
-from toolkit.cli._output import JsonFlag, console, print_json, printable
+from toolkit.cli._arguments import JsonFlag
+from toolkit.cli._output import console, print_json, printable
 
 
 def registry(
     name: Annotated[
-        str | None, typer.Argument(help="A registry, or an entry to show with its whole docstring.")
+        str | None,
+        typer.Argument(
+            metavar="[NAME]", help="A registry, or an entry to show with its whole docstring."
+        ),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="Also list what this config registers.")

@@ -11,17 +11,13 @@ import typer
 
 from toolkit import ToolkitError
 from toolkit._errors import ToolkitFileNotFoundError
-from toolkit.cli._output import JsonFlag, console, print_json, print_table, printable
+from toolkit.cli._arguments import JsonFlag, RunArgument
+from toolkit.cli._output import console, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from toolkit.runs._summary import RunSummary
 
-app = typer.Typer()
 
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="The run's folder.")]
-
-
-@app.command()
 def runs(
     dir: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="Where to look; by default runs/.")
@@ -68,7 +64,6 @@ def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) 
     print_table(["run", "status", "duration", "settings", "last metrics"], rows)
 
 
-@app.command()
 def report(
     run: RunArgument,
     html: Annotated[

@@ -6,30 +6,16 @@ from typing import Annotated
 import typer
 
 from toolkit._errors import ToolkitValueError
-from toolkit.cli._output import JsonFlag, printable
-from toolkit.cli._report import RunArgument, print_runs
+from toolkit.cli._arguments import Config, JsonFlag, Overrides, RunArgument
+from toolkit.cli._output import printable
+from toolkit.cli._report import print_runs
 
-app = typer.Typer()
-
-Config = Annotated[
-    str,
-    typer.Argument(
-        metavar="CONFIG",
-        help="A .py file (FILE.py:NAME calls another function than config), a .yaml, .json, "
-        ".toml, .txt or .pb file, or a run's folder.",
-    ),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as model.dim=128."),
-]
 Seed = Annotated[int, typer.Option(metavar="N", help="Seeds random, NumPy and PyTorch.")]
 TensorBoard = Annotated[
     bool, typer.Option("--tensorboard", help="Also write the metrics for TensorBoard.")
 ]
 
 
-@app.command()
 def run(
     config: Config,
     overrides: Overrides = None,
@@ -56,7 +42,6 @@ def run(
     raise typer.Exit(run_config(config, request))
 
 
-@app.command()
 def resume(run: RunArgument, overrides: Overrides = None) -> None:
     """Go on with a run from its last checkpoint.
 
@@ -68,7 +53,6 @@ def resume(run: RunArgument, overrides: Overrides = None) -> None:
     raise typer.Exit(resume_run(RunFolder.existing(run), overrides or ()))
 
 
-@app.command()
 def replay(
     run: RunArgument,
     last: Annotated[
@@ -91,7 +75,6 @@ def replay(
     raise typer.Exit(int(crashed))
 
 
-@app.command()
 def sweep(
     config: Config,
     values: Annotated[

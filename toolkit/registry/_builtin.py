@@ -36,6 +36,8 @@ DATASETS = Registry(
     {name: f"toolkit.datasets:{name}" for name in _DATASET_CLASSES}, name="datasets"
 )
 MODELS = Registry(name="models")
+# Lets a config say `class: Loader`.
+_LOADERS = Registry({"Loader": "toolkit.datasets:Loader"}, name="loaders")
 VOCABULARIES = Registry(
     {name: f"toolkit.datasets:{name}" for name in _VOCABULARY_CLASSES}, name="vocabularies"
 )
