@@ -24,7 +24,10 @@ class UnknownArgumentError(ToolkitAttributeError, TypeError):
 
 def start_call(node: Node, target: Any, place: Place) -> None:
     """Give an empty node its target, and the target's defaults."""
-    target = _callable(target)
+    try:
+        target = _callable(target)
+    except ToolkitError as error:
+        raise prefixed(error, describe_place(place)) from error.__cause__
     node.assign("cls", target, place)
     node.schema = schema_of(target)
     add_defaults(node, node.schema)
@@ -75,7 +78,9 @@ def set_argument(node: Node, name: str, value: Any, place: Place) -> None:
     if node.schema is not None and node.schema.accepts(name):
         value = conform(node, name, value, place)
     elif node.schema is not None or name not in node.values:
-        raise UnknownArgumentError(str(unknown_setting(node, name)))
+        key = node.key(name)
+        message = str(unknown_setting(node, name)).removeprefix(key)
+        raise UnknownArgumentError(f"{key} ({describe_place(place)}){message}")
     node.assign(name, value, place)
 
 
@@ -101,9 +106,11 @@ def conform(node: Node, name: str, value: Any, place: Place) -> Any:
 def swap_target(node: Node, target: Any, place: Place) -> list[str]:
     """Change the target, keeping the explicit settings that it shares. Return the others."""
     try:
+        if is_draft(node):
+            node.values["cls"].import_modules()
         target = _callable(target)
     except ToolkitError as error:
-        raise prefixed(error, node.key("cls")) from None
+        raise prefixed(error, f"{node.key('cls')} ({describe_place(place)})") from None
     old, new, from_file = node.schema, schema_of(target), is_draft(node)
     dropped = []
     for name, value in list(node.values.items())[1:]:

@@ -56,15 +56,16 @@ def is_untouched(node: Node, name: str) -> bool:
 
 
 def stands_for(placeholder: Placeholder, value: Any) -> bool:
+    needs_code = placeholder.kind == "record" or placeholder.kind.endswith("_of")
+    if needs_code and not isinstance(value, Placeholder):
+        resolved = placeholder.without_importing()
+        if resolved is not placeholder:
+            return is_same(resolved, value)
     call = as_call(value) if type(value) not in (int, float, str, bool) else None
     if call is None or call[0] == UNSAVED:
         return placeholder.kind == UNSAVED and literal(placeholder) == literal(value)
     if placeholder.kind in NAMES:
         return call[0] in NAMES and is_same_name(placeholder.args[0], call[1])
-    if placeholder.kind.endswith("_of"):  # A set or dict that waits for its keys.
-        plain = placeholder.kind.removesuffix("_of")
-        if call[0] in (plain, placeholder.kind):
-            return sorted(map(literal, placeholder.args[0])) == sorted(map(literal, call[1]))
     return call[0] == placeholder.kind and is_same(call[1:], placeholder.args)
 
 

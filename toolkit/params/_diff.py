@@ -37,9 +37,6 @@ class _Side:
             self.values = {s.key: read_literal(literal(s.value)) for s in settings}
         self.module = module.__name__ if module else None
         self.settings = {setting.key: setting for setting in settings}
-        root = self.values.get("cls")
-        if self.module is None and isinstance(root, Placeholder) and ":" in str(root):
-            self.module = str(root).partition(":")[0]  # Most likely the config file of a run.
 
     def has_only_what_was_typed(self, key: str) -> bool:
         """Tell whether the node that would hold `key` is a typed one, without its defaults."""

@@ -24,7 +24,7 @@ from toolkit.params._placeholder import LINGVO_TYPE, Placeholder
 from toolkit.params._reading import peek, prefixed, require_setting, unknown_setting
 from toolkit.params._ref import Ref
 from toolkit.params._tree import InstantiableParams, Params
-from toolkit.params._values import ATOMS, UNSET, Tree, holds, map_leaves
+from toolkit.params._values import ATOMS, CONTAINERS, UNSET, Tree, holds, is_flat, map_leaves
 
 _SOURCE = "line "
 
@@ -44,7 +44,8 @@ def merge_text(root: Node, text: str, types: Mapping[str, str] | None, place: Pl
     root.require_thawed(statements[0].key if statements else "")
     refuse_duplicates(statements, _SOURCE)
     # Classes first, since they decide which other keys exist.
-    statements.sort(key=lambda s: s.key.count(".") if s.key.endswith("cls") else len(text))
+    if "cls" in text:
+        statements.sort(key=lambda s: s.key.count(".") if s.key.endswith("cls") else len(text))
     with Edit() as edit:
         _Merger(root, statements, types or {}, place, edit).run()
 
@@ -62,8 +63,9 @@ class _Merger:
             prefix, _, name = statement.key.rpartition(".")
             node = self._plain_nodes.get(prefix)
             old = UNSET if node is None else node.values.get(name, UNSET)
-            # Most lines replace a number or a string in the same node as the line before.
-            if node is not None and type(old) in ATOMS and name != "cls":
+            is_simple = type(old) in ATOMS or (type(old) in CONTAINERS and is_flat(old))
+            # Most lines replace a simple value in a node that an earlier line has found.
+            if node is not None and is_simple and name != "cls":
                 node.assign(name, self._read(statement, old), self._place)
             else:
                 self._set(statement, prefix)

@@ -11,6 +11,7 @@ from toolkit.params._literal_reader import parse
 _STRING = r"""'(?:[^'\\]++|\\[\s\S])*+'|"(?:[^"\\]++|\\[\s\S])*+\""""
 _KEY = r"(?:[^\s:=\[#]++|\['.*?'\](?=[.\[\s:=])|\[[^\]\n]*+\])++"
 _STATEMENT = re.compile(rf"[^\S\n]*+(?:({_KEY})[^\S\n]*+[:=][^\S\n]*+|(?=#|$))(.*)\n?", re.M)
+_IS_COMPLETE = re.compile(r"'[^'\\]*+'|\[[\w., -]*+\]|\([\w., -]*+\)").fullmatch
 _QUOTED_VALUE = re.compile(rf"({_STRING})[^\S\n]*+(?:#.*)?(?:\n|\Z)")
 _IN_BRACKETS = re.compile(rf"{_STRING}|[\[\](){{}}]|#.*|\n(?=[A-Za-z_]\S* : )")
 _END_OF_LINE = re.compile(r"[^\S\n]*+(?:#.*)?(?:\n|\Z)")
@@ -53,8 +54,9 @@ def scan(text: str, source: str) -> list[Statement]:
         position, lines = match.end(), 1
         if key is not None:
             if value[:1] in "'\"[({" and value:
-                value, position = _long_value(text, match, f"{source}{line}: {key}")
-                lines += value.count("\n")
+                if not _IS_COMPLETE(value):
+                    value, position = _long_value(text, match, f"{source}{line}: {key}")
+                    lines += value.count("\n")
             elif "#" in value and not value.startswith("proto/"):
                 value = _COMMENT.sub("", value)
             statements.append(Statement(key, value.rstrip(), line))

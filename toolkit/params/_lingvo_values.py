@@ -29,6 +29,7 @@ _SAMPLES = {
     type(v).__name__: v for v in (0, 0.0, False, "", None, (), list[Any](), dict[Any, Any]())
 }
 _NAMED = re.compile(r"type/([^/\s]+)/([^/\s]+)|proto/([^/\s]+)/([^/\s]+)/(.*)")
+_WHOLE_NUMBERS = re.compile(r"\[-?\d+(?:, -?\d+)*+\]")
 # NumPy pads its columns, and writes `1.` and `1.e-05`.
 _ARRAY_LAYOUT = re.compile(r"\n|\[ |  | [,\]]|\d\.(?!\d)|\.\d*e[-+]\d\d")
 _LOSSY = "Lingvo's text cannot hold such a value; use ToText(lossless=True)."
@@ -38,7 +39,7 @@ def read_over(text: str, old: Any, type_name: str | None) -> Any:
     """Read `text` by the value that it replaces, or by a type's name. Raises `ValueError`."""
     if type_name == "DType":
         return _dtype(text, old)
-    if type_name not in (None, "str" if isinstance(old, str) else type(old).__name__):
+    if type_name and type_name != ("str" if isinstance(old, str) else type(old).__name__):
         is_known = type_name in _SAMPLES or _NAMED.fullmatch(text)
         if not is_known and not isinstance(old, Placeholder):
             raise ValueError(_LOSSY)
@@ -48,6 +49,12 @@ def read_over(text: str, old: Any, type_name: str | None) -> Any:
         return None
     if kind is int:
         return read_int(text)
+    if kind is float:
+        return float(text)
+    if kind is str:
+        return _string(text)
+    if kind is list and _WHOLE_NUMBERS.fullmatch(text):  # Shapes are common, and parsing slow.
+        return [int(number) for number in text[1:-1].split(",")]
     if kind is bool:
         if text.lower() not in TRUTH:
             raise ValueError("Write True or False.")

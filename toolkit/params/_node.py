@@ -34,6 +34,7 @@ RESERVED = frozenset(
     ToProto ToText ToTextWithTypes Visit _node""".split()  # noqa: SIM905
 )
 THAWED, FROZEN, DEEPLY_FROZEN = range(3)
+_CHANGEABLE = (*CONTAINERS, set)
 
 
 class Node:
@@ -72,9 +73,12 @@ class Node:
 
     def assign(self, name: str, value: Any, place: Place, *, default: bool = False) -> None:
         """Store a value, and record where it came from."""
-        self.store(name, value)
-        recorded = value if type(value) in ATOMS else snapshot(self.values[name])
-        self.history[name] = (recorded, place, default, self.history.get(name))
+        if type(value) in ATOMS and name in self.ready and type(self.ready[name]) in ATOMS:
+            self.values[name] = self.ready[name] = value
+        else:
+            self.store(name, value)
+            value = snapshot(self.values[name])
+        self.history[name] = (value, place, default, self.history.get(name))
 
     def store(self, name: str, value: Any) -> None:
         if type(self.values.get(name)) not in ATOMS:
@@ -182,12 +186,16 @@ class Node:
 
     def _adopt(self, name: str, value: Any) -> tuple[Any, bool]:
         """Become the parent of the nodes in `value`. Also tell if it can be read as it is."""
-        is_container = isinstance(value, (*CONTAINERS, set))
+        if isinstance(value, Tree):
+            return self._adopt_node(name, value._node), True
+        is_container = isinstance(value, _CHANGEABLE)
         is_plain = not (is_container and self.frozen == DEEPLY_FROZEN)
         # A call's list of nodes may be appended to, which the next read has to notice.
         watched = is_container and self.kind in CALLS
         if watched and not value:
             return value, False
+        if type(value) in CONTAINERS and is_flat(value):
+            return value, is_plain
 
         def take(leaf: Any) -> Any:
             nonlocal is_plain

@@ -151,7 +151,7 @@ def _set(spot: Spot, key: str, text: str, edit: Edit) -> None:
 
 def _read(spot: Spot, text: str) -> Any:
     annotation = _declared_type(spot)
-    is_none = text.strip().lower() in NONE_WORDS
+    is_none = text.strip() in NONE_WORDS
     if annotation is Any:
         if isinstance(spot.value, Tree) and not is_none and not text.startswith("${"):
             raise UnreadableValueError(

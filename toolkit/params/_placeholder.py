@@ -51,8 +51,8 @@ class Placeholder(Deferred):
             )
         if self.kind == UNSAVED:
             raise ToolkitValueError(f"Its value, {self.args[0]}, could not be saved. Set it again.")
-        if self.kind == TARGET:
-            self._import_modules(importing)
+        if importing:
+            self.import_modules()
         if self.kind in NAMES:
             return find(self.args[0], importing=importing)
         args = resolve_all(self.args, importing=importing)
@@ -72,10 +72,11 @@ class Placeholder(Deferred):
         except (NotImported, ToolkitError):
             return self
 
-    def _import_modules(self, importing: bool) -> None:
-        from toolkit.params._modules import import_beside
+    def import_modules(self) -> None:
+        """Import what the typed file of a `class` lists, so that its names are registered."""
+        if self.kind == TARGET:
+            from toolkit.params._modules import import_beside
 
-        if importing:
             import_beside(self.folders, self.args[1] if len(self.args) > 1 else ())
 
 

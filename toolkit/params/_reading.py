@@ -17,7 +17,7 @@ from toolkit.params._frozen import frozen_view
 from toolkit.params._keys import join_key, split_key
 from toolkit.params._limits import MAX_TYPED_BYTES, MAX_VALUES, too_many_values
 from toolkit.params._node import CALLS, DEEPLY_FROZEN, Node
-from toolkit.params._placeholder import FROM_LINGVO, TARGET, Placeholder
+from toolkit.params._placeholder import FROM_LINGVO, TARGET, Placeholder, is_unsaved
 from toolkit.params._ref import Ref
 from toolkit.params._values import (
     ATOMS,
@@ -269,11 +269,13 @@ def _calculate(node: Node, name: str, ref: Ref, operands: Sequence[Any]) -> Any:
 
 
 def _resolve_placeholders(node: Node, name: str) -> None:
-    if name == "cls" and node.kind in CALLS:
-        from toolkit.params._binding import bind
+    if node.kind in CALLS and (name == "cls" or node.was_never_set(name)):
+        from toolkit.params._binding import bind_if_possible
 
-        bind(node)
-        return
+        # A default that could not be saved comes from the target.
+        if name == "cls" or is_unsaved(node.values[name]):
+            bind_if_possible(node, must=True)
+            require_setting(node, name)
 
     def resolve(leaf: Any) -> Any:
         try:

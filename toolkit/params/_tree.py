@@ -15,7 +15,7 @@ from toolkit._errors import (
     ToolkitTypeError,
     ToolkitValueError,
 )
-from toolkit.params import _compare, _lingvo_writer
+from toolkit.params import _compare, _lingvo_writer, _pickling
 from toolkit.params._editing import Edit, locate, set_at, set_setting
 from toolkit.params._keys import split_key
 from toolkit.params._node import (
@@ -29,7 +29,7 @@ from toolkit.params._node import (
     RESERVED,
     Node,
 )
-from toolkit.params._origins import Origin, calling_place, chain, unchain
+from toolkit.params._origins import Origin, calling_place, unchain
 from toolkit.params._reading import Reader, read, require_setting
 from toolkit.params._values import ATOMS, UNSET, Tree
 
@@ -54,7 +54,8 @@ class Params(Tree):
         node = self._node
         if not isinstance(name, str):
             raise ToolkitAssertionError(f"A setting's name is a string; found {name!r}.")
-        if node.frozen or name in node.values or name in RESERVED or not _is_name(name):
+        is_name = (name.isidentifier() and name.islower() and name.isascii()) or _is_name(name)
+        if node.frozen or name in node.values or name in RESERVED or not is_name:
             _refuse_definition(node, name)
         frame = sys._getframe(1)
         place = (frame.f_code, frame.f_lasti)
@@ -268,16 +269,10 @@ class Params(Tree):
         return self.Copy()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        node = self._node
-        history = {name: unchain(latest) for name, latest in node.history.items()}
-        return node.kind, node.frozen, node.values, history, node.help
+        return _pickling.state_of(self._node)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        node = Node(self, state[0])
-        _, node.frozen, values, history, node.help = state
-        node.history = {name: chain(assignments) for name, assignments in history.items()}
-        for name, value in values.items():
-            node.store(name, value)
+        _pickling.restore(self, state)
 
 
 class InstantiableParams(Params, Generic[Built]):

@@ -28,7 +28,8 @@ from toolkit.params._types import (
     tuple_length,
 )
 
-NONE_WORDS = ("none", "null")
+# `none` is a common string, so it is None only where nothing else would take it.
+NONE_WORDS = ("None", "null")
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _TOKEN = re.compile(rf"(?<![^\s\[({{,:])(?:{QUOTED})|.", re.DOTALL)
 _PADDED_NUMBER = re.compile(r"[-+]?0\d+")
@@ -56,6 +57,8 @@ def read_value(text: str, annotation: Any, *, nested: bool = False) -> Any:
             return _read_option(text, option)
         except (ValueError, ArithmeticError, ToolkitError) as error:
             reasons.append(str(error))
+    if NoneType in choices and text.strip().lower() == "none":
+        return None
     raise ValueError(next((reason for reason in reasons if reason.endswith((".", "?"))), ""))
 
 
@@ -78,7 +81,7 @@ def read_int(text: str) -> int:
 def guess(text: str) -> Any:
     """Read text for a setting whose type is unknown. What is nothing else is a string."""
     word = text.strip()
-    if word.lower() in NONE_WORDS:
+    if word in NONE_WORDS:
         return None
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
@@ -115,7 +118,7 @@ def _read_option(text: str, option: Any) -> Any:
     cls = class_of(option)
     if cls is None:
         return guess(text)
-    if cls is NoneType and word.lower() in NONE_WORDS:
+    if cls is NoneType and word in NONE_WORDS:
         return None
     if cls is bool and word.lower() in TRUTH:
         return TRUTH[word.lower()]

@@ -138,4 +138,8 @@ def map_leaves(value: Any, change: Callable[[Any], Any], *, fresh: bool = False)
 
 def snapshot(value: Any) -> Any:
     """Return `value` in lists and dicts of its own, so that a later `append` leaves it be."""
-    return map_leaves(value, lambda leaf: set(leaf) if type(leaf) is set else leaf, fresh=True)
+    return map_leaves(value, _own_set, fresh=True)
+
+
+def _own_set(leaf: Any) -> Any:
+    return set(leaf) if type(leaf) is set else leaf

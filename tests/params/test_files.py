@@ -1,0 +1,128 @@
+import json
+import sys
+
+import pytest
+
+from toolkit import ToolkitError, params
+
+FILES = {
+    "a.yaml": "# note\nclass: builtins.dict\nlr: 1e-3\n\n"
+    "model:\n  class: builtins.dict\n  dim: ${lr}\n",
+    "a.json": '{"class": "builtins.dict", // note\n\n"lr": 1e-3,\n'
+    '"model": {"class": "builtins.dict", "dim": "${lr}"}}',
+    "a.toml": '# note\nclass = "builtins.dict"\nlr = 1e-3\n\n[model]\nclass = "builtins.dict"\n'
+    'dim = "${lr}"\n',
+}
+EXPERIMENT = """
+    from toolkit import params
+    from toolkit.registry import MODELS
+
+    @MODELS.register()
+    class FileModel:
+        def __init__(self, dim: int = 1, act: str = "relu"): ...
+
+    def train(model, lr: float = 0.1, tag=1): ...
+
+    def config():
+        return params.of(train, model=params.of("FileModel", dim=%s), tag=%s)
+"""
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_each_format_gives_the_same_tree(tmp_path, name, saved):
+    (tmp_path / name).write_bytes(saved(FILES[name]).encode())
+    tree = params.load(tmp_path / name)
+    assert tree.Origins("lr")[-1].where == f"{tmp_path / name}:3"
+    assert tree.Instantiate() == {"lr": 0.001, "model": {"dim": 0.001}}
+
+
+def test_a_file_inherits_key_by_key(write):
+    write("base/a.toml", "lr = 1\n[model]\ndim = 2\nsizes = [1, 2]\n")
+    tree = params.load(write("b.yaml", "from: base/a.toml\nmodel: {sizes: [3]}\nlr: 5\n"))
+    assert tree.ToDict() == {"lr": 5, "model": {"dim": 2, "sizes": [3]}}
+    assert [origin.value for origin in tree.Origins("lr")] == [1, 5]
+
+
+def test_nothing_is_imported_until_it_is_needed(write, tmp_path):
+    write("beside.py", "def f(a, b: tuple[float, ...], c: bool, d=4): return a, b, c, d")
+    text = "import: [beside]\n_target_: beside.f\n_partial_: true\n"
+    text += "a: {x: 1, y: 'v${.x}'}\nb: [1]\nc: no"
+    tree = params.load(write("lazy.yaml", text))
+    params.save(tree, tmp_path / "lazy.pb")
+    assert params.load(tmp_path / "lazy.pb") == tree
+    assert all([tree.ToText(), str(tree), tree.ToDict(), "beside" not in sys.modules])
+    assert repr(tree.Instantiate()()) == repr(({"x": 1, "y": "v1"}, (1.0,), False, 4))
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", b"a: 1\nb: 2\na: 3", r"a\.yaml:3.*'a'.*duplicate"),
+        ("a.json", b'{"a": 1,\n"a": 2}', r"a\.json:2.*'a'.*duplicate"),
+        ("a.toml", b"a = 1\na = 2", r"a\.toml:2.*'a'"),
+        ("a.yaml", b"a: 1\n b: 2", r"a\.yaml:2"),
+        ("a.json", b'{\n"a": }', r"a\.json:2"),
+        ("a.yaml", b"a: 1\nb: caf\xe9", r"a\.yaml:2.*UTF-8"),
+        ("a.yaml", b"a: !!python/name:os.getcwd ''", "tag"),
+        ("a.yaml", b"defaults: [base]", "`from`"),
+        ("a.yaml", b"from: a.yaml", "cycle"),
+        ("a.yaml", b"from: base.py", "runs no code"),
+        ("a.yaml", b"a: ${oc.env:HOME}", "resolvers"),
+        ("a.yaml", BOMB.encode(), "limit"),
+        ("a.yaml", b"a: " + b"[" * 700, "limit"),
+        ("a.json", b"[" * 100_000, "limit"),
+        ("a.yaml", b" " * (9 << 20), "limit"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ToolkitError, match=message):
+        params.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["random.py", "my-config.py"])
+def test_a_spawned_worker_finds_the_classes_of_any_config_file(write, python, name):
+    write(f"configs/{name}", EXPERIMENT % (2, 1))
+    script = f"""
+        import multiprocessing
+        from toolkit import params
+        if __name__ == "__main__":
+            model = params.load("configs/{name}:config").model.Instantiate()
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply_async(repr, [model]).get(60))
+    """
+    assert "FileModel object" in python(write("main.py", script)).stdout
+
+
+def test_check_reports_all_faults_at_once(write, cli):
+    write("exp.py", EXPERIMENT % (2, 1))
+    write("a.yaml", "import: exp\nclass: exp.train\nlr: fast\nx:\n  class: FileModle\ntga: 1\n")
+    result = cli("check", "a.yaml", "nope=1")
+    assert result.returncode == 2
+    for fault in ("a.yaml:3", "'FileModel'", "Did you mean 'tag'", "model is required", "nope"):
+        assert fault in result.stderr
+    assert cli("check", "exp.py").returncode == 0
+
+
+def test_show_marks_changes_and_their_origins(write, cli):
+    write("exp.py", EXPERIMENT % (2, 1))
+    lines = cli("show", "exp.py", "lr=1", "--origins").stdout.splitlines()
+    assert "* model.dim : 2  # exp.py:11 <- default (1)" in lines
+    assert "* lr : 1.0  # command line <- default (0.1)" in lines
+    assert "  model.act : 'relu'  # default" in lines
+
+
+def test_diff_compares_two_copies_of_one_file(write, cli):
+    write("v1.py", EXPERIMENT % (2, 1))
+    write("v2.py", EXPERIMENT % (3, "'1'"))
+    write("v1.yaml", "class: v1.train\nmodel: {class: FileModel, dim: 2}\n")
+    assert json.loads(cli("diff", "v1.py", "v2.py", "--json").stdout) == [
+        {"key": "model.dim", "a": "2", "b": "3"},
+        {"key": "tag", "a": "1", "b": "'1'"},
+    ]
+    assert cli("diff", "v1.py", "v1.yaml").stdout == "No differences.\n"
