@@ -204,3 +204,9 @@ def test_a_node_of_lingvos_kind_is_built_as_a_child():
     inner = params.InstantiableParams(lambda p: p.size)
     inner.Define("size", ref("n"), "")
     assert of(dict, n=3, inner=inner).Instantiate() == {"n": 3, "inner": 3}
+
+
+def test_a_torch_dtype_is_typed_by_name():
+    layer = of(torch.nn.Linear, in_features=1, out_features=1).Override("dtype=torch.float16")
+    assert layer.Instantiate().weight.dtype is torch.float16
+    assert of(range, args=[3]).Instantiate() == range(3)

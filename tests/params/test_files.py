@@ -29,7 +29,14 @@ EXPERIMENT = """
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+    ],
+)
 def test_each_format_gives_the_same_tree(tmp_path, name, saved):
     (tmp_path / name).write_bytes(saved(FILES[name]).encode())
     tree = params.load(tmp_path / name)

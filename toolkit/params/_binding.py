@@ -15,6 +15,7 @@ from toolkit.params._placeholder import Placeholder, is_unsaved
 from toolkit.params._reading import is_draft, prefixed, unknown_setting
 from toolkit.params._schema import Schema, schema_of
 from toolkit.params._types import convert, describe_type, fits, options, type_of
+from toolkit.params._value_text import guess, torch_dtype
 from toolkit.params._values import UNSET, leaves
 
 
@@ -168,6 +169,8 @@ def _from_file(schema: Schema, name: str, value: Any) -> Any:
     annotation = schema.annotation(name)
     if annotation is Any and name in schema.arguments:
         annotation = type_of(schema.arguments[name].default)
+    if annotation is Any and isinstance(value, str):
+        return torch_dtype(value) or value
     return convert(value, annotation, from_file=True)
 
 
@@ -193,8 +196,6 @@ def _pydantic_accepts(schema: Schema, annotation: Any, value: Any) -> bool:
 def _advice(value: Any, annotation: Any) -> str:
     choices = options(annotation)
     if isinstance(value, str):
-        from toolkit.params._value_text import guess
-
         if not isinstance(guess(value), str) and fits(guess(value), annotation):
             return " Write it without quotes."
         names = [name for c in choices for name in getattr(c, "__members__", ())]

@@ -89,6 +89,8 @@ def _is_left_to_target(node: Node, name: str, schema: Schema) -> bool:
 
 def _take_positional(values: dict[str, Any], schema: Schema) -> list[Any]:
     """Move what cannot be passed by name, and all before it, out of `values`."""
+    if not schema.has_signature and isinstance(values.get("args"), list | tuple):
+        return list(values.pop("args"))
     by_position = (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL)
     arguments = list(schema.arguments.items())
     needed = [

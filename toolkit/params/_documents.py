@@ -17,6 +17,11 @@ _JSON_KEY = re.compile(rf"{_JSON_STRING}(\s*+:)?")
 _TOML_NAME = r"""[\w-]+|"[^"\n]*"|'[^'\n]*'"""
 _TOML_KEY = rf"(?:{_TOML_NAME})(?:[ \t]*\.[ \t]*(?:{_TOML_NAME}))*"
 _TOML_LINE = re.compile(rf"\s*(?:(\[\[?)\s*({_TOML_KEY})\s*\]\]?\s*(?:#|$)|({_TOML_KEY})\s*=)")
+# The parsers would take seconds to find this out: a run of brackets, or a key with endless dots.
+_HOPELESSLY_DEEP = re.compile(
+    rf"^(?:[\w-]++:|-)? *+[\[{{]{{{MAX_DEPTH + 1}}}|^\[{{0,2}}(?:[\w-]++\.){{{MAX_DEPTH + 1}}}",
+    re.M,
+)
 
 
 class Table(dict[Any, Any]):
@@ -36,7 +41,11 @@ class Table(dict[Any, Any]):
 
 
 def parse_document(text: str, file: str, suffix: str) -> Table:
+    if not text.strip():
+        raise ToolkitValueError(f"{file} is empty.")
     parser = {".json": _parse_json, ".toml": _parse_toml}.get(suffix, _parse_yaml)
+    if _HOPELESSLY_DEEP.search(text):
+        raise too_deep(file)
     try:
         document = parser(text, file)
         require_within_limits(document, file)

@@ -102,9 +102,8 @@ class _Merger:
         key, text, line = statement
         try:
             value = read_over(text, old, self._types.get(key))
-            if type(value) in ATOMS or holds(old, Placeholder):
-                return value
-            return map_leaves(value, _imported)
+            is_simple = type(value) in ATOMS or (type(value) in CONTAINERS and is_flat(value))
+            return value if is_simple or holds(old, Placeholder) else map_leaves(value, _imported)
         except ToolkitError as error:
             raise prefixed(error, f"{_SOURCE}{line}: {key}") from None
         except (ValueError, TypeError) as error:

@@ -11,7 +11,9 @@ from toolkit.params._literal_reader import parse
 _STRING = r"""'(?:[^'\\]++|\\[\s\S])*+'|"(?:[^"\\]++|\\[\s\S])*+\""""
 _KEY = r"(?:[^\s:=\[#]++|\['.*?'\](?=[.\[\s:=])|\[[^\]\n]*+\])++"
 _STATEMENT = re.compile(rf"[^\S\n]*+(?:({_KEY})[^\S\n]*+[:=][^\S\n]*+|(?=#|$))(.*)\n?", re.M)
-_IS_COMPLETE = re.compile(r"'[^'\\]*+'|\[[\w., -]*+\]|\([\w., -]*+\)").fullmatch
+_COMPLETE = r"'[^'\\\n]*+'|\[[\w., -]*+\]|\([\w., -]*+\)"
+_is_complete = re.compile(_COMPLETE).fullmatch
+_SIMPLE_LINE = re.compile(rf"^(\w[\w.]*+(?:\[\d++\][\w.]*+)*+) : ([\w./+-]++|{_COMPLETE})$", re.M)
 _QUOTED_VALUE = re.compile(rf"({_STRING})[^\S\n]*+(?:#.*)?(?:\n|\Z)")
 _IN_BRACKETS = re.compile(rf"{_STRING}|[\[\](){{}}]|#.*|\n(?=[A-Za-z_]\S* : )")
 _END_OF_LINE = re.compile(r"[^\S\n]*+(?:#.*)?(?:\n|\Z)")
@@ -41,6 +43,9 @@ def normalize(text: str) -> str:
 
 def scan(text: str, source: str) -> list[Statement]:
     """Split text into statements. `source` is what a message puts before a line's number."""
+    simple = _SIMPLE_LINE.findall(text)
+    if len(simple) == text.count("\n") + (not text.endswith("\n")):  # As most printed text is.
+        return [Statement(key, value, line) for line, (key, value) in enumerate(simple, 1)]
     statements = []
     position, line = 0, 1
     while position < len(text):
@@ -54,7 +59,7 @@ def scan(text: str, source: str) -> list[Statement]:
         position, lines = match.end(), 1
         if key is not None:
             if value[:1] in "'\"[({" and value:
-                if not _IS_COMPLETE(value):
+                if not _is_complete(value):
                     value, position = _long_value(text, match, f"{source}{line}: {key}")
                     lines += value.count("\n")
             elif "#" in value and not value.startswith("proto/"):
@@ -98,6 +103,8 @@ def split_types(statements: list[Statement]) -> tuple[list[Statement], dict[str,
 
 
 def refuse_duplicates(statements: list[Statement], source: str) -> None:
+    if len({statement[0] for statement in statements}) == len(statements):
+        return
     first_line: dict[str, int] = {}
     for key, _, line in statements:
         if first_line.setdefault(key, line) != line:

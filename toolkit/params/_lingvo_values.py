@@ -29,7 +29,8 @@ _SAMPLES = {
     type(v).__name__: v for v in (0, 0.0, False, "", None, (), list[Any](), dict[Any, Any]())
 }
 _NAMED = re.compile(r"type/([^/\s]+)/([^/\s]+)|proto/([^/\s]+)/([^/\s]+)/(.*)")
-_WHOLE_NUMBERS = re.compile(r"\[-?\d+(?:, -?\d+)*+\]")
+_NUMBER = r"-?\d++(?:\.\d++)?"
+_NUMBERS = re.compile(rf"\[{_NUMBER}(?:, {_NUMBER})*+\]|\({_NUMBER}(?:, {_NUMBER})++\)")
 # NumPy pads its columns, and writes `1.` and `1.e-05`.
 _ARRAY_LAYOUT = re.compile(r"\n|\[ |  | [,\]]|\d\.(?!\d)|\.\d*e[-+]\d\d")
 _LOSSY = "Lingvo's text cannot hold such a value; use ToText(lossless=True)."
@@ -53,8 +54,9 @@ def read_over(text: str, old: Any, type_name: str | None) -> Any:
         return float(text)
     if kind is str:
         return _string(text)
-    if kind is list and _WHOLE_NUMBERS.fullmatch(text):  # Shapes are common, and parsing slow.
-        return [int(number) for number in text[1:-1].split(",")]
+    if kind in (list, tuple) and _NUMBERS.fullmatch(text):  # These are common, and parsing slow.
+        numbers = [float(part) if "." in part else int(part) for part in text[1:-1].split(",")]
+        return numbers if text[0] == "[" else tuple(numbers)
     if kind is bool:
         if text.lower() not in TRUTH:
             raise ValueError("Write True or False.")

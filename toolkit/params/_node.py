@@ -180,7 +180,8 @@ class Node:
         return copy.deepcopy(value)
 
     def _release(self, name: str) -> None:
-        for _, leaf in leaves(self.values.get(name)):
+        value = self.values.get(name)
+        for _, leaf in () if type(value) in CONTAINERS and is_flat(value) else leaves(value):
             if isinstance(leaf, Tree) and leaf._node.parent is self and leaf._node.slot == name:
                 leaf._node.slot = None
 

@@ -11,6 +11,7 @@ from typing import Any
 from toolkit._errors import ToolkitAttributeError, ToolkitError, ToolkitValueError
 from toolkit._suggest import did_you_mean
 from toolkit.params._binding import bind_if_possible, conform, swap_target, warn_dropped
+from toolkit.params._calls import of, partial
 from toolkit.params._check import raise_faults
 from toolkit.params._editing import Edit, Spot, locate
 from toolkit.params._keys import split_key
@@ -20,7 +21,6 @@ from toolkit.params._names import find
 from toolkit.params._node import CALLS, INSTANTIABLE, Node
 from toolkit.params._origins import COMMAND_LINE, unchain
 from toolkit.params._reading import Reader, is_draft, prefixed, unknown_setting
-from toolkit.params._tree import of, partial
 from toolkit.params._types import class_of, describe_type, item_type, options, type_of
 from toolkit.params._value_text import NONE_WORDS, read_value
 from toolkit.params._values import CONTAINERS, UNSET, Tree, items_of

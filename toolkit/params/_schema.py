@@ -44,8 +44,7 @@ class Schema:
         signature = full_signature(target)
         # The type of further keywords, or None if the target takes none.
         self.extra: Any = None if signature else Any
-        if signature is None:
-            self.arguments["args"] = Argument(Parameter.VAR_POSITIONAL, Any, ())
+        self.has_signature = signature is not None
         for parameter in signature.parameters.values() if signature else ():
             if parameter.kind is Parameter.VAR_KEYWORD:
                 self.extra = _annotation(target, parameter)

@@ -70,7 +70,8 @@ class Source:
     def text(self) -> str:
         data = self._bytes()
         try:
-            return data.decode("utf-8-sig")
+            # Other CRs are left to the readers: in Lingvo's text they can be part of a string.
+            return data.decode("utf-8-sig").replace("\r", "\r" if b"\n" in data else "\n")
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise ToolkitValueError(

@@ -12,7 +12,6 @@ from toolkit._errors import (
     ToolkitAssertionError,
     ToolkitAttributeError,
     ToolkitError,
-    ToolkitTypeError,
     ToolkitValueError,
 )
 from toolkit.params import _compare, _lingvo_writer, _pickling
@@ -23,15 +22,13 @@ from toolkit.params._node import (
     DEEPLY_FROZEN,
     FROZEN,
     INSTANTIABLE,
-    OF,
-    PARTIAL,
     PLAIN,
     RESERVED,
     Node,
 )
 from toolkit.params._origins import Origin, calling_place, unchain
 from toolkit.params._reading import Reader, read, require_setting
-from toolkit.params._values import ATOMS, UNSET, Tree
+from toolkit.params._values import ATOMS, CONTAINERS, UNSET, Tree, is_flat
 
 Built = TypeVar("Built")
 Visitor = Callable[[str, Any], Any]
@@ -62,6 +59,11 @@ class Params(Tree):
         if type(default_value) in ATOMS:
             node.values[name] = node.ready[name] = default_value
             node.history[name] = (default_value, place, True, None)
+        elif (
+            type(default_value) in CONTAINERS and is_flat(default_value) and node.kind not in CALLS
+        ):
+            node.values[name] = node.ready[name] = default_value
+            node.history[name] = (type(default_value)(default_value), place, True, None)
         else:
             node.assign(name, default_value, place, default=True)
         node.help[name] = description
@@ -306,35 +308,9 @@ class InstantiableParams(Params, Generic[Built]):
         return built
 
 
-def of(target: Callable[..., Built] | str, /, **values: Any) -> InstantiableParams[Built]:
-    """Return a node whose settings are the arguments of `target`.
-
-    Args:
-        target: A class or function, a registered name, or an import path.
-        **values: Settings that differ from the target's defaults.
-    """
-    return _call(OF, target, values)
-
-
-def partial(target: Callable[..., Any] | str, /, **values: Any) -> InstantiableParams[Any]:
-    """As `of`, but the node builds a `functools.partial`, so arguments may be left open."""
-    return _call(PARTIAL, target, values)
-
-
 def new_node(kind: str) -> Node:
     """Return the state of a new tree without settings."""
     return Node(object.__new__(Params if kind == PLAIN else InstantiableParams), kind)
-
-
-def _call(kind: str, target: Any, values: dict[str, Any]) -> InstantiableParams[Any]:
-    from toolkit.params._binding import start_call
-
-    if "cls" in values:
-        raise ToolkitTypeError("'cls' is the key of the target, so no argument can be set by it.")
-    node = new_node(kind)
-    start_call(node, target, calling_place())
-    tree: InstantiableParams[Any] = node.tree
-    return tree.Set(**values)
 
 
 def _refuse_definition(node: Node, name: str) -> None:

@@ -96,7 +96,14 @@ def guess(text: str) -> Any:
             return _read_option(word, {"[": list, "(": tuple, "{": dict}[word[0]])
         except ValueError:
             return text
-    return text
+    return torch_dtype(word) or text
+
+
+def torch_dtype(text: str) -> Any:
+    """Return the dtype that `torch.float16` names, or None. Torch leaves `dtype=` unannotated."""
+    torch = sys.modules.get("torch") if text.startswith("torch.") else None
+    found = torch and vars(torch).get(text.removeprefix("torch."))
+    return found if torch and isinstance(found, torch.dtype) else None
 
 
 def _rank(option: Any) -> int:
