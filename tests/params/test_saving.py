@@ -211,3 +211,9 @@ def test_defaults_that_cannot_be_saved_come_from_the_target(reload):
         assert back == tree
         assert back.marker is MISSING
         assert back.Instantiate() == (True, 1)
+
+
+def test_text_that_went_through_an_editor_still_opens(tmp_path):
+    text = "\ufeff# mine\r\n\r\n#toolkit\xa0params, format 1\r\nx\xa0: {1: None}  # why\r\n"
+    (tmp_path / "edited.txt").write_bytes(text.encode())
+    assert params.load(tmp_path / "edited.txt").x == {1: None}

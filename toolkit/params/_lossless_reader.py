@@ -15,7 +15,8 @@ from toolkit.params._placeholder import NAMED, Placeholder
 from toolkit.params._tree import Params, new_node
 from toolkit.params._values import UNSET
 
-_HEADER = re.compile(rf"\s*+(?:(?!{HEADER})#.*\s*+)*+{HEADER}(\S+)")
+_START = HEADER.replace(" ", r"[^\S\n]*")
+_HEADER = re.compile(rf"\s*+(?:(?!{_START})#.*\s*+)*+{_START}(\w+)", re.IGNORECASE)
 _STATEMENT = re.compile(rf"((?:[^\s:\[]++|\[(?:{QUOTED}|-?\d+)\])++)\s*:\s*(.*)")
 
 Steps = tuple[Any, ...]
