@@ -3,11 +3,13 @@
 import contextlib
 import json
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from toolkit import ToolkitError, diagnostics
 from toolkit.diagnostics._output import print_report
+from toolkit.diagnostics._stack import library_of
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -41,7 +43,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_column(printable(header), overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
-    console().print(table)
+    out = console()
+    with out.capture() as rendered:
+        out.print(table)
+    print(*(line.rstrip() for line in rendered.get().splitlines()), sep="\n")
 
 
 def print_json(data: object) -> None:
@@ -50,13 +55,19 @@ def print_json(data: object) -> None:
 
 @contextlib.contextmanager
 def bad_input_exits() -> Iterator[None]:
-    """Exit with status 2 on an error: ours as a message, any other as a report."""
+    """Exit with status 2 on an error: ours and the system's as a message, others as a report."""
     try:
         yield
-    except ToolkitError as error:
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        print(f"error: {printable(message)}", file=sys.stderr)
-        raise SystemExit(BAD_INPUT) from None
     except Exception as error:
-        print_report(diagnostics.capture(error))
+        if isinstance(error, ToolkitError) or (isinstance(error, OSError) and not _in_user(error)):
+            message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            print(f"error: {printable(message)}", file=sys.stderr)
+        else:
+            print_report(diagnostics.capture(error))
         raise SystemExit(BAD_INPUT) from None
+
+
+def _in_user(error: Exception) -> bool:
+    """Tell whether the exception passed through the user's own code."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return not all(library_of(frame.f_code.co_filename) for frame, _ in frames)

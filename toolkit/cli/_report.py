@@ -42,7 +42,7 @@ def runs(
 
 def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) -> None:
     from toolkit.runs import _metrics, _report
-    from toolkit.runs._summary import differing_keys, format_duration
+    from toolkit.runs._summary import distinguishing_settings, format_duration
 
     if as_json:
         print_json([_report.as_json(summary) for summary in summaries])
@@ -50,16 +50,15 @@ def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) 
     if not summaries:
         print(f"No runs in {printable(root)}.")
         return
-    keys = differing_keys(summaries)
     rows = [
         (
             os.path.relpath(summary.folder.path, root).strip(".") or summary.folder.path.name,
             summary.status,
             format_duration(summary.seconds),
-            " ".join(f"{k}={summary.settings[k].text}" for k in keys if k in summary.settings),
+            " ".join(f"{key}={text}" for key, text in settings.items()),
             _metrics.format_row(summary.metrics),
         )
-        for summary in summaries
+        for summary, settings in zip(summaries, distinguishing_settings(summaries), strict=True)
     ]
     print_table(["run", "status", "duration", "settings", "last metrics"], rows)
 

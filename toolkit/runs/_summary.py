@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,13 +51,19 @@ def summarize(folder: RunFolder) -> RunSummary:
     return RunSummary(folder, record, status, seconds, metrics, _settings(folder), failed)
 
 
-def differing_keys(summaries: Sequence[RunSummary]) -> list[str]:
-    """Return the settings that have more than one value among the runs that have them."""
-    values: dict[str, set[str]] = {}
-    for summary in summaries:
+def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, str]]:
+    """Return, for each run, the settings in which it differs from runs of the same experiment."""
+    values: dict[tuple[str, str], set[str]] = {}
+
+    def slots(summary: RunSummary) -> Iterator[tuple[tuple[str, str], str]]:
+        experiment = summary.settings["cls"].text if "cls" in summary.settings else ""
         for key, setting in summary.settings.items():
-            values.setdefault(key, set()).add(setting.text)
-    return sorted(key for key, texts in values.items() if len(texts) > 1)
+            yield ("" if key == "cls" else experiment, key), setting.text
+
+    for summary in summaries:
+        for slot, text in slots(summary):
+            values.setdefault(slot, set()).add(text)
+    return [{slot[1]: text for slot, text in slots(s) if len(values[slot]) > 1} for s in summaries]
 
 
 def describe_batch(cursor: Cursor) -> str:

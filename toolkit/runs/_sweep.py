@@ -31,6 +31,7 @@ _NO_TIME_LIMIT_MINUTES = 10_000_000
 _MAX_REQUEUES = 100
 _MAX_NAME_LENGTH = 80
 _POLL_SECONDS = 0.2
+_MAX_SLURM_POLL_SECONDS = 30
 _QUOTED_OR_ONE_CHARACTER = re.compile(r"""(?<![^,\s\[({:])(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
 
 
@@ -91,7 +92,8 @@ def run_locally(
             while waiting and len(running) < at_once:
                 member = waiting.pop(0)
                 running.append((member, executor.submit(Job(["env", *restore, *member.command]))))
-            running = _still_running(running, say)
+            time.sleep(_POLL_SECONDS)
+            running = _still_running(running, {j.job_id for _, j in running if not j.done()}, say)
     finally:
         for _, job in running:
             job.cancel()
@@ -123,8 +125,21 @@ def run_on_slurm(
         raise ToolkitRuntimeError(f"Cannot submit to Slurm: {error}") from None
     array = running[0][1].job_id.partition("_")[0]
     say(f"Slurm job {array}. Ctrl-C stops waiting; `scancel {array}` stops the runs.")
+    pause = 1.0
     while running:
-        running = _still_running(running, say)
+        time.sleep(pause := min(pause * 1.1, _MAX_SLURM_POLL_SECONDS))
+        if (queued := _queued_jobs()) is not None:
+            running = _still_running(running, queued, say)
+
+
+def _queued_jobs() -> set[str] | None:
+    """Ask squeue; None if it has no answer just now.
+
+    submitit asks sacct, and without accounting would wait for a cancelled job for ever.
+    """
+    command = ["squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return set(answer.stdout.split()) if answer.returncode == 0 else None
 
 
 class Job:
@@ -142,12 +157,11 @@ class Job:
 
 
 def _still_running(
-    jobs: list[tuple[Member, Any]], say: Callable[[str], None]
+    jobs: list[tuple[Member, Any]], live_ids: set[str], say: Callable[[str], None]
 ) -> list[tuple[Member, Any]]:
-    time.sleep(_POLL_SECONDS)
     left = []
     for member, job in jobs:
-        if not job.done():
+        if job.job_id in live_ids:
             left.append((member, job))
         elif member.folder.holds_run():
             with contextlib.suppress(ToolkitError):

@@ -9,7 +9,7 @@ import numpy as np
 from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._inspection._selection import Selection, Tick, stored_rows
-from toolkit.datasets._loading import Loader
+from toolkit.datasets._loading._loader import Loader
 from toolkit.datasets._rows import Rows, Stream, count_of
 from toolkit.datasets._spec import Array, Indices, Seq, describe
 

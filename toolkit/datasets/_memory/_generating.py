@@ -37,7 +37,7 @@ class GeneratingDataset(Dataset):
         self,
         input_dim: int | None = None,
         output_dim: OutputDim | None = None,
-        num_seqs: float | None = math.inf,
+        num_seqs: int | float | None = math.inf,
         *,
         spec: Mapping[str, Spec] | None = None,
         **options: Any,

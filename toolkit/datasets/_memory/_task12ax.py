@@ -25,7 +25,7 @@ class Task12AXDataset(GeneratingDataset):
 
     _varies_by_epoch = True
 
-    def __init__(self, num_seqs: float | None = math.inf, **options: Any) -> None:
+    def __init__(self, num_seqs: int | float | None = math.inf, **options: Any) -> None:
         answers = {"classes": Spec("int32", (None,), labels=("L", "R"))}
         super().__init__(len(_SYMBOLS), None, num_seqs, spec=answers, **options)
 
