@@ -133,3 +133,23 @@ def test_diff_compares_two_copies_of_one_file(write, cli):
         {"key": "tag", "a": "1", "b": "'1'"},
     ]
     assert cli("diff", "v1.py", "v1.yaml").stdout == "No differences.\n"
+
+
+@pytest.mark.parametrize("config", ["exp.py", "exp.yaml"])
+def test_a_run_finds_the_code_of_its_config_when_it_needs_it(write, cli, python, config):
+    source = write("code/exp.py", EXPERIMENT % (2, 1) + '\n    print("imported")')
+    write("code/exp.yaml", "import: exp\nclass: exp.train\nmodel: {class: FileModel}\n")
+    write("again.yaml", "from: run/params.txt\nlr: 3\n")
+    assert cli("run", f"code/{config}", "--dir", "run").returncode == 0
+    script = """
+        from toolkit import params
+        tree = params.load("run")
+        print(tree == params.load("run/params.txt"), bool(tree.ToText(lossless=True)))
+        print(type(tree.Override("model.cls=FileModel").model.Instantiate()).__name__)
+    """
+    assert python(write("main.py", script)).stdout.split() == [
+        *("True", "True", "imported", "FileModel")
+    ]
+    assert cli("check", "again.yaml").returncode == 0
+    source.parent.rename(source.parent.with_name("moved"))
+    assert f"{config}, which is gone" in cli("check", "run").stderr

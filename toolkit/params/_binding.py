@@ -107,7 +107,7 @@ def conform(node: Node, name: str, value: Any, place: Place) -> Any:
 def swap_target(node: Node, target: Any, place: Place) -> list[str]:
     """Change the target, keeping the explicit settings that it shares. Return the others."""
     try:
-        if is_draft(node):
+        if isinstance(node.values["cls"], Placeholder):
             node.values["cls"].import_modules()
         target = _callable(target)
     except ToolkitError as error:

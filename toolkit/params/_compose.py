@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit._errors import ToolkitError, ToolkitValueError
+from toolkit.params._code import Code
 from toolkit.params._documents import Table, parse_document, require_within_limits
 from toolkit.params._interpolation import Trail, interpolate
 from toolkit.params._limits import MAX_DEPTH, MAX_FILES
@@ -28,7 +29,7 @@ class Composition:
 
     def __init__(self, source: Source) -> None:
         self.imports: list[str] = []
-        self.folders: list[str] = []
+        self.code = Code()
         self._read: dict[Path, Table] = {}
         self._open: list[Path] = []
         self._table = self._file(source)
@@ -56,12 +57,14 @@ class Composition:
             self._open.append(path)
             if source.suffix in SAVED_SUFFIXES:
                 table = _as_table(source.read()._node)
+                self.code.runs += source.runs
             else:
                 document = parse_document(source.text(), str(source.file), source.suffix)
                 table = self._expand(document, source.file.parent, is_root=True)
                 require_within_limits(table, str(source.file))
             self._read[self._open.pop()] = table
-            self.folders = [*(f for f in self.folders if f != str(path.parent)), str(path.parent)]
+            folder = str(path.parent)
+            self.code.folders = [*(f for f in self.code.folders if f != folder), folder]
         return self._read[path]
 
     def _expand(self, value: Any, folder: Path, *, is_root: bool = False) -> Any:
@@ -145,7 +148,7 @@ class Composition:
         while extras and not extras[-1]:
             extras.pop()
         target = Placeholder(TARGET, name.strip(), *extras)
-        target.folders = tuple(self.folders)
+        target.code = self.code
         return target
 
 

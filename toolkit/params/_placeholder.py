@@ -1,11 +1,14 @@
 """Values from a file that need code to be imported, until somebody needs them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from toolkit._errors import ToolkitError, ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitError, ToolkitImportError, ToolkitTypeError, ToolkitValueError
 from toolkit.params._names import NotImported, find
 from toolkit.params._values import Deferred, map_leaves
+
+if TYPE_CHECKING:
+    from toolkit.params._code import Code
 
 NAMED = "named"  # A class or function, by its saved name.
 TARGET = "target"  # A `class` as typed: the name, modules to import, and inherited keys.
@@ -21,12 +24,12 @@ FROM_LINGVO = (LINGVO_TYPE, TF_DTYPE, OPAQUE)
 class Placeholder(Deferred):
     """A value by name: `kind(*args)` in a saved file."""
 
-    __slots__ = ("args", "folders", "kind", "type_name")
+    __slots__ = ("args", "code", "kind", "type_name")
 
     def __init__(self, kind: str, *args: Any) -> None:
         self.kind = kind
         self.args = args
-        self.folders: tuple[str, ...] = ()  # Where a typed file's modules are looked for.
+        self.code: Code | None = None
         self.type_name: str | None = None  # As `ToTextWithTypes` gave it.
 
     def __repr__(self) -> str:
@@ -53,6 +56,15 @@ class Placeholder(Deferred):
             raise ToolkitValueError(f"Its value, {self.args[0]}, could not be saved. Set it again.")
         if importing:
             self.import_modules()
+        try:
+            return self._make(importing)
+        except ToolkitImportError as error:
+            if self.code is None or not self.code.gone:
+                raise
+            gone = f"The run took its code from {self.code.gone[0]}, which is gone."
+            raise ToolkitImportError(f"{error} {gone}", name=error.name) from None
+
+    def _make(self, importing: bool) -> Any:
         if self.kind in NAMES:
             return find(self.args[0], importing=importing)
         args = resolve_all(self.args, importing=importing)
@@ -73,11 +85,12 @@ class Placeholder(Deferred):
             return self
 
     def import_modules(self) -> None:
-        """Import what the typed file of a `class` lists, so that its names are registered."""
-        if self.kind == TARGET:
-            from toolkit.params._modules import import_beside
+        """Import a run's config, or what a typed file lists, so that its names can be found."""
+        modules = self.args[1] if self.kind == TARGET and len(self.args) > 1 else ()
+        if self.code or modules:
+            from toolkit.params._code import Code
 
-            import_beside(self.folders, self.args[1] if len(self.args) > 1 else ())
+            (self.code or Code()).load(modules)
 
 
 def is_unsaved(value: object) -> bool:

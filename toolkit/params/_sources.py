@@ -12,9 +12,12 @@ from toolkit._errors import (
     ToolkitValueError,
 )
 from toolkit._suggest import did_you_mean
+from toolkit.params._code import RUN_RECORD, Code
 from toolkit.params._limits import MAX_SAVED_BYTES, MAX_TYPED_BYTES
-from toolkit.params._modules import import_beside, import_file
+from toolkit.params._modules import import_file
+from toolkit.params._placeholder import Placeholder
 from toolkit.params._tree import Params
+from toolkit.params._values import leaves
 
 TYPED_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 SAVED_SUFFIXES = (".txt", ".pb")
@@ -36,6 +39,9 @@ class Source:
                 f"{self.file} is of no known kind. "
                 "A config is a .py, .yaml, .json, .toml, .txt or .pb file, or a run's folder."
             )
+        folder = self.file.absolute().parent
+        is_of_run = self.file.name in _RUN_FILES and (folder / RUN_RECORD).is_file()
+        self.runs = [folder] if is_of_run else []
 
     def read(self) -> Params:
         if self.suffix == ".py":
@@ -44,6 +50,16 @@ class Source:
             from toolkit.params._compose import Composition
 
             return Composition(self).tree()
+        tree = self._read_saved()
+        if self.runs:
+            code = Code(self.runs)
+            for _, node in tree._node.walk():
+                for _, leaf in leaves(node.values):
+                    if isinstance(leaf, Placeholder):
+                        leaf.code = code
+        return tree
+
+    def _read_saved(self) -> Params:
         if self.suffix == ".pb":
             from toolkit.params._proto_reader import from_bytes
 
@@ -64,7 +80,9 @@ class Source:
             from toolkit.params._compose import Composition
 
             composition = Composition(self)
-            import_beside(composition.folders, composition.imports)
+            composition.code.load(composition.imports)
+        else:
+            Code(self.runs).load()
         return None
 
     def text(self) -> str:
