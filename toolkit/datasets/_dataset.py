@@ -1,6 +1,7 @@
 """The base class of all datasets."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Never
@@ -16,6 +17,7 @@ from toolkit.datasets._order import Inherited, Order, OrderOption, Shard
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
 from toolkit.datasets._spec import Array, Indices, Seq, Spec, as_specs
 from toolkit.datasets._tag_files import LengthTable, TagFilter
+from toolkit.datasets._views import Selected
 from toolkit.datasets._window import Window
 from toolkit.registry import DATASETS
 from toolkit.registry._arguments import describe_unknown
@@ -158,11 +160,7 @@ class Dataset:
     def lengths(self, key: str) -> Indices:
         """Return every sequence's length in `key`, in storage order."""
         rows = self._plain_rows
-        if key not in rows.spec:
-            raise ToolkitKeyError(
-                f"Dataset {self.name!r} has no key {key!r}; it has {list(rows.spec)}."
-                f"{did_you_mean(key, rows.spec)}"
-            )
+        self._spec_of(key)
         return rows.lengths(key).copy() if rows.exact_lengths else measure(rows)[key]
 
     def epoch(self, n: int) -> Iterator[Seq]:
@@ -214,6 +212,19 @@ class Dataset:
         order = self._order_options
         return self._rows_in_epoch(1, order) is not self._rows_in_epoch(2, order)
 
+    @property
+    def _epochs_per_pass(self) -> int:
+        """Over how many epochs `partition_epoch`, here or in what this wraps, spreads the data."""
+        return self._order_options.partition_epoch
+
+    def _spec_of(self, key: str) -> Spec:
+        if key not in (spec := self.spec):
+            raise ToolkitKeyError(
+                f"Dataset {self.name!r} has no key {key!r}; it has {list(spec)}."
+                f"{did_you_mean(key, spec)}"
+            )
+        return spec[key]
+
     def _fingerprint(self) -> Fingerprint:
         """Return a flat JSON dict that changes with the data or its order. Reads no data."""
         keys = ", ".join(f"{key}: {spec}" for key, spec in sorted(self.spec.items()))
@@ -230,7 +241,11 @@ class Dataset:
         return self._source_rows
 
     def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
-        return order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+        return self._filter_epoch(rows, epoch)
+
+    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
+        return rows
 
     def _data_fingerprint(self) -> Fingerprint:
         return self._source_rows.fingerprint()
@@ -292,13 +307,19 @@ class Dataset:
         return getattr(type(self), name) is not getattr(Dataset, name)
 
 
-def as_dataset(dataset: Dataset | Mapping[str, Any]) -> Dataset:
-    """Accept a dataset, or a `{"class": ...}` dict that describes one."""
+# What is accepted wherever a dataset is expected.
+DatasetLike = Dataset | Mapping[str, Any] | Callable[[], Dataset | Mapping[str, Any]]
+
+
+def as_dataset(dataset: DatasetLike) -> Dataset:
+    """Accept a dataset, a `{"class": ...}` dict for one, or a function that returns either."""
     found: object = DATASETS.build(dataset) if isinstance(dataset, Mapping) else dataset
     if isinstance(found, Dataset):
         return found
     if isinstance(found, Mapping):
         return as_dataset(found)
+    if inspect.isroutine(found) or isinstance(found, functools.partial):
+        return as_dataset(found())
     advice = ""
     if isinstance(found, str):
         advice = " A string is never evaluated: write the dict itself."

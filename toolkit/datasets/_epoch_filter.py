@@ -21,9 +21,8 @@ class EpochWiseFilter:
         who = f"Dataset {dataset!r}: epoch_wise_filter"
         if not isinstance(ranges, Mapping | None):
             raise ToolkitTypeError(f"{who} must be a dict, as in {_EXAMPLE}; found {ranges!r}.")
-        self._rules = sorted(
-            (*_epochs(epochs, who), _limit(rule, who)) for epochs, rule in (ranges or {}).items()
-        )
+        given = (ranges or {}).items()
+        self._rules = sorted((*epoch_range(span, who), _limit(rule, who)) for span, rule in given)
 
     def apply(self, rows: Selected, epoch: int) -> Selected:
         """Filter an epoch's order, and keep the rest as it is."""
@@ -33,7 +32,7 @@ class EpochWiseFilter:
                 by_length = np.lexsort((rows.indices, lengths))
                 shortest = by_length[: _how_many(lengths[by_length], limit)]
                 kept = np.flatnonzero(np.isin(rows.indices, rows.indices[shortest]))
-                rows = Selected(rows.source, rows.indices[kept], rows.positions(kept))
+                rows = rows.keep(kept)
         return rows
 
     def __repr__(self) -> str:
@@ -52,7 +51,8 @@ def _how_many(ascending: Array, limit: float) -> int:
     return (low + high) // 2
 
 
-def _epochs(given: object, who: str) -> tuple[int, float]:
+def epoch_range(given: object, who: str) -> tuple[int, float]:
+    """Return the first epoch and the last, which may be infinite."""
     match given:
         case (int() | None as first, int() | None as last):
             first, end = 1 if first is None else first, math.inf if last in (None, -1) else last

@@ -12,10 +12,10 @@ import os
 import pickle
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, NoReturn, TypeAlias, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, TypeAlias, cast
 
-from toolkit._errors import ToolkitTypeError
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._errors import DataError, MissingFileError
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -29,15 +29,32 @@ _NOT_JSON = re.compile(r"""'(?:[^'\\\n]+|\\.)*+'|"(?:[^"\\\n]+|\\.)*+"|,(?=\s*[]
 _INDENTATION = re.compile(r"^[ \t]*(?=\S)", re.MULTILINE)
 
 
-def as_paths(given: FilePath | Sequence[FilePath], option: str, *, dataset: str) -> list[FilePath]:
-    """Return an option that is one path, or a list of them, as a list."""
-    paths: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+def as_paths(given: FilePath | Iterable[FilePath], option: str, *, dataset: str) -> list[FilePath]:
+    """Return an option that is one path, or several, as a list."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    paths: list[Any] = list(cast(Iterable[Any], given)) if several else [given]
+    if not paths:
+        raise ToolkitValueError(
+            f"Dataset {dataset!r}: expected at least one path in `{option}`, found none. "
+            "If they come from a pattern, check that it matches."
+        )
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise ToolkitTypeError(
-            f"Dataset {dataset!r}: {option} must be a path or a list of one or more paths; "
+            f"Dataset {dataset!r}: expected a path or a list of paths as `{option}`, "
             f"found {given!r:.200}."
         )
     return paths
+
+
+def absolute(path: FilePath) -> str:
+    """Resolve `~`, which no shell has done in a config, and the working folder."""
+    # `abspath` would also fold `link/..`, which the system takes to be another folder.
+    return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+def no_such_file(path: FilePath, *, dataset: str | None) -> MissingFileError:
+    hint = "" if os.path.isabs(path) else f" It was looked for at {absolute(path)!r}."
+    return MissingFileError(f"there is no such file.{hint}", dataset=dataset, file=path)
 
 
 def open_file(path: FilePath, *, dataset: str | None) -> io.BufferedReader:
@@ -46,12 +63,9 @@ def open_file(path: FilePath, *, dataset: str | None) -> io.BufferedReader:
         who = f"Dataset {dataset!r}: expected" if dataset else "Expected"
         raise ToolkitTypeError(f"{who} the path of a file, found {path!r:.200}.")
     try:
-        return open(path, "rb")
+        return open(os.path.expanduser(path), "rb")
     except (FileNotFoundError, NotADirectoryError):
-        hint = "" if os.path.isabs(path) else f" The working folder is {os.getcwd()!r}."
-        raise MissingFileError(
-            f"there is no such file.{hint}", dataset=dataset, file=path
-        ) from None
+        raise no_such_file(path, dataset=dataset) from None
     except OSError as error:
         problem = f"expected a readable file. {error.strerror}."
         raise DataError(problem, dataset=dataset, file=path) from None
@@ -163,7 +177,16 @@ def _as_json(match: re.Match[str]) -> str:
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
+    """Loads no class: the standard library's kinds of dict come back as plain ones."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        match module, name:
+            case "collections", "OrderedDict" | "Counter":
+                return dict
+            case "collections", "defaultdict":
+                return lambda factory=None: {}
+            case "builtins" | "__builtin__", "int" | "long" | "list":
+                return None  # A defaultdict's factory, which is not needed.
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is never loaded")
 
 

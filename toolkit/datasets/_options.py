@@ -3,30 +3,40 @@
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 
 
-def whole_number(value: object, option: str, *, dataset: str, minimum: int | None = 0) -> int:
-    """Return `value` as an int, or say what is wrong with the option."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise ToolkitTypeError(
-            f"Dataset {dataset!r}: {option} must be a whole number; found {value!r}."
-        )
-    if minimum is not None and int(value) < minimum:
-        raise ToolkitValueError(
-            f"Dataset {dataset!r}: {option} must be {minimum} or more; found {value!r}."
-        )
-    return int(value)
+def whole_number(
+    value: object, option: str, *, dataset: str | None = None, minimum: int | None = 0
+) -> int:
+    """Return `20000`, `2e4` or a NumPy integer as an int, or say what is wrong with the option."""
+    who = option if dataset is None else f"Dataset {dataset!r}: {option}"
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ToolkitTypeError(f"{who} must be a whole number; found {value!r}.")
+    if not isinstance(value, Integral) and not float(value).is_integer():
+        raise ToolkitValueError(f"{who} must be a whole number; found {value!r}.")
+    number = int(value) if isinstance(value, Integral) else int(float(value))
+    if minimum is not None and number < minimum:
+        raise ToolkitValueError(f"{who} must be {minimum} or more; found {value!r}.")
+    return number
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the toolkit the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and _is_plumbing(frame.f_globals.get("__name__", "")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def _is_plumbing(module: str) -> bool:
+    return module.startswith("toolkit.") or module == "functools"  # For a `cached_property`.
 
 
 def warn_no_effect(option: str, reason: str, *, dataset: str) -> None:
-    """Warn, at the user's own line, that an option does nothing where it stands."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("toolkit."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"Dataset {dataset!r}: {option} has no effect: {reason}.", stacklevel=level)
+    warn(f"Dataset {dataset!r}: {option} has no effect: {reason}.")
 
 
 def accepted_keywords(function: Callable[..., object], offered: Sequence[str]) -> list[str]:

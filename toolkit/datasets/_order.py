@@ -15,11 +15,17 @@ from toolkit.datasets._orderings import Ordering
 from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._tag_files import LengthTable, TagFilter
-from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, sample_tags
+from toolkit.datasets._tags import TagIndex, sample_tags
 from toolkit.datasets._views import Selected
 
 _OFFSET_VARIABLE = "RETURNN_RANDOM_SEED_OFFSET"
 _SEEDS = 2**32
+_LEAST_VALUES = {
+    "partition_epoch": 1,
+    "repeat_epoch": 1,
+    "fixed_random_seed": None,
+    "random_seed_offset": None,
+}
 
 Value = TypeVar("Value")
 
@@ -81,11 +87,10 @@ class Order:
     default_offset: int = field(default_factory=offset_from_environment)
 
     def __post_init__(self) -> None:
-        for option, minimum in (("partition_epoch", 1), ("repeat_epoch", 1)):
-            whole_number(getattr(self, option), option, dataset=self.dataset, minimum=minimum)
-        for option in ("fixed_random_seed", "random_seed_offset"):
-            if getattr(self, option) is not None:
-                whole_number(getattr(self, option), option, dataset=self.dataset, minimum=None)
+        for option, minimum in _LEAST_VALUES.items():
+            if (given := getattr(self, option)) is not None or minimum is not None:
+                number = whole_number(given, option, dataset=self.dataset, minimum=minimum)
+                object.__setattr__(self, option, number)
         if self.partition_epoch > 1 and self.repeat_epoch > 1:
             raise DataError(
                 f"expected partition_epoch or repeat_epoch, found both ({self.partition_epoch} "
@@ -181,10 +186,10 @@ class Order:
         ordering, listed, table = self.seq_ordering, self.tag_filter, self.length_table
         return {
             "seq_ordering": function_name(ordering) if callable(ordering) else ordering,
-            "partition_epoch": int(self.partition_epoch),
-            "repeat_epoch": int(self.repeat_epoch),
-            "fixed_random_seed": None if self.fixed_random_seed is None else int(self.seed(1)),
-            "random_seed_offset": int(self.offset),
+            "partition_epoch": self.partition_epoch,
+            "repeat_epoch": self.repeat_epoch,
+            "fixed_random_seed": None if self.fixed_random_seed is None else self.seed(1),
+            "random_seed_offset": self.offset,
             "unique_seq_tags": bool(self.unique_seq_tags),
             "seq_list_filter_file": digest(listed.tags) if listed else None,
             "seq_order_seq_lens_file": digest(table.lengths) if table else None,
@@ -202,14 +207,14 @@ class Order:
         self, listed: TagFilter, rows: Rows, indices: Indices, epoch: int, memo: dict[str, Array]
     ) -> Array:
         if "listed" not in memo:
-            memo["listed"] = TagIndex(listed.tags).find(rows.tag_array()) != MISSING
+            memo["listed"] = listed.has(rows.tag_array())
         kept = memo["listed"][indices]
         if not kept.any():
             raise DataError(
                 f"seq_list_filter_file leaves nothing of the {len(indices)} sequences of epoch "
                 f"{epoch}. The dataset has the tags "
-                f"{sample_tags(rows.tags(indices[:3]), len(indices))}; the file lists "
-                f"{sample_tags(decode_tags(listed.tags[:3]), len(listed.tags))}.",
+                f"{sample_tags(rows.tags(indices[:4]))}; the file lists "
+                f"{sample_tags(listed.tags)}.",
                 dataset=self.dataset,
                 file=listed.path,
             )

@@ -4,23 +4,43 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._files import FilePath, open_file
+from toolkit.datasets._files import FilePath, absolute, open_file
+
+_TOO_LATE = (
+    "after its index was read. A dataset's files must not change while it is in use: "
+    "restore the file, and build the dataset again."
+)
+
+
+class Stamp(NamedTuple):
+    """What tells one version of a file from another."""
+
+    inode: int
+    size: int
+    modified: int
 
 
 class PinnedFile:
-    """Holds no descriptor between reads, so it can be pickled and forked, and there can be many."""
+    """Holds no descriptor between reads, so it can be pickled and forked, and there can be many.
 
-    __slots__ = ("_identity", "dataset", "path", "size")
+    Attributes:
+        name: The path as the user gave it, for messages.
+        path: The absolute path, since the working folder may change.
+    """
 
-    def __init__(self, path: FilePath, *, dataset: str) -> None:
+    def __init__(self, path: FilePath, *, dataset: str | None) -> None:
         with open_file(path, dataset=dataset) as file:
-            status = os.fstat(file.fileno())
-        self.path = os.path.abspath(path)
+            self.stamp = Stamp(*_stamp(os.fstat(file.fileno())))
+        self.name = os.fspath(path)
+        self.path = absolute(path)
         self.dataset = dataset
-        self.size = status.st_size
-        self._identity = _identity(status)
+
+    @property
+    def size(self) -> int:
+        return self.stamp.size
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
@@ -33,7 +53,12 @@ class PinnedFile:
 
     def check(self) -> None:
         """Raise a `DataError` if the file has changed."""
-        os.close(self._open())
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise self._gone(error) from None
+        if _stamp(status) != self.stamp:
+            raise self._changed(status)
 
     def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         """Return ranges that are known to lie inside the file."""
@@ -60,26 +85,28 @@ class PinnedFile:
 
     def error(self, problem: str) -> DataError:
         """Return an error that names the dataset and this file."""
-        return DataError(problem, dataset=self.dataset, file=self.path)
+        return DataError(problem, dataset=self.dataset, file=self.name)
 
     def _open(self) -> int:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
-            problem = "the file was removed after the dataset was opened."
-            raise MissingFileError(problem, dataset=self.dataset, file=self.path) from None
-        if _identity(status := os.fstat(descriptor)) != self._identity:
+        except FileNotFoundError as error:
+            raise self._gone(error) from None
+        if _stamp(status := os.fstat(descriptor)) != self.stamp:
             os.close(descriptor)
             raise self._changed(status)
         return descriptor
 
+    def _gone(self, error: OSError) -> DataError:
+        problem = f"the file has gone ({error.strerror}) {_TOO_LATE}"
+        return MissingFileError(problem, dataset=self.dataset, file=self.name)
+
     def _changed(self, status: os.stat_result) -> DataError:
-        how = "truncated" if status.st_size < self.size else "changed or replaced"
-        return self.error(
-            f"the file was {how} after the dataset was opened (it had {self.size} bytes, "
-            f"and has {status.st_size}). Build the dataset again."
-        )
+        if status.st_size >= self.size:
+            return self.error(f"the file was replaced or modified {_TOO_LATE}")
+        sizes = f"{status.st_size} of {self.size} bytes are left"
+        return self.error(f"the file was truncated or replaced ({sizes}) {_TOO_LATE}")
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns

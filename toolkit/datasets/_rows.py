@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
+from toolkit.datasets._tags import encode_tags
 
-_TAGS_PER_STEP = 1 << 16
+_TAGS_PER_STEP = 1024
 _TAGS_IN_FINGERPRINT = 4096
 
 Fingerprint = dict[str, str | int | float | bool | None]
@@ -59,10 +60,7 @@ class Rows(ABC):
 
     def tag_array(self) -> Array:
         """Return all tags as UTF-8 in one fixed-width array, for joining and filtering in bulk."""
-        steps = range(0, len(self), _TAGS_PER_STEP)
-        parts = (self.tags(np.arange(at, min(at + _TAGS_PER_STEP, len(self)))) for at in steps)
-        arrays = [np.array([tag.encode() for tag in part]) for part in parts]
-        return np.concatenate(arrays) if arrays else np.empty(0, "S1")
+        return encode_tags(each_tag(self))
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         """Fetch the keys in `pad_values` of several sequences, each padded to its longest."""
@@ -121,10 +119,14 @@ def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
         yield from epoch.open()
         return
     count = len(epoch)
-    for start in range(0, count, 1024):
-        tags = epoch.tags(np.arange(start, min(start + 1024, count)))
-        for index, tag in enumerate(tags, start):
-            yield Seq(tag, epoch.read(index)), (index + 1) / count
+    for index, tag in enumerate(each_tag(epoch)):
+        yield Seq(tag, epoch.read(index)), (index + 1) / count
+
+
+def each_tag(rows: Rows) -> Iterator[str]:
+    """Yield all tags in order, making only a few at a time."""
+    for start in range(0, len(rows), _TAGS_PER_STEP):
+        yield from rows.tags(np.arange(start, min(start + _TAGS_PER_STEP, len(rows))))
 
 
 def count_of(epoch: Rows | Stream) -> int | None:

@@ -7,7 +7,7 @@ import numpy as np
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_literal, read_tag_list
 from toolkit.datasets._spec import Array
-from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, encode_tags, sample_tags
+from toolkit.datasets._tags import MISSING, TagIndex, encode_tags
 
 
 class TagFilter:
@@ -17,13 +17,17 @@ class TagFilter:
         self.path = path
         self.tags = encode_tags(read_tag_list(path, dataset=dataset))
 
+    def has(self, tags: Array) -> Array:
+        """Say which of `tags` the file lists."""
+        return np.asarray(TagIndex(self.tags).find(tags) != MISSING)
+
 
 class LengthTable:
     """A file that holds a dict from tag to length, or with `key`, from tag to key to length."""
 
     def __init__(self, path: FilePath, dataset: str, key: str | None = None) -> None:
         table = read_literal(path, dataset=dataset)
-        self._path, self._dataset = path, dataset
+        self._place = {"dataset": dataset, "file": path}
         if not isinstance(table, dict):
             problem = f"expected a dict from tag to length, found a {type(table).__name__}."
             raise DataError(problem, dataset=dataset, file=path)
@@ -39,14 +43,7 @@ class LengthTable:
         self.lengths = np.array(list(table.values()))
 
     def of(self, tags: Array) -> Array:
-        found = self._index.find(tags)
-        if len(missing := tags[found == MISSING]):
-            listed = sample_tags(decode_tags(self._index.tags[:3]), len(self.lengths))
-            raise DataError(
-                f"expected a length for every sequence, but {len(missing)} of {len(tags)} have "
-                f"none, this one first. The file lists {listed}.",
-                dataset=self._dataset,
-                file=self._path,
-                tag=missing[0].decode(),
-            )
+        found = self._index.require(
+            tags, of="the dataset", within="this file of lengths", **self._place
+        )
         return self.lengths[found]

@@ -1,9 +1,12 @@
 """Tags in bulk: fixed-width UTF-8 arrays, matched through 64-bit hashes and then verified."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
+from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array, Indices
 
 MISSING = -1
@@ -14,17 +17,20 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 def encode_tags(tags: Iterable[str]) -> Array:
     """Return the tags in the form of `Rows.tag_array`."""
-    return np.array([tag.encode() for tag in tags], np.bytes_)
+    encoded, parts = map(str.encode, tags), [np.empty(0, "S1")]
+    while part := list(itertools.islice(encoded, _STEP)):
+        parts.append(np.array(part, np.bytes_))
+    return np.concatenate(parts)
 
 
 def decode_tags(tags: Array) -> list[str]:
     return [tag.decode() for tag in tags.tolist()]
 
 
-def sample_tags(tags: Iterable[str], count: int) -> str:
-    """Show the first few of `count` tags in a message."""
-    shown = [repr(tag) for _, tag in zip(range(3), tags, strict=False)]
-    return ", ".join([*shown, "..."] if count > len(shown) else shown) or "none"
+def sample_tags(tags: Sequence[str] | Array) -> str:
+    """Show the first three tags in a message."""
+    first = decode_tags(tags[:3]) if isinstance(tags, np.ndarray) else tags[:3]
+    return ", ".join([*map(repr, first), *["..."] * (len(tags) > 3)]) or "none"
 
 
 class TagIndex:
@@ -51,6 +57,18 @@ class TagIndex:
         for at in range(0, len(found), _STEP):
             part = found[at : at + _STEP]
             part[self.tags[part] != wanted[at : at + _STEP]] = MISSING
+        return found
+
+    def require(self, wanted: Array, *, of: str, within: str, **place: Any) -> Indices:
+        """Return where each wanted tag is. An error says whose they are, and where they lack."""
+        found = self.find(wanted)
+        if len(missing := wanted[found == MISSING]):
+            raise DataError(
+                f"expected every tag of {of} in {within}, but {len(missing)} of {len(wanted)} are "
+                f"missing there: {sample_tags(missing)}. It has the tags {sample_tags(self.tags)}.",
+                tag=missing[0].decode(),
+                **place,
+            )
         return found
 
     def _sort(self, keys: Array) -> bool:

@@ -83,6 +83,10 @@ class Selected(Rows):
     def identities(self, indices: Indices) -> Indices:
         return self.source.identities(self.indices[indices])
 
+    def keep(self, indices: Indices) -> "Selected":
+        """Return some of these rows, each with the position that it has now."""
+        return Selected(self.source, self.indices[indices], self.positions(indices))
+
 
 class Chained(Rows):
     """One or more parts, end to end. Each has the keys of `spec`, by default the first part's."""
@@ -127,13 +131,8 @@ class Chained(Rows):
         if len(asked) == 1:
             number = asked[0][0]
             return self.parts[number].gather(indices - self.starts[number], pad_values)
-        pieces = [
-            (where, self.parts[number].gather(own, pad_values)) for number, where, own in asked
-        ]
-        return {
-            key: _merge([(where, keys[key]) for where, keys in pieces], self.spec[key], value)
-            for key, value in pad_values.items()
-        }
+        pieces = [(at, self.parts[number].gather(own, pad_values)) for number, at, own in asked]
+        return {key: _merge(pieces, key, len(indices), pad_values[key]) for key in pad_values}
 
     def _interleave(self, indices: Indices, ask: Callable[[Rows, Indices], Indices]) -> Indices:
         """Keep the parts' numbers apart without using their sizes, which vary by epoch."""
@@ -158,15 +157,20 @@ class Chained(Rows):
         return bisect.bisect_right(self.starts, index) - 1
 
 
-def _merge(pieces: Sequence[tuple[Indices, Padded]], spec: Spec, value: Any) -> Padded:
-    """Put padded pieces into the given rows of one array."""
-    count = sum([len(where) for where, _ in pieces])
-    shape = max([piece.values.shape[1:] for _, piece in pieces])
-    values, lengths = np.empty((count, *shape), spec.dtype), np.empty(count, np.int64)
-    if spec.has_time:
-        values[:, min([piece.values.shape[1] for _, piece in pieces]) :] = value
-    for where, piece in pieces:
-        lengths[where] = piece.lengths
-        rows = values[:, : piece.values.shape[1]] if spec.has_time else values
-        rows[where] = piece.values
+def _merge(
+    pieces: Sequence[tuple[Indices, dict[str, Padded]]], key: str, count: int, value: Any
+) -> Padded:
+    """Put one key of padded pieces into the given rows of one array."""
+    shapes = [keys[key].values.shape[1:] for _, keys in pieces]
+    least, most = min(shapes), max(shapes)
+    values = np.empty((count, *most), pieces[0][1][key].values.dtype)
+    lengths = np.empty(count, np.int64)
+    if least != most:
+        values[:, least[0] :] = value
+    for (rows, keys), shape in zip(pieces, shapes, strict=True):
+        piece, lengths[rows] = keys[key]
+        if shape == most:
+            values[rows] = piece
+        elif shape[0]:
+            values[rows, : shape[0]] = piece
     return Padded(values, lengths)

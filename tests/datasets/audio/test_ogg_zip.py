@@ -162,7 +162,7 @@ def test_a_damaged_or_truncated_archive_is_an_error(corpus):
     with pytest.raises(DataError, match=r"damaged.*CRC"):
         dataset[0]
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(DataError, match="truncated after the dataset was opened"):
+    with pytest.raises(DataError, match=r"truncated .* after its index was read"):
         dataset[0]
     with pytest.raises(DataError, match="expected a zip archive"):
         OggZipDataset(path, audio=RAW, targets=None)

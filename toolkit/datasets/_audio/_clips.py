@@ -2,45 +2,25 @@
 
 import contextlib
 import io
-import itertools
 import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
 from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._files import FilePath, decode, open_file, read_text
+from toolkit.datasets._files import FilePath, absolute, decode, open_file, read_text
 from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._spec import Indices
+from toolkit.datasets._strings import Strings
 
 # A member's local header ends with the sizes of the two fields between it and the data.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _ENTRY_FIELDS = ("header_offset", "compress_type", "compress_size", "file_size", "CRC")
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
-
-
-class Strings:
-    """Many strings, held as one run of bytes."""
-
-    def __init__(self, strings: Iterable[str]) -> None:
-        encoded = [string.encode(errors="replace") for string in strings]
-        self._bytes = b"".join(encoded)
-        self._bounds = np.fromiter(itertools.accumulate(map(len, encoded), initial=0), np.int64)
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def __getitem__(self, index: int) -> str:
-        return self._bytes[self._bounds[index] : self._bounds[index + 1]].decode()
-
-    @property
-    def sizes(self) -> Indices:
-        """Each string's size in bytes."""
-        return np.diff(self._bounds)
 
 
 class Clips(Protocol):
@@ -70,7 +50,7 @@ class Folder:
     """A `Store` of loose files."""
 
     def __init__(self, root: FilePath, *, dataset: str) -> None:
-        self._root = os.path.abspath(root)
+        self._root = absolute(root)
         self._dataset = dataset
 
     def path(self, name: str) -> str:
@@ -101,14 +81,14 @@ class Archive:
     def __init__(self, path: FilePath, *, dataset: str) -> None:
         self._file = PinnedFile(path, dataset=dataset)
         try:
-            with zipfile.ZipFile(path) as archive:
+            with zipfile.ZipFile(self._file.path) as archive:
                 self.members = {member.filename: member for member in archive.infolist()}
         except _DAMAGED as error:
             problem = f"expected a zip archive, found a foreign or truncated file ({error})."
             raise self._file.error(problem) from None
 
     def path(self, name: str) -> str:
-        return f"{self._file.path}/{name}"
+        return f"{self._file.name}/{name}"
 
     def read_text(self, name: str) -> str:
         with self.clips([name]).open(0, whole=True) as member:
@@ -131,7 +111,7 @@ class _ZippedClips:
         self._entries = entries
 
     def path(self, index: int) -> str:
-        return f"{self._file.path}/{self._names[index]}"
+        return f"{self._file.name}/{self._names[index]}"
 
     @contextlib.contextmanager
     def open(self, index: int, *, whole: bool) -> Iterator[BinaryIO]:

@@ -1,13 +1,12 @@
 """LibriSpeech's `epoch_wise_filter`, which can choose parts and has an older rule for lengths."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._epoch_filter import EpochWiseFilter
+from toolkit.datasets._epoch_filter import EpochWiseFilter, epoch_range
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Indices
 from toolkit.datasets._views import Selected
@@ -33,6 +32,7 @@ class Curriculum:
         dataset: str,
     ) -> None:
         self._subdirs, self._parts, self._dataset = subdirs, parts, dataset
+        self._who = f"Dataset {dataset!r}: epoch_wise_filter"
         ranges = {} if ranges is None else ranges
         if not isinstance(ranges, Mapping) or not all(
             isinstance(x, Mapping) for x in ranges.values()
@@ -60,20 +60,19 @@ class Curriculum:
     def _rule(self, epochs: Any, options: Mapping[str, Any]) -> _Rule:
         rest = dict(options)
         subdirs, is_new = rest.pop("subdirs", None), rest.pop("use_new_filter", False)
-        # This checks the range and the other options, whichever rule is used.
+        # This checks the other options, whichever rule is used.
         new_filter = EpochWiseFilter({epochs: rest}, dataset=self._dataset)
         if not isinstance(subdirs, list | tuple | None):
             raise self._refusal(f"a list as subdirs; found {subdirs!r}")
         return _Rule(
-            first=epochs[0] or 1,
-            last=math.inf if epochs[1] in (None, -1) else epochs[1],
+            *epoch_range(epochs, self._who),
             subdirs=None if subdirs is None else list(subdirs),
             new_filter=new_filter if is_new else None,
             max_mean_len=rest.get("max_mean_len"),
         )
 
     def _refusal(self, need: str) -> ToolkitValueError:
-        return ToolkitValueError(f"Dataset {self._dataset!r}: epoch_wise_filter needs {need}.")
+        return ToolkitValueError(f"{self._who} needs {need}.")
 
     def _within(self, names: list[str], rows: Selected, epoch: int) -> Selected:
         wanted = np.array([subdir in names for subdir in self._subdirs])
@@ -84,7 +83,7 @@ class Curriculum:
                 f"{list(self._subdirs)}; subdirs lists {names}.",
                 dataset=self._dataset,
             )
-        return Selected(rows.source, rows.indices[kept], rows.positions(kept))
+        return rows.keep(kept)
 
 
 def _shortest(rows: Selected, limit: float) -> Selected:
@@ -94,5 +93,4 @@ def _shortest(rows: Selected, limit: float) -> Selected:
     count = len(rows) // 2 + 1
     while count > 1 and lengths[ascending[:count]].mean() > limit:
         count = (count + 1) // 2
-    kept = ascending[:count]
-    return Selected(rows.source, rows.indices[kept], rows.positions(kept))
+    return rows.keep(ascending[:count])

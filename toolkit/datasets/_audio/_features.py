@@ -211,9 +211,9 @@ class AudioFeatures:
     def _check_numbers(self) -> None:
         for option in ("num_feature_filters", "join_frames", "sample_rate", "num_channels"):
             if (value := getattr(self, option)) is not None:
-                whole_number(value, option, dataset=self.dataset, minimum=1)
+                setattr(self, option, whole_number(value, option, dataset=self.dataset, minimum=1))
         if not isinstance(self.with_delta, bool):
-            whole_number(self.with_delta, "with_delta", dataset=self.dataset)
+            self.with_delta = whole_number(self.with_delta, "with_delta", dataset=self.dataset)
         for option in ("window_len", "step_len"):
             if not isinstance(value := getattr(self, option), Real) or value <= 0:
                 raise self._refusal(f"{option} must be a number of seconds; found {value!r}")

@@ -15,7 +15,6 @@ from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, rand
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError, MissingFileError
 from toolkit.datasets._files import FilePath
-from toolkit.datasets._order import Order
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._vocabulary import Vocabulary
 from toolkit.datasets._views import Chained, Selected
@@ -72,7 +71,7 @@ class LibriSpeechCorpus(Dataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.path, self.prefix = Path(path), prefix
+        self.path, self.prefix = Path(path).expanduser(), prefix
         self._tag_format = self._checked_format(seq_tag_format)
         self._clean = as_cleaner(orth_post_process, option="orth_post_process")
         self._extension = ".flac.ogg" if use_ogg else ".flac"
@@ -87,8 +86,7 @@ class LibriSpeechCorpus(Dataset):
         parts = parts[self._corpus.indices] if isinstance(self._corpus, Selected) else parts
         self._curriculum = Curriculum(epoch_wise_filter, self.subdirs, parts, dataset=self.name)
 
-    def _arrange_epoch(self, epoch: int, order: Order) -> Selected:
-        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
         return self._curriculum.apply(rows, epoch)
 
     def _data_fingerprint(self) -> dict[str, Any]:

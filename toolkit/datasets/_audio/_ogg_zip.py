@@ -13,7 +13,6 @@ from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._epoch_filter import EpochWiseFilter
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, as_paths, parse_literal, read_literal, read_tag_list
-from toolkit.datasets._order import Order
 from toolkit.datasets._tags import sample_tags
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._vocabulary import Vocabulary
@@ -77,7 +76,7 @@ class OggZipDataset(Dataset):
         outputs = Outputs.from_options(
             audio, targets, dataset=self.name, clean=clean, with_orth=True
         )
-        self.paths = as_paths(path, "path", dataset=self.name)
+        self.paths = [os.path.expanduser(one) for one in as_paths(path, "path", dataset=self.name)]
         self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
         self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
 
@@ -94,16 +93,15 @@ class OggZipDataset(Dataset):
         if listed is not None and not len(rows):
             raise DataError(
                 f"segment_file leaves nothing. The dataset has the tags "
-                f"{sample_tags(examples, len(examples))}; the file lists "
-                f"{sample_tags(listed, len(listed))}.",
+                f"{sample_tags(examples)}; the file lists "
+                f"{sample_tags(listed)}.",
                 dataset=self.name,
                 file=segment_file,
             )
         seed = fixed_random_subset_seed
         self._corpus = random_subset(rows, fixed_random_subset, seed, dataset=self.name)
 
-    def _arrange_epoch(self, epoch: int, order: Order) -> Selected:
-        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
         return self._epoch_filter.apply(rows, epoch)
 
     def _data_fingerprint(self) -> dict[str, Any]:
@@ -144,7 +142,7 @@ class OggZipDataset(Dataset):
                 others = [member for member in store.members if member.endswith(".txt")]
                 raise DataError(
                     f"expected the index {index!r} in the archive, found "
-                    f"{sample_tags(others, len(others))}. If it was renamed, set content_name.",
+                    f"{sample_tags(others)}. If it was renamed, set content_name.",
                     dataset=self.name,
                     file=path,
                 )

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._audio._clips import Store, Strings
+from toolkit.datasets._audio._clips import Store
 from toolkit.datasets._audio._features import AudioFeatures
 from toolkit.datasets._checks import check_seq
+from toolkit.datasets._errors import blame, blaming
 from toolkit.datasets._rows import Padded, Rows, pad
 from toolkit.datasets._spec import Array, Indices, Spec
-from toolkit.datasets._text._blame import blame, blaming
+from toolkit.datasets._strings import Strings
 from toolkit.datasets._text._characters import BYTE_LABELS
 from toolkit.datasets._text._cleaning import Cleaner
 from toolkit.datasets._text._columns import label_spec
@@ -95,7 +96,10 @@ class SpeechRows(Rows):
         }
 
     def tags(self, indices: Indices) -> list[str]:
-        return [self._tags[index] for index in indices.tolist()]
+        return self._tags.take(indices)
+
+    def tag_array(self) -> Array:
+        return self._tags.to_array()
 
     def lengths(self, key: str) -> Indices:
         if key not in self._lengths:

@@ -10,13 +10,12 @@ import numpy as np
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio import _sprint_archive as archive
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._files import FilePath, has_suffix, read_lines
 from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._rows import Rows
 from toolkit.datasets._spec import Array, Indices, Spec
-from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, encode_tags
-from toolkit.datasets._text._blame import blaming
+from toolkit.datasets._tags import TagIndex, decode_tags, encode_tags
 
 
 class SprintCacheDataset(Dataset):
@@ -105,7 +104,7 @@ class _Cache:
         return archive.read_content(self._files[number], offset, size)
 
     def _blaming(self, index: int) -> AbstractContextManager[None]:
-        file = self._files[self._table[index, 0]].path
+        file = self._files[self._table[index, 0]].name
         return blaming(**{**self.place, "file": file}, tag=self.tags[index].decode())
 
 
@@ -140,12 +139,5 @@ class _CacheRows(Rows):
 
 def _places(cache: _Cache, *, of: _Cache) -> Indices:
     """Return where `cache` has each tag of the other one."""
-    places = TagIndex(cache.tags).find(of.tags)
-    if len(missing := of.tags[places == MISSING]):
-        raise DataError(
-            f"expected every tag of {of.place['file']!r}, but {len(missing)} of {len(places)} are "
-            "missing. All keys need the same tags.",
-            tag=missing[0].decode(),
-            **cache.place,
-        )
-    return places
+    other = repr(of.place["file"])
+    return TagIndex(cache.tags).require(of.tags, of=other, within="this cache", **cache.place)

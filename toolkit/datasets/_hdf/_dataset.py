@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._files import FilePath
+from toolkit.datasets._files import FilePath, as_paths
 from toolkit.datasets._hdf._rows import HDFRows
 
 
@@ -23,23 +22,7 @@ class HDFDataset(Dataset):
 
     files: tuple[str, ...]
 
-    def __init__(
-        self,
-        files: FilePath | Iterable[FilePath],
-        **options: Any,
-    ) -> None:
+    def __init__(self, files: FilePath | Iterable[FilePath], **options: Any) -> None:
         super().__init__(**options)
-        try:
-            paths = [files] if isinstance(files, str | os.PathLike) else files
-            self.files = tuple(os.fsdecode(path) for path in paths)
-        except TypeError:
-            raise ToolkitTypeError(
-                f"Dataset {self.name!r}: expected `files` to be a path or a list of paths, "
-                f"found {files!r}."
-            ) from None
-        if not self.files:
-            raise ToolkitValueError(
-                f"Dataset {self.name!r}: expected at least one path in `files`, found none. "
-                "If they come from a pattern, check that it matches."
-            )
+        self.files = tuple(os.fspath(path) for path in as_paths(files, "files", dataset=self.name))
         self._corpus = HDFRows(self.files, self.name)

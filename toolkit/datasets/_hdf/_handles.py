@@ -6,11 +6,12 @@ import os
 import resource
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from toolkit.datasets._errors import DataError, MissingFileError
+from toolkit.datasets._errors import DataError, blame
+from toolkit.datasets._files import open_file
+from toolkit.datasets._pinned import PinnedFile
 
 if TYPE_CHECKING:
     import h5py
@@ -21,57 +22,18 @@ _LIMIT_PER_HANDLE = 8
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-class Stamp(NamedTuple):
-    """What tells one version of a file from another."""
-
-    inode: int
-    size: int
-    modified: int
-
-
-@dataclass(frozen=True, eq=False)
-class DataFile:
-    """A file as it was when its index was read. It holds nothing open, so it can be pickled."""
-
-    name: str  # As the user gave it.
-    path: str  # Absolute, since the working folder may change.
-    stamp: Stamp
-
-    @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> "DataFile":
-        name = os.fspath(path)
-        absolute = os.path.join(os.getcwd(), os.path.expanduser(name))
-        try:
-            status = os.stat(absolute)
-        except FileNotFoundError:
-            raise MissingFileError(f"no such file (looked for {absolute}).", file=name) from None
-        except OSError as error:
-            raise DataError(f"cannot be read: {error.strerror}.", file=name) from None
-        return cls(name, absolute, Stamp(status.st_ino, status.st_size, status.st_mtime_ns))
-
-    def verify(self) -> None:
-        """Raise a `DataError` if the file is no longer the one that was indexed."""
-        try:
-            status = os.stat(self.path)
-        except OSError as error:
-            change = f"has gone ({error.strerror})"
-        else:
-            if (status.st_ino, status.st_size, status.st_mtime_ns) == self.stamp:
-                return
-            change = "was replaced or modified"
-            if status.st_size < self.stamp.size:
-                change = f"was truncated or replaced ({status.st_size} of {self.stamp.size} bytes)"
-        _handles.pop(weakref.ref(self), None)
-        raise DataError(
-            f"the file {change} after its index was read. A dataset's files must not change "
-            "while it is in use: restore the file, and build the dataset again.",
-            file=self.name,
-        )
+class DataFile(PinnedFile):
+    """An HDF file as it was when its index was read."""
 
     def handle(self) -> "Handle":
         """Return the open file. Touching a mapped page that was cut off would kill the process."""
-        self.verify()
-        handle = _handles.get(weakref.ref(self))
+        reference = weakref.ref(self)
+        try:
+            self.check()
+        except DataError:
+            _handles.pop(reference, None)
+            raise
+        handle = _handles.get(reference)
         if handle is None:
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _LIMIT_PER_HANDLE
             if len(_handles) >= (min(limit, _MAX_HANDLES) if limit > 0 else _MAX_HANDLES):
@@ -94,17 +56,14 @@ class DataFile:
             with h5py.File(self.path, "r") as h5:
                 yield h5
         except DataError as error:
-            error.file = error.file or self.name
+            blame(error, dataset=self.dataset, file=self.name)
             raise
         except (OSError, KeyError, RuntimeError) as error:
-            raise DataError(self._diagnose(error), file=self.name) from None
+            raise self.error(self._diagnose(error)) from None
 
     def _diagnose(self, error: Exception) -> str:
-        try:
-            with open(self.path, "rb") as file:
-                start = file.read(len(_SIGNATURE))
-        except OSError as unreadable:
-            return f"expected an HDF5 file, but it cannot be read: {unreadable.strerror}."
+        with open_file(self.path, dataset=self.dataset) as file:
+            start = file.read(len(_SIGNATURE))
         if not start:
             return "expected an HDF5 file, found an empty file. Write or copy it again."
         if not _SIGNATURE.startswith(start):

@@ -1,7 +1,6 @@
 """Reading the index of some files: types, lengths and tags, and none of the data."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,8 +10,9 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf import _layout
 from toolkit.datasets._hdf._handles import DataFile
 from toolkit.datasets._hdf._storage import Storage, choose_storage
-from toolkit.datasets._hdf._tags import Tags
+from toolkit.datasets._options import warn
 from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._strings import Strings
 
 if TYPE_CHECKING:
     import h5py
@@ -21,11 +21,10 @@ _TAGS_PER_READ = 1 << 16
 
 
 class Part(NamedTuple):
-    """One file. `bases` counts each key's frames in the files before it."""
+    """One file, and how to read each key from it."""
 
     file: DataFile
     storages: dict[str, Storage]
-    bases: dict[str, int]
 
 
 class Index:
@@ -35,30 +34,29 @@ class Index:
         firsts: The number of each part's first sequence.
         offsets: For each key, where each sequence starts among the frames of all files, and
             where the last one ends.
+        bases: For each key, the frames in all parts before each.
         sort_key: The key in the first column of `seqLengths`.
     """
 
-    def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+    def __init__(self, paths: Sequence[str | os.PathLike[str]], dataset: str) -> None:
         self.spec: dict[str, Spec] = {}
         self.sort_key = ""
         self.parts: list[Part] = []
-        self.tags = Tags()
+        self.tags = Strings()
         lengths: list[dict[str, Array]] = []
         firsts = []
-        frames: dict[str, int] = {}
         for path in paths:
-            file, first = DataFile.at(path), len(self.tags)
+            file, first = DataFile(path, dataset=dataset), len(self.tags)
             with file.open() as h5:
                 storages, file_lengths = self._read(h5, file)
-            file.verify()
+            file.check()
             if storages:
-                bases = {key: frames.get(key, 0) for key in storages}
-                frames = {key: bases[key] + _total(file_lengths[key]) for key in storages}
-                self.parts.append(Part(file, storages, bases))
+                self.parts.append(Part(file, storages))
                 lengths.append(file_lengths)
                 firsts.append(first)
         self.firsts: Indices = np.array(firsts, np.int64)
         self.offsets = {key: _running_sum([part[key] for part in lengths]) for key in self.spec}
+        self.bases = {key: offsets[self.firsts] for key, offsets in self.offsets.items()}
 
     def _read(self, h5: "h5py.File", file: DataFile) -> tuple[dict[str, Storage], dict[str, Array]]:
         _layout.check_version(h5)
@@ -95,7 +93,7 @@ class Index:
                 f"{_layout.LENGTHS!r}, found {stored.dtype} of shape {stored.shape}."
             )
         for at in range(0, count, _TAGS_PER_READ):
-            self.tags.extend(stored[at : at + _TAGS_PER_READ].tolist())
+            self.tags.extend(_checked_tags(stored[at : at + _TAGS_PER_READ].tolist()))
 
     def _check_agreement(self, found: Mapping[str, Spec], keys: list[str], file: DataFile) -> None:
         model = self.parts[0].file.name
@@ -114,10 +112,9 @@ class Index:
                         key=key,
                     )
             if spec.labels and found[key].labels and spec.labels != found[key].labels:
-                warnings.warn(
+                warn(
                     f"The files {model!r} and {file.name!r} name the labels of {key!r} "
-                    "differently. The first file's names are used for both.",
-                    stacklevel=2,
+                    "differently. The first file's names are used for both."
                 )
 
     def _check_lengths(self, key: str, lengths: Array, frames: int, first: int) -> None:
@@ -134,8 +131,19 @@ class Index:
             problem = f"expected length 1 for a key without time, found {lengths[bad][0]}."
         else:
             return
-        (tag,) = self.tags.get(np.array([first + bad.argmax()]))
-        raise DataError(problem, tag=tag, key=key)
+        raise DataError(problem, tag=self.tags[first + int(bad.argmax())], key=key)
+
+
+def _checked_tags(tags: list[bytes]) -> list[bytes]:
+    """Cut each tag at its first NUL, and make sure that it is UTF-8."""
+    if b"\0" in b"".join(tags):
+        tags = [tag.partition(b"\0")[0] for tag in tags]
+    try:
+        b"\0".join(tags).decode()
+    except UnicodeDecodeError as error:
+        tag = tags[error.object.count(0, 0, error.start)]
+        raise DataError(f"expected tags in UTF-8, found {tag!r}.") from None
+    return tags
 
 
 def _split_columns(stored: "h5py.Dataset", keys: list[str]) -> dict[str, Array]:

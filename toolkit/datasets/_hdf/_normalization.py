@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 import numpy as np
 import numpy.typing as npt
 
-from toolkit._errors import ToolkitKeyError, ToolkitValueError
-from toolkit._suggest import did_you_mean
-from toolkit.datasets._dataset import Dataset, as_dataset
-from toolkit.datasets._errors import DataError
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
+from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._files import FilePath, read_lines
 from toolkit.datasets._hdf._draft import drafted, prepare_target
 from toolkit.datasets._hdf._handles import DataFile
@@ -45,7 +44,7 @@ class NormalizationData:
 
     def __init__(self, path: FilePath, *, key: str = "data") -> None:
         self.key = key
-        with DataFile.at(path).open() as h5:
+        with DataFile(path, dataset=None).open() as h5:
             check_version(h5)
             self._groups = {group: _read_group(h5, group) for group in _GROUPS}
             if all(one.mean is None and one.variance is None for one in self._groups.values()):
@@ -57,14 +56,14 @@ class NormalizationData:
     @classmethod
     def compute(
         cls,
-        dataset: Dataset | Mapping[str, Any],
+        dataset: DatasetLike,
         key: str = "data",
         *,
         output_key: str | None = None,
     ) -> Self:
         """Measure `key` as the inputs, and `output_key` as the outputs, in one pass over the data.
 
-        A pass is the first epoch or, with `partition_epoch`, that many.
+        A pass is the first epoch or, with `partition_epoch` on it or inside it, that many.
         """
         dataset = as_dataset(dataset)
         keys: dict[Group, str] = {"inputs": key, **({"outputs": output_key} if output_key else {})}
@@ -72,7 +71,7 @@ class NormalizationData:
             _require_numbers(dataset, name)
         moments = {group: Moments() for group in keys}
         timed = {name: dataset.spec[name].has_time for name in keys.values()}
-        for epoch in range(1, dataset.partition_epoch + 1):
+        for epoch in range(1, dataset._epochs_per_pass + 1):
             for seq in dataset.epoch(epoch):
                 for group, name in keys.items():
                     frames = seq[name] if timed[name] else seq[name][None]
@@ -100,7 +99,7 @@ class NormalizationData:
         moments = {group: Moments() for group in _GROUPS[: 2 if flag_include_outputs else 1]}
         for line in read_lines(bundle_file_path, dataset=None):
             beside = Path(bundle_file_path).parent / line
-            with DataFile.at(line if Path(line).exists() else beside).open() as h5:
+            with DataFile(line if Path(line).exists() else beside, dataset=None).open() as h5:
                 for group, running in moments.items():
                     for name, frames in _bundled_arrays(h5, group):
                         _add(running, frames, tag=name, key=group)
@@ -148,7 +147,7 @@ class NormalizationData:
         given = np.asarray(values)
         if given.shape[given.ndim - model.ndim :] != model.shape:
             raise DataError(
-                f"Wrong dimension: expected features of shape {model.shape}, as they were "
+                f"wrong dimension: expected features of shape {model.shape}, as they were "
                 f"measured, found an array of shape {given.shape}."
             )
         result = given if mean is None else given - mean
@@ -157,7 +156,8 @@ class NormalizationData:
         return np.asarray(result, given.dtype if given.dtype.kind == "f" else np.float32)
 
     def __call__(self, seq: Mapping[str, Array], **_: object) -> dict[str, Array]:
-        return {**seq, self.key: self.apply(seq[self.key])}
+        with blaming(key=self.key):
+            return {**seq, self.key: self.apply(seq[self.key])}
 
     @classmethod
     def _of(cls, moments: Mapping[Group, Moments], key: str, dtype: npt.DTypeLike) -> Self:
@@ -172,12 +172,7 @@ class NormalizationData:
 
 
 def _require_numbers(dataset: Dataset, key: str) -> None:
-    if key not in dataset.spec:
-        raise ToolkitKeyError(
-            f"Dataset {dataset.name!r} has no key {key!r}; it has {list(dataset.spec)}."
-            f"{did_you_mean(key, dataset.spec)}"
-        )
-    if dataset.spec[key].dtype.kind not in "biuf":
+    if dataset._spec_of(key).dtype.kind not in "biuf":
         problem = f"expected real numbers to measure, found {dataset.spec[key]}."
         raise DataError(problem, dataset=dataset.name, key=key)
 

@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._index import Index, Part
-from toolkit.datasets._hdf._layout import frame_shape
+from toolkit.datasets._hdf._scattered import ScatteredBatch
 from toolkit.datasets._hdf._storage import largest
 from toolkit.datasets._rows import Padded, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
@@ -29,18 +29,14 @@ class HDFRows(Rows):
 
     def __init__(self, paths: Sequence[str | os.PathLike[str]], name: str) -> None:
         self._name = name
-        try:
-            self._index = Index(paths)
-        except DataError as error:
-            error.dataset = name
-            raise
+        self._index = Index(paths, name)
         self.spec = self._index.spec
 
     def __len__(self) -> int:
         return len(self._index.tags)
 
     def tags(self, indices: Indices) -> list[str]:
-        return self._index.tags.get(indices)
+        return self._index.tags.take(indices)
 
     def tag_array(self) -> Array:
         return self._index.tags.to_array()
@@ -55,26 +51,26 @@ class HDFRows(Rows):
         return self._read(index, list(self.spec))
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
-        offsets, ends = self._index.offsets, indices + 1
-        starts = {key: offsets[key][indices] for key in pad_values}
-        lengths = {key: offsets[key][ends] - starts[key] for key in pad_values}
+        starts, lengths, following = {}, {}, indices + 1
+        for key in pad_values:
+            offsets = self._index.offsets[key]
+            starts[key] = first = offsets[indices]
+            lengths[key] = offsets[following] - first
         try:
-            arrays = self._gather(indices, starts, lengths)
-            for key, values in arrays.items():
+            padded = {}
+            for key, values in self._gather(indices, starts, lengths).items():
                 self._check_labels(key, values)
+                padded[key] = self._pad(key, values, lengths[key], pad_values[key])
+            return padded
         except _READ_FAILURES as error:
             failure: Exception = error
-        else:
-            return {
-                key: Padded(self._pad(key, values, lengths[key], pad_values[key]), lengths[key])
-                for key, values in arrays.items()
-            }
         for index in indices.tolist():  # Reading one by one finds the sequence to blame.
             self._read(index, list(pad_values))
         raise DataError(f"a batch could not be read: {failure}", dataset=self._name) from failure
 
     def _read(self, index: int, keys: list[str]) -> dict[str, Array]:
-        part = self._index.parts[self._index.firsts.searchsorted(index, "right") - 1]
+        number = self._index.firsts.searchsorted(index, "right") - 1
+        part = self._index.parts[number]
         arrays, reading = {}, None
         try:
             handle = part.file.handle()
@@ -83,11 +79,11 @@ class HDFRows(Rows):
                 start, end = self._index.offsets[key][index : index + 2].tolist()
                 array = np.empty((end - start, *storage.frame_shape), storage.dtype)
                 if array.size:
-                    storage.read_into(handle, start - part.bases[key], array)
+                    storage.read_into(handle, start - self._index.bases[key].item(number), array)
                     self._check_labels(key, array)
                 arrays[key] = array if self.spec[key].has_time else array[0, ...]
             reading = None
-            part.file.verify()
+            part.file.check()
         except _READ_FAILURES as error:
             raise self._blame(error, part, index, reading) from None
         return arrays
@@ -96,50 +92,33 @@ class HDFRows(Rows):
         self, indices: Indices, starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
     ) -> dict[str, Array]:
         """Return each key's sequences as rows, padded with zeros or empty text."""
-        part = self._index.parts[0]
-        if len(self._index.parts) > 1:
-            numbers = (self._index.firsts.searchsorted(indices, "right") - 1).tolist()
-            if numbers.count(numbers[0]) < len(numbers):
-                return self._gather_scattered(numbers, starts, lengths)
-            part = self._index.parts[numbers[0]]
-            starts = {key: starts[key] - part.bases[key] for key in starts}
-        handle = part.file.handle()
-        arrays = {
-            key: part.storages[key].gather(handle, starts[key], found, largest(found))
-            for key, found in lengths.items()
+        parts = self._index.parts
+        if len(parts) == 1:
+            return _gather_from(parts[0], starts, lengths)
+        numbers = self._index.firsts.searchsorted(indices, "right") - 1
+        starts = {key: first - self._index.bases[key][numbers] for key, first in starts.items()}
+        rows = numbers.argsort()
+        if numbers[rows[0]] == numbers[rows[-1]]:
+            return _gather_from(parts[numbers[0]], starts, lengths)
+        batches = {
+            key: ScatteredBatch(parts[0].storages[key], rows, starts[key], lengths[key])
+            for key in starts
         }
-        part.file.verify()
-        return arrays
+        end = 0
+        for number, count in collections.Counter(numbers[rows].tolist()).items():
+            file, storages = parts[number]
+            handle, share = file.handle(), slice(end, end := end + count)
+            for key, batch in batches.items():
+                batch.read(storages[key], handle, share)
+            file.check()
+        return {key: batch.finish() for key, batch in batches.items()}
 
-    def _gather_scattered(
-        self, numbers: list[int], starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
-    ) -> dict[str, Array]:
-        """Do the same where the rows come from several files, which `numbers` names."""
-        rows_by_part = collections.defaultdict(list)
-        for row, number in enumerate(numbers):
-            rows_by_part[number].append(row)
-        arrays = {key: self._blank(key, len(numbers), largest(lengths[key])) for key in lengths}
-        spans = {key: (starts[key].tolist(), lengths[key].tolist()) for key in lengths}
-        for number, rows in rows_by_part.items():
-            file, storages, bases = self._index.parts[number]
-            handle = file.handle()
-            for key, (first, size) in spans.items():
-                wanted = [(row, first[row] - bases[key], size[row]) for row in rows]
-                storages[key].fill(handle, arrays[key], wanted)
-            file.verify()
-        return arrays
-
-    def _blank(self, key: str, rows: int, longest: int) -> Array:
-        spec = self.spec[key]
-        shape = (rows, longest, *frame_shape(spec))
-        return np.full(shape, "", object) if spec.dtype.hasobject else np.zeros(shape, spec.dtype)
-
-    def _pad(self, key: str, values: Array, lengths: Indices, pad_value: Any) -> Array:
+    def _pad(self, key: str, values: Array, lengths: Indices, pad_value: Any) -> Padded:
         if not self.spec[key].has_time:
-            return values[:, 0]
+            return Padded(values[:, 0], lengths)
         if pad_value != ("" if values.dtype.hasobject else 0):
             values[np.arange(values.shape[1]) >= lengths[:, None]] = pad_value
-        return values
+        return Padded(values, lengths)
 
     def _check_labels(self, key: str, values: Array) -> None:
         """The file fixes rank, dtype and dimensions, so only labels can break the spec."""
@@ -150,7 +129,7 @@ class HDFRows(Rows):
 
     def _blame(self, error: Exception, part: Part, index: int, key: str | None) -> DataError:
         try:
-            part.file.verify()  # A changed file explains any other failure.
+            part.file.check()  # A changed file explains any other failure.
         except DataError as change:
             error, key = change, None
         if isinstance(error, DataError):
@@ -159,8 +138,18 @@ class HDFRows(Rows):
             problem = f"expected text in UTF-8, found {error.object[:80]!r}."
         else:
             problem = f"the data cannot be read; the file may be damaged: {error}"
-        (tag,) = self.tags(np.array([index]))
+        tag = self._index.tags[index]
         return DataError(problem, dataset=self._name, file=part.file.name, tag=tag, key=key)
+
+
+def _gather_from(
+    part: Part, starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
+) -> dict[str, Array]:
+    handle, arrays = part.file.handle(), {}
+    for key, found in lengths.items():
+        arrays[key] = part.storages[key].gather(handle, starts[key], found, largest(found))
+    part.file.check()
+    return arrays
 
 
 def _all_below(labels: Array, classes: int) -> bool:

@@ -1,7 +1,6 @@
 """RETURNN's writer of padded batches."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,8 @@ from toolkit._errors import ToolkitValueError
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._rows import HDFRows
 from toolkit.datasets._hdf._writer import HDFWriter
+from toolkit.datasets._options import warn
+from toolkit.datasets._rows import each_tag
 from toolkit.datasets._spec import Array, Spec
 
 Lengths = Sequence[int] | Array
@@ -50,7 +51,7 @@ class SimpleHDFWriter(HDFWriter):
         if labels and len(labels) != dim:
             raise ToolkitValueError(f"Expected dim={dim} labels, found {len(labels)}.")
         if swmr:
-            warnings.warn("swmr has no effect: the file appears when it is whole.", stacklevel=2)
+            warn("swmr has no effect: the file appears when it is whole.")
         self.dim = dim
         self.ndim = (1 if dim is None else 2) if ndim is None else ndim
         self._extra_type = dict(extra_type or {})
@@ -59,7 +60,7 @@ class SimpleHDFWriter(HDFWriter):
         super().__init__(filename, overwrite=overwrite or extend_existing_file)
         if earlier is not None and earlier.spec:
             self._declare(earlier.spec)
-            for index, tag in enumerate(earlier.tags(np.arange(len(earlier)))):
+            for index, tag in enumerate(each_tag(earlier)):
                 self.write(tag, earlier.read(index))
 
     def insert_batch(

@@ -22,12 +22,10 @@ if TYPE_CHECKING:
 # From this size on, a call per sequence costs less than the padding that a gather drags along.
 _LONG_BYTES = 8192
 _STEP = b"\xff" * _LONG_BYTES + bytes(_LONG_BYTES)
-# A gather's fixed cost is that of copying about this many chunked sequences one by one.
-_WORTH_A_GATHER = 20
+# A gather's fixed cost is that of taking about this many slices of the file one by one.
+_WORTH_A_GATHER = 80
 # Listing more chunks than this would hold up the opening, so it waits for the first read.
 _CHUNKS_LISTED_AT_OPEN = 2_000_000
-
-Wanted = tuple[int, int, int]  # A row of a batch, its first frame in the file, and its length.
 
 
 class Storage:
@@ -62,15 +60,11 @@ class Storage:
             row[length:] = self.blank
         return values
 
-    def fill(self, handle: Handle, values: Array, wanted: list[Wanted]) -> None:
-        """Read this file's share of a batch into `values`, which is blank."""
-        if len(wanted) >= _WORTH_A_GATHER and self.is_short(values.shape[1]):
-            rows, starts, lengths = np.array(wanted).T
-            values[rows] = self.gather(handle, starts, lengths, values.shape[1])
-            return
-        for row, start, length in wanted:
-            if length and self.frame_bytes:
-                self.read_into(handle, start, values[row, :length])
+    def read_bytes(self, handle: Handle, starts: list[int], lengths: list[int]) -> list[bytes]:
+        """Return the bytes of some short sequences of numbers, perhaps with zeros after them."""
+        values = self.gather(handle, np.array(starts), np.array(lengths), max(*lengths, 1))
+        rows: list[bytes] = np.ndarray(len(values), _blob(values[0].nbytes), values).tolist()
+        return rows
 
     def _cut(self, runs: Array, lengths: Indices, longest: int) -> Array:
         """Turn runs of bytes into rows, zeroing what they took from the sequences that follow."""
@@ -97,19 +91,26 @@ class Contiguous(Storage):
             done += more
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
-        if not self.is_short(longest) or largest(starts) + longest > self.frames:
-            return super().gather(handle, starts, lengths, longest)
-        runs = _runs(handle.mapped, longest * self.frame_bytes, self.frame_bytes, self.offset)
-        return self._cut(runs[starts], lengths, longest)
+        if self.is_short(longest) and longest <= self.frames:
+            size, count = self.frame_bytes, self.frames - longest + 1
+            runs = np.ndarray(count, _blob(longest * size), handle.mapped, self.offset, (size,))
+            try:
+                return self._cut(runs[starts], lengths, longest)
+            except IndexError:
+                pass  # A row at the end of the array, whose padding would reach past it.
+        return super().gather(handle, starts, lengths, longest)
 
-    def fill(self, handle: Handle, values: Array, wanted: list[Wanted]) -> None:
-        # One read is not worth a mapping, which may be dropped before it is used again.
-        if not self.is_short(values.shape[1]) or not 1 < len(wanted) < _WORTH_A_GATHER * 3:
-            return super().fill(handle, values, wanted)
-        out, mapped, size = values.data.cast("B"), handle.mapped, self.frame_bytes
-        for row, start, length in wanted:
-            to, at = row * values.strides[0], self.offset + start * size
-            out[to : to + length * size] = mapped[at : at + length * size]
+    def read_bytes(self, handle: Handle, starts: list[int], lengths: list[int]) -> list[bytes]:
+        size, offset = self.frame_bytes, self.offset
+        if len(starts) == 1:  # Not worth a mapping, which may be dropped before it is used again.
+            return [os.pread(handle.descriptor, lengths[0] * size, offset + starts[0] * size)]
+        if len(starts) >= _WORTH_A_GATHER:
+            return super().read_bytes(handle, starts, lengths)
+        mapped = handle.mapped
+        return [
+            mapped[(at := offset + start * size) : at + length * size]
+            for start, length in zip(starts, lengths, strict=True)
+        ]
 
 
 class Chunked(Storage):
@@ -160,17 +161,19 @@ class Chunked(Storage):
         runs = _runs(frames.data, longest * self.frame_bytes, self.frame_bytes)
         return self._cut(runs[skips], lengths, longest)
 
-    def fill(self, handle: Handle, values: Array, wanted: list[Wanted]) -> None:
-        is_flat = self.piece_bytes == self.frame_bytes and self.is_short(values.shape[1])
-        if self.table is None or not is_flat or len(wanted) >= _WORTH_A_GATHER:
-            return super().fill(handle, values, wanted)
-        out, mapped, size = values.data.cast("B"), handle.mapped, self.frame_bytes
-        for row, start, length in wanted:
-            to, (band, skip) = row * values.strides[0], divmod(start, self.rows)
+    def read_bytes(self, handle: Handle, starts: list[int], lengths: list[int]) -> list[bytes]:
+        slices = len(starts) + sum(lengths) // self.rows
+        if self.table is None or self.piece_bytes != self.frame_bytes or slices >= _WORTH_A_GATHER:
+            return super().read_bytes(handle, starts, lengths)
+        mapped, size, place_of, rows = handle.mapped, self.frame_bytes, self.table.item, []
+        for start, length in zip(starts, lengths, strict=True):
+            row, (band, skip) = b"", divmod(start, self.rows)
             while length:
-                count, at = min(length, self.rows - skip), self.table.item(band) + skip * size
-                out[to : to + count * size] = mapped[at : at + count * size]
-                to, band, skip, length = to + count * size, band + 1, 0, length - count
+                count, at = min(length, self.rows - skip), place_of(band) + skip * size
+                row += mapped[at : at + count * size]
+                band, skip, length = band + 1, 0, length - count
+            rows.append(row)
+        return rows
 
     def _read_slabs(self, handle: Handle, places: Indices, slab: int) -> Array:
         """Return `slab` frames from each of `places`, as a (frames, bytes) array."""
@@ -216,10 +219,10 @@ def largest(numbers: Array) -> int:
     return int(numbers.item(numbers.argmax()))
 
 
-def _runs(data: "mmap.mmap | memoryview", size: int, stride: int, offset: int = 0) -> Array:
+def _runs(data: "mmap.mmap | memoryview", size: int, stride: int) -> Array:
     """View every run of `size` bytes as one element, so that indexing copies whole rows."""
     total = data.nbytes if isinstance(data, memoryview) else len(data)
-    return np.ndarray((total - offset - size) // stride + 1, _blob(size), data, offset, (stride,))
+    return np.ndarray((total - size) // stride + 1, _blob(size), data, 0, (stride,))
 
 
 @functools.lru_cache(_LONG_BYTES)

@@ -8,10 +8,8 @@ import numpy as np
 
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._inspection._selection import Selection, Tick
-from toolkit.datasets._rows import Rows, Stream
+from toolkit.datasets._rows import Rows, Stream, each_tag
 from toolkit.datasets._spec import Seq
-
-_TAGS_PER_STEP = 1024
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,11 @@ def _attempts(part: Rows | Stream, findings: Findings) -> Iterator[Seq | Problem
             findings.complete = False
             yield Problem.of(error)
         return
-    for start in range(0, len(part), _TAGS_PER_STEP):
-        tags = part.tags(np.arange(start, min(start + _TAGS_PER_STEP, len(part))))
-        for index, tag in enumerate(tags, start):
-            try:
-                yield Seq(tag, part.read(index))
-            except Exception as error:
-                yield Problem.of(error, tag)
+    for index, tag in enumerate(each_tag(part)):
+        try:
+            yield Seq(tag, part.read(index))
+        except Exception as error:
+            yield Problem.of(error, tag)
 
 
 def _non_finite(seq: Seq) -> Iterator[Problem]:

@@ -10,7 +10,6 @@ from toolkit._errors import ToolkitError
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._rows import Rows, Stream, count_of, iterate
 from toolkit.datasets._spec import Seq
-from toolkit.datasets._tags import MISSING, TagIndex
 from toolkit.datasets._views import Selected
 
 Tick = Callable[[], object]  # Called after each sequence, to show progress.
@@ -26,8 +25,8 @@ class Selection:
 
     @classmethod
     def one_pass(cls, dataset: Dataset, limit: int | None = None) -> "Selection":
-        """The first epoch or, with `partition_epoch`, that many."""
-        epochs = range(1, dataset.partition_epoch + 1)
+        """The first epoch or, where `partition_epoch` spreads the data over several, all those."""
+        epochs = range(1, dataset._epochs_per_pass + 1)
         return cls(dataset, [dataset._epoch(number) for number in epochs], limit)
 
     @classmethod
@@ -67,7 +66,7 @@ def stored_rows(dataset: Dataset) -> Rows | None:
     listed = dataset._order_options.tag_filter
     if listed is None:
         return rows
-    kept = np.flatnonzero(TagIndex(listed.tags).find(rows.tag_array()) != MISSING)
+    kept = np.flatnonzero(listed.has(rows.tag_array()))
     if not len(kept):
         dataset._epoch(1)  # Raises, with sample tags from both sides.
     return Selected(rows, kept)

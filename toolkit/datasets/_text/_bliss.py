@@ -20,14 +20,14 @@ def is_bliss(head: bytes) -> bool:
     return _START.match(head) is not None
 
 
-def read_bliss_blocks(source: BinaryIO, *, dataset: str, file: FilePath) -> Iterator[bytes]:
+def read_bliss_blocks(source: BinaryIO, *, dataset: str | None, file: FilePath) -> Iterator[bytes]:
     """Yield blocks of UTF-8 with one line per segment."""
     lines = _transcriptions(source, dataset, file)
     while block := "".join(itertools.islice(lines, _SEGMENTS_PER_BLOCK)):
         yield block.encode()
 
 
-def _transcriptions(source: BinaryIO, dataset: str, file: FilePath) -> Iterator[str]:
+def _transcriptions(source: BinaryIO, dataset: str | None, file: FilePath) -> Iterator[str]:
     try:
         for _, element in ElementTree.iterparse(source):
             if element.tag == "segment":

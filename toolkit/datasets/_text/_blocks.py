@@ -17,7 +17,7 @@ _IS_ASCII_SPACE = np.array([byte < 128 and chr(byte).isspace() for byte in range
 _WIDE_SPACES = [chr(code).encode() for code in range(128, 0x3001) if chr(code).isspace()]
 
 
-def read_blocks(source: BinaryIO, *, dataset: str, file: FilePath) -> Iterator[bytes]:
+def read_blocks(source: BinaryIO, *, dataset: str | None, file: FilePath) -> Iterator[bytes]:
     """Yield all of `source` as blocks of whole lines, each known to be UTF-8."""
     line = 1
     while block := source.read(BLOCK_BYTES) + source.readline():

@@ -84,6 +84,7 @@ class HuggingFaceTokenizer(Vocabulary):
 
 
 def _find(path: Path) -> Path:
+    path = path.expanduser()
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.exists():
         raise MissingFileError(

@@ -1,7 +1,6 @@
 """The files that list a vocabulary's labels."""
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from toolkit.datasets._files import (
     read_plain_pickle,
     read_text,
 )
+from toolkit.datasets._options import warn
 
 _MOST_UNUSED_IDS = 1 << 20
 
@@ -88,10 +88,9 @@ def _one_per_line(text: str, path: FilePath, keep_spaces: bool) -> Labels:
         raise DataError("expected one label per line, found an empty file.", file=path)
     names = text.rstrip("\n").split("\n")
     if "" in names:
-        warnings.warn(
+        warn(
             f"Line {names.index('') + 1} of the vocabulary {str(path)!r} is empty. "
-            "A line's number is its label's id, so the empty line takes an id too.",
-            stacklevel=2,
+            "A line's number is its label's id, so the empty line takes an id too."
         )
     # A line of whitespace alone is a label: the space, in a list of characters.
     return labels_from_list(names if keep_spaces else [name.strip() or name for name in names])

@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from toolkit.datasets._files import GZIP_MAGIC, FilePath, open_unzipped
+from toolkit.datasets._options import warn
 from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._spec import Indices
 from toolkit.datasets._text._bliss import HEAD_BYTES, is_bliss, read_bliss_blocks
@@ -29,7 +29,7 @@ class _TextFile:
         path, dataset = self.pinned.path, self.pinned.dataset
         read = read_bliss_blocks if self.kind == "bliss" else read_blocks
         with open_unzipped(path, dataset=dataset) as source:
-            yield from read(source, dataset=dataset, file=path)
+            yield from read(source, dataset=dataset, file=self.pinned.name)
         self.pinned.check()
 
 
@@ -58,8 +58,8 @@ class TextLines:
         self._starts: Indices = np.concatenate(starts)
         self.sizes: Indices = np.concatenate(sizes)
         if not len(self.sizes):
-            empty = [file.pinned.path for file in self._files[:3]]
-            warnings.warn(f"Dataset {dataset!r} found no text in {empty}.", stacklevel=2)
+            empty = [file.pinned.name for file in self._files[:3]]
+            warn(f"Dataset {dataset!r} found no text in {empty}.")
         self._ends_of_files = list(itertools.accumulate(self.counts))
 
     def __len__(self) -> int:
@@ -104,13 +104,13 @@ class TextLines:
         """Return a line's file and its number there. This reads the file up to that line."""
         file = self._file_of(index)
         if file.kind == "bliss":
-            return file.pinned.path, None
+            return file.pinned.name, None
         number, left = 1, int(self._starts[index]) - file.origin
         for block in file.blocks():
             number += block.count(b"\n", 0, left)
             if (left := left - len(block)) <= 0:
                 break
-        return file.pinned.path, number
+        return file.pinned.name, number
 
     @functools.cached_property
     def _spool(self) -> Spool:

@@ -1,7 +1,6 @@
 """One sequence per line of text."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -10,12 +9,11 @@ import numpy.typing as npt
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._files import FilePath, as_paths, read_tag_list
-from toolkit.datasets._order import Order
+from toolkit.datasets._options import warn
 from toolkit.datasets._spec import Array, Spec
 from toolkit.datasets._tags import encode_tags
-from toolkit.datasets._text._blame import blaming
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._columns import Column, DelayedColumn
 from toolkit.datasets._text._lines import TextLines
@@ -188,12 +186,10 @@ class LmDataset(Dataset):
                 )
         return np.concatenate(parts)
 
-    def _arrange_epoch(self, epoch: int, order: Order) -> Selected:
-        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
         if self.error_on_invalid_seq or (valid := self._valid_lines) is None:
             return rows
-        kept = np.flatnonzero(valid[rows.indices])
-        return Selected(rows.source, rows.indices[kept], rows.positions(kept))
+        return rows.keep(np.flatnonzero(valid[rows.indices]))
 
     @functools.cached_property
     def _valid_lines(self) -> Array | None:
@@ -202,10 +198,9 @@ class LmDataset(Dataset):
         clean = self._data.clean or str
         valid = self._corpus.scan("data", lambda text: vocabulary.can_encode(clean(text))) > 0
         if self._warn_of_skipping and len(invalid := np.flatnonzero(~valid)):
-            warnings.warn(
+            warn(
                 f"Dataset {self.name!r} skips {len(invalid)} of {len(valid)} lines for unknown "
-                f"symbols, the first being {self._corpus.tags(invalid[:1])[0]!r}.",
-                stacklevel=2,
+                f"symbols, the first being {self._corpus.tags(invalid[:1])[0]!r}."
             )
         return valid
 

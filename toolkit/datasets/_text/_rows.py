@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from toolkit.datasets._checks import check_seq
+from toolkit.datasets._errors import blame
 from toolkit.datasets._rows import Fingerprint, Padded, Rows, digest, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._tags import decode_tags
-from toolkit.datasets._text._blame import blame
 from toolkit.datasets._text._columns import Column, end_to_end
 from toolkit.datasets._text._lines import TextLines
 

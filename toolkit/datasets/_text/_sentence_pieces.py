@@ -1,6 +1,5 @@
 """A SentencePiece model as a vocabulary."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -8,6 +7,7 @@ from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit._extras import require
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_bytes
+from toolkit.datasets._options import warn
 from toolkit.datasets._text._vocabulary import Ids, Label, Vocabulary
 
 NO_SAMPLING = (
@@ -61,11 +61,9 @@ class SentencePieces(Vocabulary):
             raise ToolkitValueError(
                 f"The option 'enable_sampling' is not supported: {NO_SAMPLING}."
             )
-        if idle := [
-            k for k, v in {"nbest_size": nbest_size, "alpha": alpha}.items() if v is not None
-        ]:
-            message = f"SentencePieces: {' and '.join(idle)} can have no effect without sampling."
-            warnings.warn(message, stacklevel=2)
+        for option, value in (("nbest_size", nbest_size), ("alpha", alpha)):
+            if value is not None:
+                warn(f"SentencePieces: {option} has no effect: nothing is sampled.")
         if (model_file is None) == (model_proto is None):
             raise ToolkitTypeError("SentencePieces needs either model_file or model_proto.")
         library = require("sentencepiece", purpose="SentencePieces")

@@ -8,10 +8,9 @@ import numpy as np
 
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._files import FilePath, read_numbered_lines, read_plain_pickle
 from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._text._blame import blaming
 from toolkit.datasets._text._columns import Column
 from toolkit.datasets._text._label_files import labels_from_dict
 from toolkit.datasets._text._lines import TextLines
@@ -59,7 +58,7 @@ class TranslationDataset(Dataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self.file_postfix = file_postfix
         self.vocabularies = self._read_vocabularies(source_only, unknown_label)
         postfixes = {"source": source_postfix, "target": target_postfix}

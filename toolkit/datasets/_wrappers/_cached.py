@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._options import whole_number
 from toolkit.datasets._order import Order
@@ -12,7 +12,7 @@ from toolkit.datasets._rows import Rows, Stream
 from toolkit.datasets._spec import Array
 from toolkit.datasets._views import View
 from toolkit.datasets._wrappers._store import Store
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+from toolkit.datasets._wrappers._wrapper import Wrapper
 
 
 class CachedDataset(Wrapper):
@@ -28,7 +28,7 @@ class CachedDataset(Wrapper):
     dataset: Dataset
     max_bytes: int
 
-    def __init__(self, dataset: Child, max_bytes: int, **options: Any) -> None:
+    def __init__(self, dataset: DatasetLike, max_bytes: int, **options: Any) -> None:
         super().__init__(**options)
         self.max_bytes = whole_number(max_bytes, "max_bytes", dataset=self.name)
         self.dataset = self._build_child("dataset", dataset)

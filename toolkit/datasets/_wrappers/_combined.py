@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._options import whole_number
 from toolkit.datasets._order import Order
@@ -18,7 +18,7 @@ from toolkit.datasets._views import Chained, Selected
 from toolkit.datasets._wrappers import _mixing as mixing
 from toolkit.datasets._wrappers._keys import Renamed, rename
 from toolkit.datasets._wrappers._mixing import Epoch
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+from toolkit.datasets._wrappers._wrapper import Wrapper
 
 
 class CombinedDataset(Wrapper):
@@ -46,7 +46,7 @@ class CombinedDataset(Wrapper):
 
     def __init__(
         self,
-        datasets: Mapping[str, Child],
+        datasets: Mapping[str, DatasetLike],
         data_map: Mapping[tuple[str, str], str] | Mapping[str, Mapping[str, str]],
         sampling_sizes: int | Mapping[str, int] | None = None,
         *,

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._dataset import Dataset
+from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Rows, Stream
 from toolkit.datasets._spec import Spec
 from toolkit.datasets._views import Chained
 from toolkit.datasets._wrappers._mixing import chain
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+from toolkit.datasets._wrappers._wrapper import Wrapper
 
 
 class ConcatDataset(Wrapper):
@@ -23,18 +23,14 @@ class ConcatDataset(Wrapper):
 
     datasets: Sequence[Dataset]
 
-    def __init__(self, datasets: Sequence[Child], **options: Any) -> None:
+    def __init__(self, datasets: Sequence[DatasetLike], **options: Any) -> None:
         super().__init__(**options)
         if isinstance(datasets, Mapping | str | Dataset) or not datasets:
             raise ToolkitTypeError(
                 f"Dataset {self.name!r}: datasets must be a list of one or more datasets; "
                 f"found {datasets!r}."
             )
-        if self.seq_ordering != "default":
-            raise ToolkitValueError(
-                f"Dataset {self.name!r}: expected seq_ordering='default', found "
-                f"{self.seq_ordering!r}. Order each dataset, or mix them with CombinedDataset."
-            )
+        self._require_default_order("Order each dataset, or mix them with CombinedDataset.")
         self._warn_of_own_order("set it on each of the datasets, or use CombinedDataset")
         self._children = {
             f"datasets[{number}]": self._build_child(f"datasets[{number}]", child)

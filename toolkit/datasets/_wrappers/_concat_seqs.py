@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._epoch_filter import EpochWiseFilter
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_tag_list
@@ -18,8 +18,9 @@ from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._tag_files import LengthTable
 from toolkit.datasets._tags import decode_tags, encode_tags
+from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._lookup import Lookup
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+from toolkit.datasets._wrappers._wrapper import Wrapper
 
 
 class ConcatSeqsDataset(Wrapper):
@@ -46,7 +47,7 @@ class ConcatSeqsDataset(Wrapper):
 
     def __init__(
         self,
-        dataset: Child,
+        dataset: DatasetLike,
         seq_list_file: FilePath,
         seq_len_file: FilePath | None = None,
         seq_tag_delim: str = ";",
@@ -61,34 +62,43 @@ class ConcatSeqsDataset(Wrapper):
         self._children = {"dataset": self.dataset}
         self._warn_of_child_order("dataset", "the concatenated sequences are ordered instead")
         self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
-        self._seams = _Seams(
-            dict(remove_in_between_postfix or {}),
-            dict(repeat_in_between_last_frame_up_to_multiple_of or {}),
-            dict(pad_narrow_data_to_multiple_of_target_len or {}),
-            self.name,
+        self._seams = self._checked_seams(
+            remove_in_between_postfix or {},
+            repeat_in_between_last_frame_up_to_multiple_of or {},
+            pad_narrow_data_to_multiple_of_target_len or {},
         )
-        self._check_seams()
         self._plan = self._read_plan(seq_list_file, seq_len_file, seq_tag_delim)
         self.spec = _with_time(self.dataset.spec)
 
-    def _check_seams(self) -> None:
-        seams = self._seams
-        for key in seams.postfixes:
+    def _checked_seams(
+        self,
+        postfixes: Mapping[str, int],
+        multiples: Mapping[str, int],
+        targets: Mapping[str, Sequence[Any]],
+    ) -> "_Seams":
+        for key in postfixes:
             self._require_time(key, "remove_in_between_postfix")
-        for key, multiple in seams.multiples.items():
-            option = "repeat_in_between_last_frame_up_to_multiple_of"
-            self._require_time(key, option)
-            whole_number(multiple, f"{option}[{key!r}]", dataset=self.name, minimum=1)
-        for key, target in seams.targets.items():
-            option = "pad_narrow_data_to_multiple_of_target_len"
-            if not isinstance(target, list | tuple) or len(target) != 2:
-                raise ToolkitValueError(
-                    f"Dataset {self.name!r}: {option}[{key!r}] must be (other key, multiple); "
-                    f"found {target!r}."
-                )
-            self._require_time(key, option)
-            self._require_time(target[0], option)
-            whole_number(target[1], f"the multiple in {option}", dataset=self.name, minimum=1)
+        option = "repeat_in_between_last_frame_up_to_multiple_of"
+        return _Seams(
+            dict(postfixes),
+            {key: self._multiple(key, given, option) for key, given in multiples.items()},
+            {key: self._target(key, given) for key, given in targets.items()},
+            self.name,
+        )
+
+    def _target(self, key: str, given: Sequence[Any]) -> tuple[str, int]:
+        option = "pad_narrow_data_to_multiple_of_target_len"
+        if not isinstance(given, list | tuple) or len(given) != 2:
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: {option}[{key!r}] must be (other key, multiple); "
+                f"found {given!r}."
+            )
+        self._require_time(given[0], option)
+        return given[0], self._multiple(key, given[1], option)
+
+    def _multiple(self, key: str, given: object, option: str) -> int:
+        self._require_time(key, option)
+        return whole_number(given, f"{option}[{key!r}]", dataset=self.name, minimum=1)
 
     def _require_time(self, key: str, option: str) -> None:
         spec = self._child_spec("dataset", key, option)
@@ -131,8 +141,7 @@ class ConcatSeqsDataset(Wrapper):
         source = self.dataset._stored_rows(epoch, order.handed_down(shard=False))
         return _ConcatenatedRows(source, self._plan, self._seams)
 
-    def _arrange_epoch(self, epoch: int, order: Order) -> Rows:
-        rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
+    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
         return self._epoch_filter.apply(rows, epoch)
 
 
@@ -152,7 +161,7 @@ class _Seams:
 
     postfixes: Mapping[str, int]
     multiples: Mapping[str, int]
-    targets: Mapping[str, Sequence[Any]]
+    targets: Mapping[str, tuple[str, int]]
     dataset: str
 
     def lengths(self, key: str, length_of: Any) -> Any:

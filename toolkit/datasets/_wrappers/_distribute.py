@@ -10,16 +10,16 @@ import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._checks import spec_difference
-from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._files import FilePath, has_suffix, read_lines, read_literal
+from toolkit.datasets._dataset import Dataset, DatasetLike
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._files import FilePath, has_suffix, no_such_file, read_lines, read_literal
 from toolkit.datasets._loading._ranks import choose_rank
 from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Inherited, Order, Shard
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
 from toolkit.datasets._spec import Spec
 from toolkit.datasets._views import Selected
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper, descendants
+from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
 
 _STATES_AN_ORDER = {"seq_ordering", "seq_order_control_dataset", "map_seq_stream"}
 
@@ -42,12 +42,12 @@ class DistributeFilesDataset(Wrapper):
     """
 
     files: Sequence[Any]
-    get_sub_epoch_dataset: Callable[[list[Any]], Child]
+    get_sub_epoch_dataset: Callable[[list[Any]], DatasetLike]
 
     def __init__(
         self,
         files: Sequence[Any] | FilePath | Callable[[], Sequence[Any]],
-        get_sub_epoch_dataset: Callable[[list[Any]], Child],
+        get_sub_epoch_dataset: Callable[[list[Any]], DatasetLike],
         *,
         distrib_shard_files: bool = False,
         sharding_fix: bool = True,
@@ -87,9 +87,9 @@ class DistributeFilesDataset(Wrapper):
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"expected paths in files, found {path!r}.", dataset=self.name)
         try:
-            return os.path.getsize(path)
-        except FileNotFoundError:
-            raise MissingFileError("no such file.", dataset=self.name, file=path) from None
+            return os.path.getsize(os.path.expanduser(path))
+        except (FileNotFoundError, NotADirectoryError):
+            raise no_such_file(path, dataset=self.name) from None
 
     def _shard_by_rank(self) -> None:
         if self._order_options.shard.total > 1:
@@ -171,7 +171,7 @@ class DistributeFilesDataset(Wrapper):
             self._open = entries, dataset
         return self._open[1]
 
-    def _check_order(self, described: Child, dataset: Dataset) -> None:
+    def _check_order(self, described: DatasetLike, dataset: Dataset) -> None:
         fail = functools.partial(DataError, dataset=self.name)
         for each in descendants(dataset, ordering=True):
             if each._order_options.partition_epoch > 1:

@@ -2,14 +2,11 @@
 
 import functools
 
-import numpy as np
-
 from toolkit._errors import ToolkitError
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath
 from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._tags import MISSING, TagIndex, decode_tags, sample_tags
+from toolkit.datasets._tags import TagIndex
 
 
 class Lookup:
@@ -44,15 +41,6 @@ class Lookup:
 
     def find(self, wanted: Array, asker: str) -> Indices:
         """Return where each tag is. `asker` names where the wanted tags come from."""
-        found = self.index.find(wanted)
-        if len(missing := wanted[np.flatnonzero(found == MISSING)]):
-            raise DataError(
-                f"expected every tag of {asker} in {self._place}, but {len(missing)} of "
-                f"{len(wanted)} are missing there: "
-                f"{sample_tags(decode_tags(missing[:3]), len(missing))}. It has the tags "
-                f"{sample_tags(decode_tags(self.tags[:3]), len(self.tags))}.",
-                dataset=self._dataset,
-                file=self._file,
-                tag=missing[0].decode(),
-            )
-        return found
+        return self.index.require(
+            wanted, of=asker, within=self._place, dataset=self._dataset, file=self._file
+        )

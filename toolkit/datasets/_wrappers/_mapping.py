@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.datasets._checks import Origin, check_seq
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, blame
 from toolkit.datasets._options import accepted_keywords
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Rows, Stream, count_of, iterate, measure
@@ -48,6 +48,8 @@ class Stage:
         try:
             result = self.function(seq, **self.keywords(position, shard, seq_idx=index))
         except Exception as error:
+            if isinstance(error, DataError):
+                blame(error, dataset=self.order.dataset, tag=tag)
             error.add_note(f"While map_seq of {self.describe()} ran on sequence {tag!r}")
             raise
         arrays = self.check(result, tag, "map_seq")
@@ -175,6 +177,8 @@ def _noting(stage: Stage, feed: _Feed, step: Callable[[], Any]) -> Any:
     try:
         return step()
     except Exception as error:
+        if isinstance(error, DataError):
+            blame(error, dataset=stage.order.dataset)
         last = "no sequence" if feed.tag is None else f"up to sequence {feed.tag!r}"
         error.add_note(f"While map_seq_stream of {stage.describe()} had read {last}")
         raise

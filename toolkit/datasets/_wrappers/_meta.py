@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, has_suffix, read_plain_pickle, read_tag_list
 from toolkit.datasets._order import Order
@@ -19,7 +19,7 @@ from toolkit.datasets._tags import MISSING, encode_tags
 from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._keys import Joined, Renamed, rename
 from toolkit.datasets._wrappers._lookup import Lookup
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper
+from toolkit.datasets._wrappers._wrapper import Wrapper
 
 
 class MetaDataset(Wrapper):
@@ -45,7 +45,7 @@ class MetaDataset(Wrapper):
 
     def __init__(
         self,
-        datasets: Mapping[str, Child],
+        datasets: Mapping[str, DatasetLike],
         data_map: Mapping[str, Sequence[str]],
         seq_list_file: FilePath | Mapping[str, FilePath] | None = None,
         seq_order_control_dataset: str | None = None,

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, count_of
 from toolkit.datasets._spec import Spec, as_specs
 from toolkit.datasets._wrappers._mapping import MappedRows, Stage, map_each, map_stream
 from toolkit.datasets._wrappers._stages import may_vary
-from toolkit.datasets._wrappers._wrapper import Child, Wrapper, descendants
+from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
 
 
 class PostprocessingDataset(Wrapper):
@@ -36,7 +36,7 @@ class PostprocessingDataset(Wrapper):
 
     def __init__(
         self,
-        dataset: Child,
+        dataset: DatasetLike,
         *,
         map_seq: Callable[..., Mapping[str, Any]] | None = None,
         map_seq_stream: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
@@ -49,11 +49,7 @@ class PostprocessingDataset(Wrapper):
         super().__init__(**options)
         self.map_seq, self.map_seq_stream = map_seq, map_seq_stream
         self._function = self._the_function()
-        if self.seq_ordering != "default":
-            raise ToolkitValueError(
-                f"Dataset {self.name!r}: expected seq_ordering='default', found "
-                f"{self.seq_ordering!r}. Set it on the dataset that it wraps."
-            )
+        self._require_default_order("Set it on the dataset that it wraps.")
         self._warn_of_own_order("set it on the dataset inside", effective=["fixed_random_seed"])
         for option, value in (("num_workers", num_workers), ("buf_size", buf_size)):
             if value:

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import accepted_keywords, parameters_of
+from toolkit.datasets._options import accepted_keywords, parameters_of, whole_number
 from toolkit.datasets._spec import Seq
 
 Item = TypeVar("Item", bound=Mapping[str, Any])
@@ -49,11 +49,9 @@ class LaplaceOrdering:
     preserves_num_seqs = True
 
     def __init__(self, num_seqs_per_bin: int, length_key: str = "data") -> None:
-        if not isinstance(num_seqs_per_bin, int) or num_seqs_per_bin < 1:
-            raise ToolkitValueError(
-                f"LaplaceOrdering: num_seqs_per_bin must be 1 or more; found {num_seqs_per_bin!r}."
-            )
-        self.num_seqs_per_bin = num_seqs_per_bin
+        self.num_seqs_per_bin = whole_number(
+            num_seqs_per_bin, "LaplaceOrdering: num_seqs_per_bin", minimum=1
+        )
         self.length_key = length_key
 
     def __call__(self, seqs: Iterable[Item], **_: Any) -> Iterator[Item]:

@@ -2,17 +2,14 @@
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
 
-from toolkit._errors import ToolkitKeyError, ToolkitTypeError
+from toolkit._errors import ToolkitKeyError, ToolkitTypeError, ToolkitValueError
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._checks import spec_difference
-from toolkit.datasets._dataset import Dataset, as_dataset
+from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._rows import Fingerprint, Rows
 from toolkit.datasets._spec import Spec
-
-Child = Dataset | Mapping[str, Any]
 
 
 class Wrapper(Dataset):
@@ -38,6 +35,12 @@ class Wrapper(Dataset):
     def _varies_by_epoch(self) -> bool:
         return any(child._varies_by_epoch for child in self._children.values())
 
+    @property
+    def _epochs_per_pass(self) -> int:
+        # Where children differ, going on to the end of one would repeat another.
+        counts = {child._epochs_per_pass for child in self._ordering_children}
+        return max(counts) if len(counts) == 1 and counts != {1} else super()._epochs_per_pass
+
     def _data_fingerprint(self) -> Fingerprint:
         return {
             f"{label}.{field}": value
@@ -45,7 +48,7 @@ class Wrapper(Dataset):
             for field, value in child._fingerprint().items()
         }
 
-    def _build_child(self, label: str, child: Child) -> Dataset:
+    def _build_child(self, label: str, child: DatasetLike) -> Dataset:
         try:
             return as_dataset(child)
         except Exception as error:
@@ -53,7 +56,7 @@ class Wrapper(Dataset):
             raise
 
     def _build_named(
-        self, datasets: Mapping[str, Child], used: Collection[str]
+        self, datasets: Mapping[str, DatasetLike], used: Collection[str]
     ) -> dict[str, Dataset]:
         """Build the children that `used` names, in the order of their names."""
         if not isinstance(datasets, Mapping):
@@ -96,6 +99,13 @@ class Wrapper(Dataset):
                     key=key,
                 )
         return specs[label]
+
+    def _require_default_order(self, advice: str) -> None:
+        if self.seq_ordering != "default":
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: expected seq_ordering='default', found "
+                f"{self.seq_ordering!r}. {advice}"
+            )
 
     def _warn_of_own_order(self, reason: str, *, effective: Collection[str] = ()) -> None:
         for option in self._order_options.given():
