@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 # From this size on, a call per sequence costs less than the padding that a gather drags along.
 _LONG_BYTES = 8192
 _STEP = b"\xff" * _LONG_BYTES + bytes(_LONG_BYTES)
-# A gather's fixed cost is that of taking about this many slices of the file one by one.
-_WORTH_A_GATHER = 80
+# A gather's fixed cost is that of copying about this many short sequences one by one.
+_WORTH_A_GATHER = 16
 # Listing more chunks than this would hold up the opening, so it waits for the first read.
 _CHUNKS_LISTED_AT_OPEN = 2_000_000
 
@@ -55,16 +55,18 @@ class Storage:
         """Return several sequences as rows of `longest` frames, padded with `blank`."""
         values = np.empty((len(starts), longest, *self.frame_shape), self.dtype)
         for row, start, length in zip(values, starts.tolist(), lengths.tolist(), strict=True):
-            if length and self.frame_bytes:
-                self.read_into(handle, start, row[:length])
-            row[length:] = self.blank
+            self.read_row(handle, start, length, row)
         return values
 
-    def read_bytes(self, handle: Handle, starts: list[int], lengths: list[int]) -> list[bytes]:
-        """Return the bytes of some short sequences of numbers, perhaps with zeros after them."""
-        values = self.gather(handle, np.array(starts), np.array(lengths), max(*lengths, 1))
-        rows: list[bytes] = np.ndarray(len(values), _blob(values[0].nbytes), values).tolist()
-        return rows
+    def read_row(self, handle: Handle, start: int, length: int, row: Array) -> None:
+        """Fill `row` with one sequence, and the rest of it with `blank`."""
+        if length and self.frame_bytes:
+            self.read_into(handle, start, row[:length])
+        row[length:] = self.blank
+
+    def read_bytes(self, handle: Handle, starts: Indices, lengths: Indices) -> list[bytes] | None:
+        """Return some short sequences, if there are so few that this is quicker than `gather`."""
+        return None
 
     def _cut(self, runs: Array, lengths: Indices, longest: int) -> Array:
         """Turn runs of bytes into rows, zeroing what they took from the sequences that follow."""
@@ -100,16 +102,17 @@ class Contiguous(Storage):
                 pass  # A row at the end of the array, whose padding would reach past it.
         return super().gather(handle, starts, lengths, longest)
 
-    def read_bytes(self, handle: Handle, starts: list[int], lengths: list[int]) -> list[bytes]:
+    def read_bytes(self, handle: Handle, starts: Indices, lengths: Indices) -> list[bytes] | None:
         size, offset = self.frame_bytes, self.offset
         if len(starts) == 1:  # Not worth a mapping, which may be dropped before it is used again.
-            return [os.pread(handle.descriptor, lengths[0] * size, offset + starts[0] * size)]
+            at = offset + starts.item() * size
+            return [os.pread(handle.descriptor, lengths.item() * size, at)]
         if len(starts) >= _WORTH_A_GATHER:
-            return super().read_bytes(handle, starts, lengths)
+            return None
         mapped = handle.mapped
         return [
             mapped[(at := offset + start * size) : at + length * size]
-            for start, length in zip(starts, lengths, strict=True)
+            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
         ]
 
 
@@ -161,12 +164,12 @@ class Chunked(Storage):
         runs = _runs(frames.data, longest * self.frame_bytes, self.frame_bytes)
         return self._cut(runs[skips], lengths, longest)
 
-    def read_bytes(self, handle: Handle, starts: list[int], lengths: list[int]) -> list[bytes]:
-        slices = len(starts) + sum(lengths) // self.rows
-        if self.table is None or self.piece_bytes != self.frame_bytes or slices >= _WORTH_A_GATHER:
-            return super().read_bytes(handle, starts, lengths)
+    def read_bytes(self, handle: Handle, starts: Indices, lengths: Indices) -> list[bytes] | None:
+        is_flat = self.piece_bytes == self.frame_bytes
+        if self.table is None or not is_flat or len(starts) >= _WORTH_A_GATHER:
+            return None
         mapped, size, place_of, rows = handle.mapped, self.frame_bytes, self.table.item, []
-        for start, length in zip(starts, lengths, strict=True):
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
             row, (band, skip) = b"", divmod(start, self.rows)
             while length:
                 count, at = min(length, self.rows - skip), place_of(band) + skip * size
