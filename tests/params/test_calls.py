@@ -210,3 +210,16 @@ def test_a_torch_dtype_is_typed_by_name():
     layer = of(torch.nn.Linear, in_features=1, out_features=1).Override("dtype=torch.float16")
     assert layer.Instantiate().weight.dtype is torch.float16
     assert of(range, args=[3]).Instantiate() == range(3)
+
+
+def test_an_overload_names_the_arguments_of_a_recurrent_layer():
+    torch = pytest.importorskip("torch")
+    tree = params.of(torch.nn.GRU, input_size=2, hidden_size=3).Override("batch_first=yes")
+    assert (tree.num_layers, tree.Instantiate().batch_first) == (1, True)
+    with pytest.raises(TypeError, match="Did you mean 'hidden_size'"):
+        tree.hiden_size = 4
+
+
+def test_a_dangling_reference_suggests_among_further_keywords():
+    with pytest.raises(ValueError, match=r"did you mean: \[width\]"):
+        params.of(dict, width=1, height=params.ref("widht")).Instantiate()

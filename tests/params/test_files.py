@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -153,3 +154,47 @@ def test_a_run_finds_the_code_of_its_config_when_it_needs_it(write, cli, python,
     assert cli("check", "again.yaml").returncode == 0
     source.parent.rename(source.parent.with_name("moved"))
     assert f"{config}, which is gone" in cli("check", "run").stderr
+
+
+def test_check_runs_a_python_config_past_its_faults(write, cli):
+    source = """
+        from toolkit import params
+        def layer(dim: int = 1, rate: float = 0.0): ...
+        def train(first, second, steps: int = 1): ...
+        def config():
+            tree = params.of(train, first=params.of(layer, dmi=2, rate="high"))
+            tree.second = params.of("NoSuchLayer", dim=3)
+            tree.steps = "replaced below"
+            tree.steps = params.ref("nowhere")
+            return tree
+    """
+    result = cli("check", write("faulty.py", source).name)
+    assert (result.returncode, result.stderr.count("\n  - ")) == (2, 5)
+    for fault in ("first.dmi", "first.rate", "second.cls", "faulty.py:7", "'nowhere'"):
+        assert fault in result.stderr
+
+
+def test_show_marks_only_what_it_knows_to_differ(write, cli):
+    write("exp.py", EXPERIMENT % (2, 1))
+    write("base.yaml", "import: exp\nclass: exp.train\nlr: 0.1\ntag: 2\n")
+    write("a.yaml", "from: base.yaml\ntag: 3\n")
+    result = cli("show", "a.yaml")
+    assert result.stdout.splitlines() == ["  cls : exp.train", "  lr : 0.1", "* tag : 3"]
+    assert "--defaults" in result.stderr
+    rows = json.loads(cli("show", "base.yaml", "--defaults", "--json").stdout)
+    assert [row["key"] for row in rows if row["is_default"]] == ["model", "lr"]
+
+
+def typed(out: Path | None = Path(), amp: bool = True, rates: dict[int, float] | None = None):
+    return out, amp, rates
+
+
+def test_a_files_values_take_their_arguments_types(write):
+    content = {"class": f"{__name__}:typed", "out": "None", "amp": 0, "rates": {"10": 1}}
+    built = params.load(write("a.json", json.dumps(content))).Instantiate()
+    assert repr(built) == "(None, False, {10: 1.0})"
+
+
+def test_a_dump_equals_the_same_with_types(write):
+    plain = params.load(write("plain.txt", "dtype : float32\n"))
+    assert plain == params.load(write("types.txt", "dtype : float32\n\n\ndtype : DType\n"))

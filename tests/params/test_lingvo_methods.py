@@ -212,3 +212,48 @@ def test_a_dump_opens_without_its_code_and_prints_back(tmp_path):
     assert tree.layers[0].shape == [None, 3]
     with pytest.raises(ToolkitError, match=r"(?s)array.*absent\.layers.*dtype"):
         tree.Instantiate()
+
+
+def test_a_node_in_two_places_is_still_one_in_a_copy(node):
+    shared = node(a=1)
+    twin = node(first=shared, rest=[shared]).Copy()
+    twin.first.a = 2
+    assert (twin.rest[0].a, shared.a) == (2, 1)
+
+
+def test_a_new_entry_of_a_dict_is_read_like_its_neighbours(node):
+    new = node(x={1: node(a=2), 2: node(a=3)})
+    assert node(x={1: node(a=1)}).FromText(new.ToText()) == new
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (lambda node: ([1], []), "x,"),
+        (lambda node: (node(a=1), node()), "x,"),
+        (lambda node: ([node(a=1), node(a=1)], [node(a=2)]), r"x\[1:\]"),
+    ],
+)
+def test_what_a_whole_text_leaves_out_is_named(node, make, key):
+    old, new = (node(x=x, **dict.fromkeys("abcde", 1)) for x in make(node))
+    with pytest.warns(UserWarning, match=f"everything but {key}"):
+        old.FromText(new.ToText())
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_a_text_with_types_shortens_a_list(node):
+    old, new = node(x=[node(a=1), node(a=1)]), node(x=[node(a=2)])
+    assert old.Copy().FromText(new.ToText()) == node(x=[node(a=2), node(a=1)])
+    assert old.FromTextWithTypes(new.ToTextWithTypes()) == new
+
+
+def test_pairs_of_one_name_keep_lingvos_text_and_are_named(node):
+    p = node(x=[("n", node(a=1, b=node(c=1))), ("n", node(a=2, b=node(d=2)))])
+    with pytest.warns(UserWarning, match="x has several nodes of one name"):
+        assert p.ToText() == "x[n].a : 2\nx[n].b.c : 1\nx[n].b.d : 2\n"
+
+
+def test_lines_are_sorted_by_their_whole_keys(node):
+    p = node(a_=1, a=node(z=1), a0=1, b=[node(v=1) for _ in range(11)], b_=1, aZ=1)
+    keys = [line.partition(" ")[0] for line in p.ToText().splitlines()]
+    assert (len(keys), keys) == (16, sorted(keys))

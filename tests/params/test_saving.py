@@ -217,3 +217,12 @@ def test_text_that_went_through_an_editor_still_opens(tmp_path):
     text = "\ufeff# mine\r\n\r\n#toolkit\xa0params, format 1\r\nx\xa0: {1: None}  # why\r\n"
     (tmp_path / "edited.txt").write_bytes(text.encode())
     assert params.load(tmp_path / "edited.txt").x == {1: None}
+
+
+@pytest.mark.parametrize("name", ["part.txt", "part.pb"])
+def test_a_part_of_a_tree_is_saved_with_the_values_that_it_refers_to(node, tmp_path, name):
+    part = node(dim=2 * params.ref("width"), hidden=4 * params.ref(".dim"))
+    tree = node(width=3, model=part)
+    params.save(tree.model, tmp_path / name)
+    saved = params.load(tmp_path / name)
+    assert (saved.dim, saved.Set(dim=1).hidden, tree.Set(width=5).model.dim) == (6, 4, 10)

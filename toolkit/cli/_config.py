@@ -1,5 +1,6 @@
 """`toolkit check`, `show` and `diff`."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -24,6 +25,9 @@ def show(
     overrides: Overrides = None,
     origins: Annotated[bool, typer.Option("--origins", help="Where each value was set.")] = False,
     docs: Annotated[bool, typer.Option("--docs", help="Each setting's description.")] = False,
+    defaults: Annotated[
+        bool, typer.Option("--defaults", help="Import the targets, to learn their defaults.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Print a config. A * marks what differs from the defaults."""
@@ -31,13 +35,14 @@ def show(
 
     from toolkit.params._inspection import describe_settings
 
-    rows = describe_settings(params.load(config, *overrides or ()), with_help=docs)
+    tree = params.load(config, *overrides or ())
+    rows = describe_settings(tree, with_help=docs, importing=defaults)
     if as_json:
         print_json([row._asdict() for row in rows])
         return
     lines = []
     for row in rows:
-        line = Text().append("  " if row.is_default else "* ", "yellow")
+        line = Text().append("* " if row.is_default is False else "  ", "yellow")
         line.append(printable(row.key), "dim" if row.is_default else "bold cyan")
         line.append(" : ", "dim")
         line.append(printable(row.value), "dim" if row.is_default else "green")
@@ -47,6 +52,8 @@ def show(
             line.append(printable(f"\n      {row.help}"), "italic")
         lines.append(line)
     console().print(Text("\n").join(lines), soft_wrap=True)
+    if not defaults and any(row.is_default is None and row.key.endswith("cls") for row in rows):
+        print("Defaults are not shown. --defaults imports the targets for them.", file=sys.stderr)
 
 
 def diff(a: Compared, b: Compared, as_json: JsonFlag = False) -> None:

@@ -1,7 +1,7 @@
 """Tying a call to its target: defaults, checks on each assignment, and swapping the target."""
 
+import dataclasses
 import sys
-import warnings
 from typing import Any
 
 from toolkit._errors import ToolkitAttributeError, ToolkitError, ToolkitTypeError
@@ -10,10 +10,11 @@ from toolkit.params._compare import is_untouched
 from toolkit.params._literal_writer import brief
 from toolkit.params._names import NotImported, find
 from toolkit.params._node import CALLS, Node
-from toolkit.params._origins import DEFAULT, Place, chain, describe_place, unchain
-from toolkit.params._placeholder import Placeholder, is_unsaved
+from toolkit.params._origins import DEFAULT, Place, chain, describe_place, unchain, warn_caller
+from toolkit.params._placeholder import TARGET, Placeholder, is_unsaved
 from toolkit.params._reading import is_draft, prefixed, unknown_setting
 from toolkit.params._schema import Schema, schema_of
+from toolkit.params._tolerance import is_collected
 from toolkit.params._types import convert, describe_type, fits, options, type_of
 from toolkit.params._value_text import guess, torch_dtype
 from toolkit.params._values import UNSET, leaves
@@ -28,6 +29,11 @@ def start_call(node: Node, target: Any, place: Place) -> None:
     try:
         target = _callable(target)
     except ToolkitError as error:
+        if isinstance(target, str) and is_collected(
+            prefixed(error, f"cls ({describe_place(place)})")
+        ):
+            node.assign("cls", Placeholder(TARGET, target), place)
+            return
         raise prefixed(error, describe_place(place)) from error.__cause__
     node.assign("cls", target, place)
     node.schema = schema_of(target)
@@ -72,17 +78,32 @@ def bind_if_possible(node: Node, *, must: bool = False, importing: bool = True) 
 
 
 def set_argument(node: Node, name: str, value: Any, place: Place) -> None:
-    if name == "cls":
-        warn_dropped(node, swap_target(node, value, place))
-        return
+    try:
+        if name == "cls":
+            warn_dropped(node, swap_target(node, value, place))
+        else:
+            value = _checked(node, name, value, place)
+    except ToolkitError as error:
+        if not is_collected(error):
+            raise
+    if name != "cls":
+        node.assign(name, value, place)
+
+
+def _checked(node: Node, name: str, value: Any, place: Place) -> Any:
     bind_if_possible(node, must=is_draft(node) and name not in node.values)
     if node.schema is not None and node.schema.accepts(name):
-        value = conform(node, name, value, place)
-    elif node.schema is not None or name not in node.values:
-        key = node.key(name)
-        message = str(unknown_setting(node, name)).removeprefix(key)
-        raise UnknownArgumentError(f"{key} ({describe_place(place)}){message}")
-    node.assign(name, value, place)
+        return conform(node, name, value, place)
+    if node.schema is not None:
+        raise unknown_argument(node, node.schema, name, place)
+    if name not in node.values:
+        raise UnknownArgumentError(f"{describe_place(place)}: {unknown_setting(node, name)}")
+    return value
+
+
+def unknown_argument(node: Node, schema: Schema, name: str, place: Place | None) -> Exception:
+    where = f" ({describe_place(place)})" if place else ""
+    return UnknownArgumentError(f"{node.key(name)}{where}: {schema.describe_unknown(name)}")
 
 
 def conform(node: Node, name: str, value: Any, place: Place) -> Any:
@@ -96,11 +117,10 @@ def conform(node: Node, name: str, value: Any, place: Place) -> Any:
         return converted
     if _is_like_default(schema, name, value) or _pydantic_accepts(schema, annotation, value):
         return value
-    described = f" ({text})" if (text := schema.help.get(name, "").rstrip(".")) else ""
     raise ToolkitTypeError(
         f"{node.key(name)} ({describe_place(place)}): {schema.label} expects "
-        f"{describe_type(annotation)} for {name!r}{described}; found {type(value).__name__} "
-        f"{brief(value, name)}.{_advice(value, annotation)}"
+        f"{describe_type(annotation)} for {name!r}{schema.aside(name)}; "
+        f"found {type(value).__name__} {brief(value, name)}.{_advice(value, annotation)}"
     )
 
 
@@ -129,15 +149,9 @@ def swap_target(node: Node, target: Any, place: Place) -> list[str]:
 
 
 def warn_dropped(node: Node, dropped: list[str]) -> None:
-    if not dropped:
-        return
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    label = getattr(node.values["cls"], "__name__", "the new target")
-    warnings.warn(
-        f"{node.key('cls')}: {label} does not take {', '.join(dropped)}; dropped.", stacklevel=level
-    )
+    if dropped:
+        label = getattr(node.values["cls"], "__name__", "the new target")
+        warn_caller(f"{node.key('cls')}: {label} does not take {', '.join(dropped)}; dropped.")
 
 
 def _drop(node: Node, names: list[str]) -> None:
@@ -203,4 +217,8 @@ def _advice(value: Any, annotation: Any) -> str:
         return did_you_mean(value, names)
     if isinstance(value, float) and int in choices and value.is_integer():
         return f" Write {int(value)}, or divide with //."
+    if type(value) in (int, float) and str in choices:
+        return " Put it in quotes."
+    if type(value) is dict and any(map(dataclasses.is_dataclass, choices)):
+        return " To have it built, use params.of(), or give the mapping a `class`."
     return ""

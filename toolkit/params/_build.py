@@ -15,7 +15,7 @@ from toolkit.params._literal_writer import brief
 from toolkit.params._node import INSTANTIABLE, PARTIAL, PLAIN, Node
 from toolkit.params._reading import Reader
 from toolkit.params._schema import Schema
-from toolkit.params._values import UNSET, Tree, holds, map_leaves
+from toolkit.params._values import UNSET, Tree, holds, map_leaves, snapshot
 
 _MAX_ROOT_SETTINGS_NOTED = 4
 _building: contextvars.ContextVar[str | None] = contextvars.ContextVar("building", default=None)
@@ -56,7 +56,7 @@ class Builder:
 
     def _child(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tree):
-            return set(leaf) if type(leaf) is set else leaf
+            return snapshot(leaf)
         node = leaf._node
         if node not in self._built:
             self._built[node] = node.copy() if node.kind == PLAIN else self.build(node)

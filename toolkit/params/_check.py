@@ -5,7 +5,7 @@ from typing import Any
 
 from toolkit._errors import ToolkitError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
-from toolkit.params._binding import UnknownArgumentError, bind, conform
+from toolkit.params._binding import bind, conform, unknown_argument
 from toolkit.params._node import CALLS, OF, PLAIN, Node
 from toolkit.params._placeholder import Placeholder
 from toolkit.params._reading import BrokenReferenceError, Reader, prefixed
@@ -43,12 +43,17 @@ def check_placeholders(tree: Tree) -> None:
 
 
 def raise_faults(faults: list[Exception]) -> None:
-    if len(faults) == 1:
-        raise faults[0]
     if faults:
-        listed = "".join(f"\n  - {fault}" for fault in faults)
-        # A caller can catch it as the built-in kind of the first fault.
-        raise type(faults[0])(f"The config has {len(faults)} faults:{listed}")
+        raise as_one_error(faults)
+
+
+def as_one_error(faults: list[Exception]) -> Exception:
+    """Return an error that lists the faults, of the built-in kind of the first."""
+    messages = dict.fromkeys(map(str, faults))
+    if len(messages) == 1:
+        return faults[0]
+    listed = "".join(f"\n  - {message}" for message in messages)
+    return type(faults[0])(f"The config has {len(messages)} faults:{listed}")
 
 
 class _Checker:
@@ -119,7 +124,8 @@ def _is_argument(node: Node) -> bool:
 
 def _require_known(node: Node, name: str) -> None:
     if node.schema is not None and name != "cls" and not node.schema.accepts(name):
-        raise UnknownArgumentError(f"{node.describe(name)}: {node.schema.describe_unknown(name)}")
+        place = node.history[name][1] if name in node.history else None
+        raise unknown_argument(node, node.schema, name, place)
 
 
 def _require_optional(node: Node, name: str) -> None:
@@ -130,8 +136,7 @@ def _require_optional(node: Node, name: str) -> None:
         return
     message = f"{node.key(name)} is required and has no value."
     if schema is not None:
-        described = f" ({text})" if (text := schema.help.get(name, "").rstrip(".")) else ""
-        message += f" {schema.label} ({node.where('cls')}) needs it{described}."
+        message += f" {schema.label} ({node.where('cls')}) needs it{schema.aside(name)}."
         spare = [key for key in node.values if key not in schema.arguments and key != "cls"]
         if typo := next((key for key in spare if did_you_mean(key, [name])), None):
             message += f" Is {typo!r} a typo for it?"

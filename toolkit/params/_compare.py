@@ -6,11 +6,10 @@ from typing import Any
 from toolkit.params._literal_writer import as_call, can_be_saved, literal
 from toolkit.params._names import is_same_name
 from toolkit.params._node import CALLS, Node
-from toolkit.params._placeholder import NAMES, UNSAVED, Placeholder
-from toolkit.params._reading import is_draft, peek
+from toolkit.params._placeholder import NAMES, OPAQUE, TF_DTYPE, UNSAVED, Placeholder
+from toolkit.params._reading import is_draft, peek_all
 from toolkit.params._values import (
     ATOMS,
-    UNSET,
     Deferred,
     Tree,
     fields_of,
@@ -64,6 +63,8 @@ def stands_for(placeholder: Placeholder, value: Any) -> bool:
     call = as_call(value) if type(value) not in (int, float, str, bool) else None
     if call is None or call[0] == UNSAVED:
         return placeholder.kind == UNSAVED and literal(placeholder) == literal(value)
+    if {placeholder.kind, call[0]} == {OPAQUE, TF_DTYPE}:  # Text without types cannot tell.
+        return call[1:] == placeholder.args
     if placeholder.kind in NAMES:
         return call[0] in NAMES and is_same_name(placeholder.args[0], call[1])
     return call[0] == placeholder.kind and is_same(call[1:], placeholder.args)
@@ -98,14 +99,12 @@ def _are_equal_objects(a: Any, b: Any, typed: bool) -> bool:
 
 
 def text_diff(a: Tree, b: Tree) -> str:
-    return "".join(f"{line}\n" for line in _diff_entries(_entries(a), _entries(b), " "))
+    return "".join(f"{line}\n" for line in _diff_items(entries(a), entries(b), " "))
 
 
-def _entries(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict):
-        return value
-    node = value._node
-    return {name: peek(node, name) for name, raw in node.values.items() if raw is not UNSET}
+def entries(value: Any) -> dict[Any, Any]:
+    """Return a dict as it is, or the settings of a node."""
+    return value if isinstance(value, dict) else peek_all(value._node)
 
 
 def in_order(keys: Any) -> list[Any]:
@@ -115,9 +114,7 @@ def in_order(keys: Any) -> list[Any]:
         return sorted(keys, key=lambda key: (type(key).__name__, repr(key)))
 
 
-def _diff_entries(
-    a: dict[Any, Any], b: dict[Any, Any], indent: str, key: str = ""
-) -> Iterator[str]:
+def _diff_items(a: dict[Any, Any], b: dict[Any, Any], indent: str, key: str = "") -> Iterator[str]:
     for name in in_order(a.keys() | b.keys()):
         label = f"{key}[{name}]" if key else str(name)
         if name not in b:
@@ -130,14 +127,14 @@ def _diff_entries(
 
 def _diff_values(a: Any, b: Any, indent: str, key: str) -> list[str]:
     if isinstance(a, Tree | dict) and isinstance(b, Tree | dict):
-        if lines := list(_diff_entries(_entries(a), _entries(b), indent + "  ")):
+        if lines := list(_diff_items(entries(a), entries(b), indent + "  ")):
             return [f"?{indent}{key}:", *lines]
         if isinstance(a, Tree) and isinstance(b, Tree):
             kinds = a._node.kind, b._node.kind
             differ = kinds[0] != kinds[1] and any(kind in CALLS for kind in kinds)
             return [f">{indent}{key}: {a!r}", f"<{indent}{key}: {b!r}"] if differ else []
     elif isinstance(a, list | tuple | range) and isinstance(b, list | tuple | range):
-        lines = list(_diff_entries(dict(enumerate(a)), dict(enumerate(b)), indent, key))
+        lines = list(_diff_items(dict(enumerate(a)), dict(enumerate(b)), indent, key))
         if lines or type(a) is type(b):
             return lines
     if is_same(a, b):

@@ -91,7 +91,7 @@ def _parse_yaml(text: str, file: str) -> Any:
         line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         if start := getattr(error, "context_mark", None):
-            problem += f" ({getattr(error, 'context', '')}, from line {start.line + 1})"
+            problem = f"{getattr(error, 'context', '')} from line {start.line + 1}, {problem}"
         raise ToolkitValueError(f"{file}:{line}: bad YAML: {problem}.") from None
 
 

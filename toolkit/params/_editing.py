@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from toolkit._errors import ToolkitError, ToolkitValueError
 from toolkit.params._keys import join_key
 from toolkit.params._node import CALLS, Node
-from toolkit.params._origins import Place
+from toolkit.params._origins import Place, describe_place
 from toolkit.params._placeholder import Placeholder
-from toolkit.params._reading import indices_in, read, require_setting, unknown_setting
+from toolkit.params._reading import indices_in, prefixed, read, require_setting, unknown_setting
 from toolkit.params._ref import Ref
+from toolkit.params._tolerance import is_collected
 from toolkit.params._values import UNSET, Tree, items_of, with_items
 
 
@@ -68,7 +69,9 @@ def set_setting(node: Node, name: str, value: Any, place: Place) -> None:
     elif name in node.values:
         node.assign(name, value, place)
     else:
-        raise unknown_setting(node, name)
+        error = unknown_setting(node, name)
+        if not is_collected(prefixed(error, describe_place(place))):
+            raise error
 
 
 def set_at(spot: Spot, value: Any, place: Place) -> None:

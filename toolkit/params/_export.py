@@ -1,5 +1,6 @@
 """A tree as values that JSON can hold, for experiment trackers."""
 
+import datetime
 import enum
 import math
 import os
@@ -10,9 +11,8 @@ from toolkit.params._keys import child_key
 from toolkit.params._literal_writer import brief
 from toolkit.params._node import Node
 from toolkit.params._placeholder import Placeholder
-from toolkit.params._reading import peek
+from toolkit.params._reading import peek_all
 from toolkit.params._values import (
-    UNSET,
     Tree,
     fields_of,
     is_dataclass_instance,
@@ -27,14 +27,13 @@ class _Branch(dict[str, Any]):
 
 
 def to_dict(node: Node, *, flat: bool) -> dict[str, Any]:
-    list(node.walk())  # Takes in nodes that were appended to lists.
+    node.take_in_appended()
     nested = _node(node, (node,))
     return _flatten(nested, "", {}) if flat else _as_plain(nested)
 
 
 def _node(node: Node, above: tuple[Node, ...]) -> _Branch:
-    names = [name for name, value in node.values.items() if value is not UNSET]
-    return _Branch({name: _value(peek(node, name), above) for name in names})
+    return _Branch({name: _value(value, above) for name, value in peek_all(node).items()})
 
 
 def _value(value: Any, above: tuple[Node, ...]) -> Any:
@@ -59,6 +58,8 @@ def _value(value: Any, above: tuple[Node, ...]) -> Any:
         return in_order(items) if isinstance(value, set | frozenset) else items
     if is_instance_of(value, "numpy", "dtype") or isinstance(value, os.PathLike):
         return str(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     if isinstance(value, Placeholder) and value.kind == "enum":
         return value.args[1]
     return brief(value, limit=None)

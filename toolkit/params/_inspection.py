@@ -4,12 +4,18 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from toolkit.params._check import find_faults, raise_faults
+from toolkit._errors import ToolkitError
+from toolkit.params._binding import bind_if_possible
+from toolkit.params._check import as_one_error, find_faults, raise_faults
+from toolkit.params._compare import is_same
 from toolkit.params._literal_writer import brief
 from toolkit.params._load import import_config, load
 from toolkit.params._origins import unchain
 from toolkit.params._override import override
+from toolkit.params._reading import is_draft
 from toolkit.params._settings import Setting, list_settings
+from toolkit.params._sources import Source
+from toolkit.params._tolerance import collecting_faults
 from toolkit.params._tree import Params
 from toolkit.params._values import UNSET
 
@@ -17,29 +23,61 @@ from toolkit.params._values import UNSET
 class Row(NamedTuple):
     key: str
     value: str
-    is_default: bool
+    is_default: bool | None  # None if only the target, which is not imported, can tell.
     origins: list[str]  # Oldest first; all but the last with the value that they set.
     help: str
 
 
 def check_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> int:
     """Raise one error for all faults of a config and its overrides; else count its settings."""
-    tree = load(path)
+    tree, tolerated = _load_past_faults(path)
     faults: list[Exception] = []
     if overrides:
-        tree._node.require_thawed(overrides[0].partition("=")[0])
         override(tree._node, overrides, faults=faults)
-    found = {str(fault): fault for fault in [*faults, *find_faults(tree)]}
-    raise_faults(list(found.values()))
+    faults += find_faults(tree)
+    # What is still in the finished tree has been found again, with its whole key.
+    overwritten = [old for old in tolerated if not any(str(f).endswith(str(old)) for f in faults)]
+    raise_faults([*overwritten, *faults])
     import_config(path)
     return len(list_settings(tree))
 
 
-def describe_settings(tree: Params, *, with_help: bool) -> list[Row]:
+def _load_past_faults(path: str | os.PathLike[str]) -> tuple[Params, list[Exception]]:
+    """Load as usual first, since a config may catch such errors itself."""
+    try:
+        return load(path), []
+    except ToolkitError:
+        if Source(path).suffix != ".py":
+            raise
+    with collecting_faults() as faults:
+        try:
+            return load(path), faults
+        except ToolkitError as error:
+            faults.append(error)
+        except Exception:  # The config's own code, on a value that should have been refused.
+            if not faults:
+                raise
+    raise as_one_error(faults)
+
+
+def describe_settings(tree: Params, *, with_help: bool, importing: bool) -> list[Row]:
+    for _, node in tree._node.walk() if importing else ():
+        bind_if_possible(node, must=True)
+    settings = list_settings(tree)
+    has_defaults = any(s.is_default or s.node.schema for s in settings)
     return [
-        Row(s.key, s.text, s.is_default, _origins(s), _help(s) if with_help else "")
-        for s in list_settings(tree)
+        Row(s.key, s.text, _is_default(s, has_defaults), _origins(s), _help(s) if with_help else "")
+        for s in settings
     ]
+
+
+def _is_default(setting: Setting, tree_has_defaults: bool) -> bool | None:
+    node, name = setting.node, setting.name
+    if setting.is_default or (tree_has_defaults and not is_draft(node)):
+        return setting.is_default
+    # What a file inherits, or what an override replaces, is the nearest thing to a default.
+    (first, _, _), *later = unchain(node.history[name])
+    return False if later and not is_same(first, later[-1][0]) else None
 
 
 def _origins(setting: Setting) -> list[str]:

@@ -8,6 +8,7 @@ from toolkit.params._binding import warn_dropped
 from toolkit.params._compare import is_same, is_untouched
 from toolkit.params._editing import Edit, Spot, locate, take_over
 from toolkit.params._keys import split_key
+from toolkit.params._lingvo_gaps import Gap, find_gaps
 from toolkit.params._lingvo_syntax import (
     Statement,
     normalize,
@@ -19,14 +20,15 @@ from toolkit.params._lingvo_values import read_over
 from toolkit.params._literal_writer import brief
 from toolkit.params._lossless_reader import is_lossless, read_lossless
 from toolkit.params._node import CALLS, INSTANTIABLE, PLAIN, Node
-from toolkit.params._origins import Place
+from toolkit.params._origins import Place, warn_caller
 from toolkit.params._placeholder import LINGVO_TYPE, Placeholder
 from toolkit.params._reading import peek, prefixed, require_setting, unknown_setting
 from toolkit.params._ref import Ref
 from toolkit.params._tree import InstantiableParams, Params
-from toolkit.params._values import ATOMS, CONTAINERS, UNSET, Tree, holds, is_flat, map_leaves
+from toolkit.params._values import UNSET, Tree, holds, is_simple, map_leaves
 
 _SOURCE = "line "
+_FEWEST_LINES_OF_A_DUMP = 5  # An edit of a few keys may cover a small tree by chance.
 
 
 def merge_text(root: Node, text: str, types: Mapping[str, str] | None, place: Place) -> None:
@@ -39,8 +41,10 @@ def merge_text(root: Node, text: str, types: Mapping[str, str] | None, place: Pl
             _merge_tree(root, read_lossless(text, "text", place)._node, edit, is_root=True)
         return
     statements = scan(text, _SOURCE)
+    is_dump = False
     if types is None:
         statements, types = split_types(statements)
+        is_dump = types is not None
     root.require_thawed(statements[0].key if statements else "")
     refuse_duplicates(statements, _SOURCE)
     # Classes first, since they decide which other keys exist.
@@ -48,6 +52,21 @@ def merge_text(root: Node, text: str, types: Mapping[str, str] | None, place: Pl
         statements.sort(key=lambda s: s.key.count(".") if s.key.endswith("cls") else len(text))
     with Edit() as edit:
         _Merger(root, statements, types or {}, place, edit).run()
+        if is_dump or len(statements) >= _FEWEST_LINES_OF_A_DUMP:
+            _close_gaps(find_gaps(root, {s.key for s in statements}), place, edit, is_dump)
+
+
+def _close_gaps(gaps: list[Gap], place: Place, edit: Edit, is_dump: bool) -> None:
+    """Only `ToTextWithTypes` is surely whole, and even it may be older than a key."""
+    for node, name, length in gaps:
+        if is_dump and length:
+            edit.set(Spot(node, name), node.values[name][:length], place)
+            continue
+        key = node.key(name) + (f"[{length}:]" if length else "")
+        warn_caller(
+            f"The text sets everything but {key}, which stays as it was. Plain text has no line "
+            "for what is empty; if that is the cause, use ToText(lossless=True)."
+        )
 
 
 class _Merger:
@@ -63,9 +82,8 @@ class _Merger:
             prefix, _, name = statement.key.rpartition(".")
             node = self._plain_nodes.get(prefix)
             old = UNSET if node is None else node.values.get(name, UNSET)
-            is_simple = type(old) in ATOMS or (type(old) in CONTAINERS and is_flat(old))
             # Most lines replace a simple value in a node that an earlier line has found.
-            if node is not None and is_simple and name != "cls":
+            if node is not None and is_simple(old) and name != "cls":
                 node.assign(name, self._read(statement, old), self._place)
             else:
                 self._set(statement, prefix)
@@ -102,8 +120,8 @@ class _Merger:
         key, text, line = statement
         try:
             value = read_over(text, old, self._types.get(key))
-            is_simple = type(value) in ATOMS or (type(value) in CONTAINERS and is_flat(value))
-            return value if is_simple or holds(old, Placeholder) else map_leaves(value, _imported)
+            is_final = is_simple(value) or holds(old, Placeholder)
+            return value if is_final else map_leaves(value, _imported)
         except ToolkitError as error:
             raise prefixed(error, f"{_SOURCE}{line}: {key}") from None
         except (ValueError, TypeError) as error:

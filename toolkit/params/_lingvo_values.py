@@ -3,6 +3,7 @@
 import enum
 import pathlib
 import re
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -155,10 +156,14 @@ def _restore(raw: Any, old: Any) -> Any:
     if not isinstance(raw, list | tuple):
         return raw
     guides = list(old) if isinstance(old, list | tuple) else []
-    # Items that are new, or replace None, are taken to be like their structured neighbours.
-    spare = next((g for g in guides if type(g) not in ATOMS), None)
+    spare = _structured(guides)
     guides = [spare if g is None else g for g in guides] + [spare] * len(raw)
     return with_items(raw, [_restore(item, guides[i]) for i, item in items_of(raw)])
+
+
+def _structured(items: Iterable[Any]) -> Any:
+    """Return the item that new ones are taken to be like."""
+    return next((item for item in items if type(item) not in ATOMS), None)
 
 
 def _restore_text(text: str, old: Any) -> Any:
@@ -184,7 +189,8 @@ def _restore_dict(raw: dict[Any, Any], old: Any) -> Any:
         guides = old._node.values
     else:
         guides = fields_of(old) if is_record else old if isinstance(old, dict) else {}
-    items = {key: _restore(item, guides.get(key)) for key, item in raw.items()}
+    spare = _structured(guides.values()) if isinstance(old, dict) else None
+    items = {key: _restore(item, guides.get(key, spare)) for key, item in raw.items()}
     if isinstance(old, Tree) or is_record:
         if unknown := [key for key in items if key not in guides]:
             raise ValueError(f"{type(old).__name__} has no field {unknown[0]!r}.")

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
-from toolkit.params._compare import in_order
+from toolkit.params._compare import entries, in_order
 from toolkit.params._keys import child_key
 from toolkit.params._literal_writer import brief
 from toolkit.params._names import name_of, split_name
 from toolkit.params._node import CALLS, Node
+from toolkit.params._origins import warn_caller
 from toolkit.params._placeholder import FROM_LINGVO, NAMES, OPAQUE, TF_DTYPE, Placeholder
-from toolkit.params._reading import is_named_node, peek
+from toolkit.params._reading import is_named_node, peek, peek_all
 from toolkit.params._ref import Ref
 from toolkit.params._values import (
     UNSET,
@@ -48,11 +49,8 @@ def quote(text: str) -> str:
 
 
 def to_text(node: Node, include_types: bool, separator: str) -> Any:
-    texts: dict[str, str] = {}
     types: dict[str, str] | None = {} if include_types else None
-    _collect(node, "", texts, types)
-    middle = f" {separator} "
-    text = "".join([f"{key}{middle}{texts[key]}\n" for key in sorted(texts)])
+    text = _joined(_lines(node, "", f" {separator} ", types))
     return (text, types) if include_types else text
 
 
@@ -61,28 +59,55 @@ def value_text(value: Any) -> str:
     return quote(value) if isinstance(value, str) else str(_printed(value))
 
 
-def _collect(node: Node, prefix: str, texts: dict[str, str], types: dict[str, str] | None) -> None:
+def _joined(lines: dict[str, str]) -> str:
+    return "".join([lines[key] for key in sorted(lines)])
+
+
+def _lines(
+    node: Node, prefix: str, middle: str, types: dict[str, str] | None, *, flat: bool = False
+) -> dict[str, str]:
+    """Return a node's lines by key. Each child's are sorted and joined at once, unless `flat`.
+
+    That gives the order of one sort of all keys, without its cost on a large tree.
+    """
+    lines = {}
     for name, value in node.values.items():
         key, kind = prefix + name, type(value)
         if kind in _NUMBERS:
-            texts[key] = repr(value)
+            text = repr(value)
         elif kind is str:
-            texts[key] = quote(value)
+            text = quote(value)
         elif value is None:
-            texts[key] = "NoneType"
+            text = "NoneType"
         elif value is UNSET:
             continue
         else:
             value = _available(value if isinstance(value, Tree) else peek(node, name))
-            if (children := _children_with_lines(value)) is not None:
+            if (children := children_with_lines(value)) is not None:
+                is_flat = _warn_of_shared_names(key, children) or flat
                 for suffix, child in children:
-                    _collect(child._node, f"{key}{suffix}.", texts, types)
+                    start = f"{key}{suffix}."
+                    inner = _lines(child._node, start, middle, types, flat=is_flat)
+                    lines.update(inner if is_flat else {start: _joined(inner)})
                 continue
             is_target = name == "cls" and node.kind in CALLS and callable(value)
             public = type_path(value) if is_target else None
-            texts[key] = f"type/{public}" if public else value_text(value)
+            text = f"type/{public}" if public else value_text(value)
+        lines[key] = f"{key}{middle}{text}\n"
         if types is not None:
             types[key] = _type_name(value)
+    return lines
+
+
+def _warn_of_shared_names(key: str, children: list[tuple[str, Any]]) -> bool:
+    """Tell whether some of Lingvo's `(name, Params)` pairs overwrite each other's lines."""
+    if len(dict(children)) == len(children):
+        return False
+    warn_caller(
+        f"{key} has several nodes of one name, and plain text holds only the last."
+        " Use ToText(lossless=True)."
+    )
+    return True
 
 
 def type_path(thing: Any) -> str | None:
@@ -96,7 +121,8 @@ def _available(value: Any) -> Any:
     return value.without_importing() if is_ours else value
 
 
-def _children_with_lines(value: Any) -> Iterable[tuple[str, Any]] | None:
+def children_with_lines(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the nodes that get lines of their own, by subscript; None if `value` takes one."""
     if isinstance(value, Tree):
         return [("", value)]
     if isinstance(value, list | tuple):
@@ -117,14 +143,10 @@ def _type_name(value: Any) -> str:
     return "str" if isinstance(value, str) else type(value).__name__
 
 
-def _sorted_dict(entries: dict[Any, Any], convert: Callable[[Any], Any]) -> _Verbatim:
-    values = [(key, convert(entries[key])) for key in in_order(entries)]
+def _sorted_dict(items: dict[Any, Any], convert: Callable[[Any], Any]) -> _Verbatim:
+    values = [(key, convert(items[key])) for key in in_order(items)]
     texts = [f"{key!r}: {quote(v) if isinstance(v, str) else repr(v)}" for key, v in values]
     return _Verbatim(f"{{{', '.join(texts)}}}")
-
-
-def _settings(node: Node) -> dict[str, Any]:
-    return {name: peek(node, name) for name, raw in node.values.items() if raw is not UNSET}
 
 
 def _record_fields(value: Any) -> dict[str, Any] | None:
@@ -143,7 +165,7 @@ def _printed(value: Any) -> Any:
     if isinstance(value, Placeholder):
         return _printed_placeholder(value)
     if isinstance(value, Tree | dict):
-        return _sorted_dict(value if isinstance(value, dict) else _settings(value._node), _printed)
+        return _sorted_dict(entries(value), _printed)
     if isinstance(value, type | FunctionType):
         return f"type/{value.__module__}/{value.__name__}"
     if (fields := _record_fields(value)) is not None:
@@ -185,7 +207,7 @@ def to_block(node: Node, depth: int) -> str:
     """Return what `str` gives: nested braces, with one setting on each line."""
     indent = "  " * (depth + 1)
     lines = []
-    for name, value in sorted(_settings(node).items()):
+    for name, value in sorted(peek_all(node).items()):
         value = _available(value)
         if isinstance(value, Tree):
             text = to_block(value._node, depth + 1)
@@ -197,7 +219,7 @@ def to_block(node: Node, depth: int) -> str:
 
 def _in_block(value: Any) -> Any:
     if isinstance(value, Tree | dict):
-        return _sorted_dict(value if isinstance(value, dict) else _settings(value._node), _in_block)
+        return _sorted_dict(entries(value), _in_block)
     if isinstance(value, list | tuple) and not is_namedtuple(value):
         return with_items(value, [_in_block(item) for item in value])
     return value.Repr() if hasattr(value, "Repr") else value
@@ -215,8 +237,8 @@ def visit(
     key: str, value: Any, leaf: Visitor, enter: Visitor | None, leave: Visitor | None
 ) -> None:
     if isinstance(value, Tree):
-        entries = value.IterParams()  # type: ignore[attr-defined]
-        parts: Any = ((child_key(key, name), item) for name, item in entries)
+        settings = value.IterParams()  # type: ignore[attr-defined]
+        parts: Any = ((child_key(key, name), item) for name, item in settings)
     elif (inside := _parts(value)) is not None:
         parts = ((f"{key}[{step}]", item) for step, item in inside)
     else:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from toolkit._errors import ToolkitImportError, ToolkitValueError
-from toolkit.params._names import find
+from toolkit.params._names import import_module
 from toolkit.registry._registry import temporary_registrations
 
 _SOURCE = "__config_source__"
@@ -55,7 +55,7 @@ def import_beside(folders: Sequence[str], modules: Sequence[str]) -> None:
         _add_folder(Path(folder))
     for module in modules:
         if not module.endswith(".py"):
-            find(f"{module}:__name__")
+            import_module(module, module)
             continue
         files = [Path(folder, module) for folder in reversed(folders)]
         file = next((file for file in files if file.is_file()), None)

@@ -57,7 +57,7 @@ def find(name: str, *, importing: bool = True) -> Any:
     """Return what a registered name or an import path stands for."""
     if ":" in name:
         module, _, path = name.partition(":")
-        return _attribute(_import(module, name, importing), path, name)
+        return _attribute(import_module(module, name, importing), path, name)
     from toolkit.registry._registry import named_registries
 
     registries = named_registries()
@@ -85,11 +85,11 @@ def find(name: str, *, importing: bool = True) -> Any:
 
 def _find_dotted(name: str, importing: bool) -> Any:
     first, *rest = name.split(".")
-    found = _import(first, name, importing)
+    found = import_module(first, name, importing)
     for part in rest:
         if hasattr(found, "__path__") and not hasattr(found, part):
             try:
-                _import(f"{found.__name__}.{part}", name, importing)
+                import_module(f"{found.__name__}.{part}", name, importing)
             except ToolkitImportError as error:
                 if error.name != f"{found.__name__}.{part}":
                     raise
@@ -97,7 +97,8 @@ def _find_dotted(name: str, importing: bool) -> Any:
     return found
 
 
-def _import(module: str, name: str, importing: bool) -> Any:
+def import_module(module: str, name: str, importing: bool = True) -> Any:
+    """Return a module. `name` is what the user wrote, for messages."""
     if sys.modules.get(module) is not None:
         return sys.modules[module]
     if not importing:

@@ -15,9 +15,11 @@ from toolkit.params._values import (
     is_dataclass_instance,
     is_flat,
     is_instance_of,
+    items_of,
     leaves,
     map_leaves,
     snapshot,
+    with_items,
 )
 
 if TYPE_CHECKING:
@@ -145,6 +147,11 @@ class Node:
             for at, child in self.children(name, child_key(key, name)):
                 yield from child.walk(at)
 
+    def take_in_appended(self) -> None:
+        """Become the parent of nodes that were appended to lists, at any depth."""
+        for _ in self.walk():
+            pass
+
     def copy(self, *, deep: bool = True) -> Any:
         twin = Node(object.__new__(type(self.tree)), self.kind)
         twin.values = self.values.copy()
@@ -153,22 +160,25 @@ class Node:
         twin.ready.update(self.ready)
         twin.frozen, twin.schema, twin.parent = self.frozen, self.schema, self.parent
         if deep:
+            copies: dict[int, Any] = {}
             for name, value in self.values.items():
                 if type(value) not in ATOMS:
                     twin.values[name] = None
-                    twin.store(name, self._copy_value(value))
+                    twin.store(name, self._copy_value(value, copies))
         return twin.tree
 
-    def _copy_value(self, value: Any) -> Any:
+    def _copy_value(self, value: Any, copies: dict[int, Any]) -> Any:
         kind = type(value)
         if kind in ATOMS or isinstance(value, Deferred):
             return value
         if isinstance(value, Tree):
-            return value.Copy()  # type: ignore[attr-defined]
+            if id(value) not in copies:  # As in Lingvo, one node in two places stays one.
+                copies[id(value)] = value.Copy()  # type: ignore[attr-defined]
+            return copies[id(value)]
         if kind in CONTAINERS:
-            if kind is dict:
-                return {key: self._copy_value(item) for key, item in value.items()}
-            return kind(value if is_flat(value) else [self._copy_value(item) for item in value])
+            if is_flat(value):
+                return kind(value)
+            return with_items(value, [self._copy_value(x, copies) for _, x in items_of(value)])
         # An argument may be a live object, such as a loaded corpus; only data is duplicated.
         is_data = isinstance(value, (*CONTAINERS, set, bytearray)) or is_array(value)
         if self.kind in CALLS and not (is_data or is_dataclass_instance(value)):
@@ -180,8 +190,7 @@ class Node:
         return copy.deepcopy(value)
 
     def _release(self, name: str) -> None:
-        value = self.values.get(name)
-        for _, leaf in () if type(value) in CONTAINERS and is_flat(value) else leaves(value):
+        for _, leaf in leaves(self.values.get(name)):
             if isinstance(leaf, Tree) and leaf._node.parent is self and leaf._node.slot == name:
                 leaf._node.slot = None
 

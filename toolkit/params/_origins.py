@@ -2,7 +2,8 @@
 
 import bisect
 import sys
-from types import CodeType
+import warnings
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 DEFAULT = "default"
@@ -27,10 +28,19 @@ class Origin(NamedTuple):
 
 def calling_place() -> Place:
     """Return the nearest statement outside this package."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
+    frame, _ = _caller()
     return frame.f_code, frame.f_lasti
+
+
+def warn_caller(message: str) -> None:
+    warnings.warn(message, stacklevel=_caller()[1])
+
+
+def _caller() -> tuple[FrameType, int]:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    return frame, level
 
 
 def describe_place(place: Place) -> str:

@@ -34,8 +34,9 @@ def override(root: Node, items: Sequence[str], *, faults: list[Exception] | None
     """Apply all of `items` or none. Given a list of `faults`, apply the good and add the bad."""
     found: list[Exception] = []
     dropped: list[tuple[Node, list[str]]] = []
+    root.require_thawed(str(items[0]).partition("=")[0])
     with Edit() as edit:
-        list(root.walk())  # Takes in nodes that were appended to lists.
+        root.take_in_appended()
         # Targets first, outermost first: they decide which other keys exist.
         for item in sorted(items, key=_swap_depth):
             try:

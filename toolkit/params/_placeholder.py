@@ -44,7 +44,7 @@ class Placeholder(Deferred):
         return stands_for(self, other)
 
     def __hash__(self) -> int:
-        return hash(self.kind in NAMES or self.kind)
+        return hash(self.kind in (*NAMES, *FROM_LINGVO) or self.kind)
 
     def resolve(self, *, importing: bool = True) -> Any:
         """Return the value. Without `importing`, raise `NotImported` rather than run new code."""

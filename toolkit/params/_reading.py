@@ -67,7 +67,7 @@ def is_draft(node: Node) -> bool:
 
 def unknown_setting(node: Node, name: object) -> ToolkitAttributeError:
     key = node.key(str(name))
-    if node.schema is not None:
+    if node.schema is not None and not node.schema.accepts(name):
         return ToolkitAttributeError(f"{key}: {node.schema.describe_unknown(str(name))}")
     if name == "Instantiate":
         return ToolkitAttributeError(
@@ -93,7 +93,10 @@ def require_setting(node: Node, name: Any, *, importing: bool = True) -> None:
 def index_in(container: Any, step: Any, key: str) -> Any:
     """Return the index or dict key that a step of `key` means."""
     if not isinstance(container, CONTAINERS):
-        raise NotANodeError(f"Cannot introspect {type(container)} for {key}: it has no {step!r}.")
+        raise NotANodeError(
+            f"Cannot introspect {type(container)} for {key}, to find {step!r}: "
+            "a key reaches only into nodes, lists, tuples and dicts."
+        )
     number = int(step) if isinstance(step, str) and step.removeprefix("-").isdecimal() else step
     if isinstance(container, dict):
         for candidate in (step, number):
@@ -153,6 +156,11 @@ def peek(node: Node, name: str) -> Any:
         return Reader(importing=False).setting(node, name)
     except ToolkitError:
         return value
+
+
+def peek_all(node: Node) -> dict[str, Any]:
+    """Return the settings that have a value, as `peek` does."""
+    return {name: peek(node, name) for name, raw in node.values.items() if raw is not UNSET}
 
 
 class Reader:

@@ -1,19 +1,22 @@
 """Saving a tree, and what becomes of values that cannot be saved."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from toolkit._errors import ToolkitFileNotFoundError, ToolkitTypeError, ToolkitValueError
+from toolkit.params._compare import is_same
 from toolkit.params._editing import locate, replace_item
 from toolkit.params._keys import child_key, split_key
 from toolkit.params._limits import MAX_SAVED_BYTES
 from toolkit.params._literal_writer import Withhold
 from toolkit.params._lossless_writer import LosslessText, is_loss
+from toolkit.params._node import Node
+from toolkit.params._origins import warn_caller
 from toolkit.params._placeholder import is_unsaved
-from toolkit.params._reading import is_draft
-from toolkit.params._values import UNSET, Tree, leaves
+from toolkit.params._reading import is_draft, peek
+from toolkit.params._ref import Ref
+from toolkit.params._values import UNSET, Tree, holds, leaves
 
 Path = str | os.PathLike[str]
 
@@ -54,7 +57,7 @@ def lenient_proto(tree: Tree) -> Any:
 
     written = ProtoWriter(_settled(tree))
     if written.unsaved:
-        warnings.warn(_describe(written.unsaved), stacklevel=3)
+        warn_caller(_describe(written.unsaved))
     return written.message
 
 
@@ -88,7 +91,7 @@ def _value_at(tree: Tree, key: str) -> Any:
         return UNSET
 
 
-def _settled(tree: Tree) -> Any:
+def _settled(tree: Tree) -> Node:
     """Return the root, with the defaults of all targets whose code is at hand."""
     if not isinstance(tree, Tree):
         raise ToolkitTypeError(f"Expected a Params tree, then the path; found {tree!r}.")
@@ -100,7 +103,20 @@ def _settled(tree: Tree) -> Any:
         from toolkit.params._binding import bind_if_possible
 
         bind_if_possible(node, importing=False)
-    return tree._node
+    return tree._node if tree._node.parent is None else _standing_alone(tree._node)
+
+
+def _standing_alone(part: Node) -> Node:
+    """Return a copy of a part of a tree, with values for the references that need the rest."""
+    attached, alone = part.copy()._node, part.copy()._node
+    alone.parent = None
+    for (_, before), (_, after) in zip(attached.walk(), alone.walk(), strict=False):
+        for name in [name for name, value in before.values.items() if holds(value, Ref)]:
+            value = peek(before, name)
+            if not holds(value, Tree) and not is_same(value, peek(after, name)):
+                after.store(name, value)
+    root: Node = alone
+    return root
 
 
 def _content(tree: Tree, path: Path, withhold: Withhold | None) -> tuple[bytes, dict[str, str]]:

@@ -41,7 +41,7 @@ class Schema:
         self.label: str = getattr(target, "__name__", None) or type(target).__name__
         self.arguments: dict[str, Argument] = {}
         self.is_pydantic = isinstance(target, type) and hasattr(target, "model_fields")
-        signature = full_signature(target)
+        signature = _overloaded(target) or full_signature(target)
         # The type of further keywords, or None if the target takes none.
         self.extra: Any = None if signature else Any
         self.has_signature = signature is not None
@@ -63,6 +63,11 @@ class Schema:
         if text.endswith(f"{name!r}."):
             text += f" Its arguments: {', '.join(self.arguments) or 'none'}."
         return text.replace("It has", f"{self.label} has", 1)
+
+    def aside(self, name: str) -> str:
+        """Return an argument's description in brackets, for a message; "" if it has none."""
+        text = self.help.get(name, "").partition(". ")[0].rstrip(".")
+        return f" ({text})" if text else ""
 
     @functools.cached_property
     def help(self) -> dict[str, str]:
@@ -111,6 +116,20 @@ _cached_schema = functools.lru_cache(maxsize=1024)(Schema)
 def schema_of(target: Any) -> Schema:
     is_definition = isinstance(target, type | types.FunctionType)
     return _cached_schema(target) if is_definition else Schema(target)
+
+
+def _overloaded(target: Any) -> inspect.Signature | None:
+    """Return the one overload that names what `__init__(*args, **kwargs)` takes, as in `nn.GRU`."""
+    initializer = getattr(target, "__init__", None) if isinstance(target, type) else None
+    if not inspect.isfunction(initializer) or not _takes_anything(initializer):
+        return None
+    named = [f for f in typing.get_overloads(initializer) if not _takes_anything(f)]
+    return inspect.signature(types.MethodType(named[0], target)) if len(named) == 1 else None
+
+
+def _takes_anything(method: Callable[..., Any]) -> bool:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return [p.kind for p in parameters] == [Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD]
 
 
 def _definers(target: Any) -> Iterator[Any]:

@@ -27,7 +27,7 @@ class Setting(NamedTuple):
 
 def list_settings(tree: Tree) -> list[Setting]:
     """Return every setting, in the tree's order. A node's target comes first, as `cls`."""
-    list(tree._node.walk())  # Takes in nodes that were appended to lists.
+    tree._node.take_in_appended()
     return list(_node_settings(tree._node, ""))
 
 

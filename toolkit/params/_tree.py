@@ -28,7 +28,7 @@ from toolkit.params._node import (
 )
 from toolkit.params._origins import Origin, calling_place, unchain
 from toolkit.params._reading import Reader, read, require_setting
-from toolkit.params._values import ATOMS, CONTAINERS, UNSET, Tree, is_flat
+from toolkit.params._values import ATOMS, UNSET, Tree, is_simple
 
 Built = TypeVar("Built")
 Visitor = Callable[[str, Any], Any]
@@ -59,9 +59,7 @@ class Params(Tree):
         if type(default_value) in ATOMS:
             node.values[name] = node.ready[name] = default_value
             node.history[name] = (default_value, place, True, None)
-        elif (
-            type(default_value) in CONTAINERS and is_flat(default_value) and node.kind not in CALLS
-        ):
+        elif is_simple(default_value) and node.kind not in CALLS:
             node.values[name] = node.ready[name] = default_value
             node.history[name] = (type(default_value)(default_value), place, True, None)
         else:
@@ -160,7 +158,6 @@ class Params(Tree):
         if items:
             from toolkit.params._override import override
 
-            self._node.require_thawed(str(items[0]).partition("=")[0])
             override(self._node, items)
         return self
 

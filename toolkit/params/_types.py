@@ -150,7 +150,8 @@ def convert(value: Any, annotation: Any, *, from_file: bool) -> Any:
     """Return `value` as the annotated type if it is another way to write one, else unchanged.
 
     A list is a fine tuple and a string a fine path. A file has few types, so from one also: a
-    whole number for a float and the reverse, `no` for a bool, and names for enums and classes.
+    whole number for a float and the reverse, `no` for a bool, `None`, and names for enums and
+    classes.
     """
     choices = options(annotation)
     classes = [class_of(option) for option in choices]
@@ -159,6 +160,8 @@ def convert(value: Any, annotation: Any, *, from_file: bool) -> Any:
     is_container = type(value) in (list, tuple, dict)
     if fits(value, annotation) and not (from_file and is_container and None not in classes):
         return value
+    if from_file and type(value) is str and value == "None" and types.NoneType in choices:
+        return None
     # A list stays a list where both a list and a tuple would do.
     ranked = sorted(zip(choices, classes, strict=True), key=lambda c: not fits(value, c[0]))
     for option, cls in ranked:
@@ -177,7 +180,9 @@ def _convert_to(value: Any, option: Any, cls: type, from_file: bool) -> Any:
         return tuple(items) if cls is tuple else type(value)(items)
     if type(value) is dict and issubclass(cls, abc.Mapping):
         wanted = item_type(option, None)
-        return {key: convert(item, wanted, from_file=from_file) for key, item in value.items()}
+        keys = [_convert_key(key, key_type(option)) if from_file else key for key in value]
+        items = [convert(item, wanted, from_file=from_file) for item in value.values()]
+        return dict(zip(keys, items, strict=True)) if len(set(keys)) == len(keys) else value
     if isinstance(value, str) and issubclass(cls, pathlib.PurePath):
         return cls(value)
     if not from_file:
@@ -186,8 +191,8 @@ def _convert_to(value: Any, option: Any, cls: type, from_file: bool) -> Any:
         return int(value)
     if issubclass(cls, enum.Enum) and type(value) in (str, int):
         return next(iter(enum_members(cls, str(value))), value)
-    if cls is bool and isinstance(value, str):
-        return TRUTH.get(value.lower(), value)
+    if cls is bool and type(value) in (str, int):
+        return TRUTH.get(str(value).lower(), value)
     if isinstance(value, str) and is_read_by_name(cls):
         from toolkit.params._value_text import read_value
 
@@ -196,6 +201,14 @@ def _convert_to(value: Any, option: Any, cls: type, from_file: bool) -> Any:
         except ValueError:
             return value
     return value
+
+
+def _convert_key(key: Any, annotation: Any) -> Any:
+    """JSON and TOML have only strings for keys."""
+    is_number = isinstance(key, str) and re.fullmatch(r"-?[0-9]{1,18}", key)
+    if is_number and not fits(key, annotation):
+        key = int(key)
+    return convert(key, annotation, from_file=True)
 
 
 def enum_members(cls: type[enum.Enum], text: str) -> list[enum.Enum]:

@@ -89,6 +89,11 @@ def is_flat(container: Any) -> bool:
     return ATOMS.issuperset(map(type, items))
 
 
+def is_simple(value: Any) -> bool:
+    """Tell whether `value` is an atom, or a plain container of atoms."""
+    return type(value) in ATOMS or (type(value) in CONTAINERS and is_flat(value))
+
+
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Yield what is neither an atom nor a container, such as nodes and references, by key."""
     if isinstance(value, CONTAINERS):
