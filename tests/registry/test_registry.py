@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -80,7 +81,7 @@ def test_an_unknown_name_suggests_close_names_and_other_registries(registry):
     assert registry.get("Focal", None) is None
 
 
-@pytest.mark.parametrize("error", [KeyError("inner"), TypeError("inner")])
+@pytest.mark.parametrize("error", [KeyError("inner"), TypeError("inner"), SystemExit(2)])
 def test_an_error_in_a_builder_comes_out_as_itself_with_a_note(error):
     def fail(width):
         raise error
@@ -93,8 +94,9 @@ def test_an_error_in_a_builder_comes_out_as_itself_with_a_note(error):
 
 
 def test_a_note_does_not_show_a_secret_argument():
+    registry = Registry({"fail": lambda password, api_key: 1 / 0})
     with pytest.raises(ZeroDivisionError) as caught:
-        Registry({"fail": lambda api_key: 1 / 0}).build("fail", api_key="hunter2hunter2")
+        registry.build("fail", "hunter2", api_key="hunter2")
     assert "hunter2" not in caught.value.__notes__[0]
 
 
@@ -202,3 +204,103 @@ def test_a_copy_has_the_entries_and_their_places(clone):
     assert cloned.build("loads", "[1]") == [1]
     del cloned["loads"]
     assert "loads" in registry
+
+
+def test_a_registry_without_a_name_is_mentioned_by_the_place_of_its_entry(registry):
+    policies = Registry({"Sarsa": Base})
+    file, line = policies.query_details()["Sarsa"]
+    with pytest.raises(KeyError) as caught:
+        registry.build("Sarsa")
+    assert f"Another registry has it, registered at {file}:{line}" in str(caught.value)
+
+
+def test_merging_registries_imports_nothing_and_keeps_the_places():
+    source = Registry({"broken": "no_such_module:x"})
+    merged = Registry()
+    merged |= source
+    merged |= {"loads": "json:loads"}
+    assert merged.build("loads", "1") == 1
+    assert merged.query_details("broken") == source.query_details()
+    assert Registry(source).query_details() == source.query_details()
+
+
+def make_class(size):
+    class Net:
+        def width(self):
+            return size
+
+    return Net
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        make_class,
+        lambda size: type("Net", (), {"__module__": f"project_{size}"}),
+        lambda size: (lambda sizes: lambda: sizes)([size]),
+        lambda size: (lambda: 1, lambda: 2)[size],
+        Base,
+    ],
+)
+def test_one_statement_may_repeat_a_builder_but_not_bring_another(make):
+    registry = Registry()
+
+    def add(size):
+        registry.register("net", make(size))
+
+    add(0)
+    add(0)
+    with pytest.raises(AssertionError, match="registered twice"):
+        add(1)
+
+
+def test_an_edited_cell_may_register_through_a_helper():
+    registry = Registry()
+    notebook = {"add": lambda builder: registry.register(builder), "__name__": "__main__"}
+    for number in (1, 2):
+        exec(f"@add\ndef net(dim={number}): return dim", notebook)
+    assert registry.build("net") == 2
+
+
+class Passing(Base):
+    def __init__(self, *args, **options):
+        self.text = """
+further left than def"""
+        self.has_dropout = "dropout" in options
+        super().__init__(*args, **options)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [((), {}, "'size' is missing"), ((1, 2), {}, "Too many"), ((1,), {"dropuot": 0}, "'dropout'")],
+)
+def test_positional_arguments_are_followed_up_too(args, kwargs, message):
+    registry = Registry({"Passing": Passing})
+    assert registry.build("Passing", 3).size == registry.build("Passing", size=3).size == 3
+    with pytest.raises(ToolkitError, match=message):
+        registry.build("Passing", *args, **kwargs)
+
+
+def test_a_decorator_may_add_an_option():
+    def inner(size):
+        return size
+
+    @functools.wraps(inner)
+    def scaled(*args, scale=1, **kwargs):
+        return scale * inner(*args, **kwargs)
+
+    registry = Registry({"scaled": scaled})
+    assert registry.build("scaled", size=2, scale=3) == 6
+    with pytest.raises(ToolkitError, match="Did you mean 'scale'"):
+        registry.build("scaled", size=2, scael=3)
+
+
+def test_an_exception_that_takes_no_note_comes_out_as_itself():
+    @dataclasses.dataclass(frozen=True)
+    class Refusal(Exception): ...
+
+    def fail():
+        raise Refusal
+
+    with pytest.raises(Refusal):
+        Registry({"fail": fail}).build("fail")

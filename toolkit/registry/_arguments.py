@@ -1,10 +1,12 @@
-"""Checking a call against the builder's signature before it is made."""
+"""Checking a call against the builder's signature before it is made, and describing it."""
 
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError
+from toolkit._secrets import HIDDEN, hide_secrets, is_secret_name
 from toolkit._suggest import did_you_mean
 from toolkit.registry._signature import full_signature
 
@@ -51,6 +53,24 @@ def describe_unknown(builder: object, key: str, names: Sequence[str]) -> str:
     if reason := getattr(builder, "_refused_options", {}).get(key):
         return f"The option {key!r} is not supported: {reason}."
     return f"It has no argument {key!r}.{did_you_mean(key, names)}"
+
+
+def describe_arguments(
+    builder: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> str:
+    """Spell a call's arguments briefly on one line, without credentials."""
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 80
+
+    def spell(name: str, value: object) -> str:
+        return HIDDEN if is_secret_name(name) else " ".join(brief.repr(value).split())
+
+    signature = full_signature(builder)
+    parameters = signature.parameters.values() if signature else ()
+    names = [p.name for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
+    described = list(map(spell, names + [""] * len(args), args))
+    described += [f"{key}={spell(str(key), value)}" for key, value in kwargs.items()]
+    return hide_secrets(", ".join(described)) or "no arguments"
 
 
 def list_arguments(signature: Signature) -> list[str]:

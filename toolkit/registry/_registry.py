@@ -1,7 +1,6 @@
 """The registry: a dict of builders that knows where each came from."""
 
 import contextlib
-import reprlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, MutableMapping
@@ -16,6 +15,7 @@ Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 _NO_DEFAULT: Any = object()
 _MAX_NAMES_LISTED = 20
+_ALL: "weakref.WeakValueDictionary[int, Registry]" = weakref.WeakValueDictionary()
 _NAMED: "weakref.WeakValueDictionary[str, Registry]" = weakref.WeakValueDictionary()
 
 
@@ -31,8 +31,7 @@ class Registry(dict[str, Any]):
     # dict's own methods would pass lazy entries and plug-ins by.
     if not TYPE_CHECKING:
         keys, values, items = Mapping.keys, Mapping.values, Mapping.items
-        update, setdefault = MutableMapping.update, MutableMapping.setdefault
-        popitem = MutableMapping.popitem
+        setdefault, popitem = MutableMapping.setdefault, MutableMapping.popitem
         __eq__, __ne__ = Mapping.__eq__, object.__ne__
 
     def __init__(
@@ -45,6 +44,7 @@ class Registry(dict[str, Any]):
         self._sites: dict[str, Site] = {}
         self._plugins_pending = name is not None
         self.update(entries or {})
+        _ALL[id(self)] = self
         if name is not None:
             _NAMED[name] = self
 
@@ -85,7 +85,7 @@ class Registry(dict[str, Any]):
 
         `name` may also be a dict, `{"class": name, **kwargs}`, which is left unchanged.
         """
-        from toolkit.registry._arguments import check_arguments
+        from toolkit.registry._arguments import check_arguments, describe_arguments
 
         if isinstance(name, Mapping):
             kwargs = {**name, **kwargs}
@@ -99,12 +99,12 @@ class Registry(dict[str, Any]):
         check_arguments(builder, args, kwargs, label=str(getattr(name, "__name__", name)))
         try:
             return builder(*args, **kwargs)
-        except Exception as error:
+        except BaseException as error:
             place = f", registered at {self._sites[name]}" if name in self._sites else ""
-            error.add_note(
-                f"While building {name!r} from {self._title}{place}, "
-                f"with {_describe_arguments(args, kwargs)}"
-            )
+            given = describe_arguments(builder, args, kwargs)
+            # A frozen dataclass takes no note, and must still come out as itself.
+            with contextlib.suppress(AttributeError):
+                error.add_note(f"While building {name!r} from {self._title}{place}, with {given}")
             raise
 
     def get(self, module_name: str, default: Any = _NO_DEFAULT) -> Any:
@@ -129,8 +129,20 @@ class Registry(dict[str, Any]):
 
     def copy(self) -> "Registry":
         """Return an unnamed registry with the same entries, importing none of them."""
-        self._find_plugins()
-        return _restore(dict(dict.items(self)), self._sites)
+        return Registry(self)
+
+    def update(self, entries: Any = (), /, **more: Any) -> None:
+        """Add or replace entries. Those of another registry stay lazy, and keep their places."""
+        if isinstance(entries, Registry):
+            entries._find_plugins()
+            dict.update(self, dict.items(entries))
+            self._sites.update(entries._sites)
+            entries = ()
+        MutableMapping.update(self, entries, **more)
+
+    def __ior__(self, entries: Any) -> "Registry":  # type: ignore[override, misc]
+        self.update(entries)
+        return self
 
     def pop(self, name: str, default: Any = _NO_DEFAULT) -> Any:
         builder = self.get(name, default)
@@ -233,15 +245,20 @@ class Registry(dict[str, Any]):
             raise ToolkitKeyError(f"Names in {self._title} are strings; found {name!r}.")
         if name in self:
             return
-        hint = did_you_mean(name, self)
-        for other in named_registries().values():
-            if other is not self and name in other:
-                hint += f" The registry {other.name!r} has it."
-        if not hint:
-            hint = " Is the module that registers it imported?"
-            if 0 < len(self) <= _MAX_NAMES_LISTED:
-                hint += f" Registered: {', '.join(sorted(self))}."
+        close = did_you_mean(name, self)
+        elsewhere = _elsewhere(name)
+        hint = close + elsewhere or " Is the module that registers it imported?"
+        if not close and 0 < len(self) <= _MAX_NAMES_LISTED:
+            hint += f" Registered: {', '.join(sorted(self))}."
         raise ToolkitKeyError(f"{name!r} is not in {self._title}.{hint}")
+
+
+def _elsewhere(name: str) -> str:
+    """Say which registries have `name`. One without a name is known by where it got the entry."""
+    if named := [title for title, other in named_registries().items() if name in other]:
+        return "".join(f" The registry {title!r} has it." for title in named)
+    sites = [other._sites[name] for other in list(_ALL.values()) if name in other._sites]
+    return f" Another registry has it, registered at {sites[-1]}." if sites else ""
 
 
 def named_registries() -> dict[str, Registry]:
@@ -270,16 +287,5 @@ def temporary_registrations() -> Iterator[None]:
 def _restore(entries: dict[str, Any], sites: dict[str, Site]) -> Registry:
     registry = Registry()
     dict.update(registry, entries)
-    registry._sites = dict(sites)
+    registry._sites = sites
     return registry
-
-
-def _describe_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    from toolkit._secrets import HIDDEN, hide_secrets, is_secret_name
-
-    brief = reprlib.Repr()
-    brief.maxstring = brief.maxother = 80
-    described = [brief.repr(value) for value in args]
-    for key, value in kwargs.items():
-        described.append(f"{key}={HIDDEN if is_secret_name(key) else brief.repr(value)}")
-    return hide_secrets(", ".join(described)) or "no arguments"

@@ -1,9 +1,9 @@
 """A builder's full signature, with `**options` followed up to the base classes."""
 
 import ast
+import collections
 import functools
 import inspect
-import textwrap
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple, Never
@@ -26,6 +26,7 @@ class _Forwarding(NamedTuple):
     base: str | None  # As in `Base.__init__(self, ...)`; None for `super()`.
     positional: int  # How many arguments it passes by position.
     starred: bool  # Whether it also passes `*args` or another `**dict`.
+    passes_args: bool  # Whether all that it so passes is its own `*args`, untouched.
     fixed: frozenset[str]  # Keywords that it passes itself.
     touched: frozenset[str]  # Keys that it pops, reads or sets on the way.
 
@@ -45,7 +46,19 @@ def full_signature(builder: Callable[..., Any]) -> Signature | None:
     if isinstance(builder, type):
         parameters = _with_inherited(parameters, _initializers(builder))
     closed = [p for p in parameters if not _refuses_keywords(p)]
-    return Signature(closed)
+    added = [p for p in _added_by_decorators(builder) if p.name not in {q.name for q in closed}]
+    return Signature(sorted(closed + added, key=lambda parameter: parameter.kind))
+
+
+def _added_by_decorators(builder: Any) -> list[Parameter]:
+    """`functools.wraps` shows the inner signature, without the options of the wrapper itself."""
+    function = inspect.getattr_static(builder, "__init__") if isinstance(builder, type) else builder
+    added = []
+    while inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        own = inspect.signature(function, follow_wrapped=False).parameters.values()
+        added += [p for p in own if p.kind is Parameter.KEYWORD_ONLY]
+        function = function.__wrapped__
+    return list({parameter.name: parameter for parameter in added}.values())
 
 
 def _refuses_keywords(parameter: Parameter) -> bool:
@@ -77,11 +90,22 @@ def _with_inherited(own: list[Parameter], classes: list[type]) -> list[Parameter
         except (TypeError, ValueError):
             return own
         inherited = _with_inherited(list(initializer.parameters.values())[1:], bases)
+    return _merged(own, inherited, forwarding)
 
+
+def _merged(
+    own: list[Parameter], inherited: list[Parameter], forwarding: _Forwarding
+) -> list[Parameter]:
+    by_position = [p for p in inherited if p.kind < Parameter.KEYWORD_ONLY]
+    names = {p.name for p in by_position}
+    is_supplied = forwarding.positional or names & (forwarding.fixed | forwarding.touched)
+    if forwarding.passes_args and own[0].kind is Parameter.VAR_POSITIONAL and not is_supplied:
+        # The base's positional arguments take the place of `*args`.
+        own = [*by_position, *(p for p in own[1:-1] if p.name not in names), own[-1]]
+        forwarding = forwarding._replace(starred=False)
     merged = {parameter.name: parameter for parameter in own[:-1]}
     for position, parameter in enumerate(inherited):
-        by_position = parameter.kind is not Parameter.KEYWORD_ONLY
-        given = by_position and position < forwarding.positional
+        given = parameter.name in names and position < forwarding.positional
         if parameter.kind not in _BY_NAME or given or parameter.name in forwarding.fixed:
             continue
         maybe_given = forwarding.starred and parameter.default is Parameter.empty
@@ -98,16 +122,16 @@ def _with_inherited(own: list[Parameter], classes: list[type]) -> list[Parameter
 def _forwarding(initializer: Callable[..., Any], options: str) -> _Forwarding | None:
     """Read an `__init__`. Return None unless every use of `options` in it is understood."""
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(initializer)))
+        source = inspect.getsource(initializer)
+        # Not `dedent`: a comment or a string's later lines may start further left than `def`.
+        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
     except (OSError, TypeError, SyntaxError):
         return None
-    uses = 0
+    uses = collections.Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
     calls: list[tuple[ast.expr, ast.Call]] = []
     touched: list[str] = []
     for node in ast.walk(tree):
         match node:
-            case ast.Name(id=name) if name == options:
-                uses += 1
             case ast.Call(func=ast.Attribute(value=owner, attr="__init__")) if any(
                 keyword.arg is None and ast.unparse(keyword.value) == options
                 for keyword in node.keywords
@@ -119,18 +143,27 @@ def _forwarding(initializer: Callable[..., Any], options: str) -> _Forwarding | 
                     args=[ast.Constant(value=str(key)), *_],
                 )
                 | ast.Subscript(value=ast.Name(id=name), slice=ast.Constant(value=str(key)))
+                | ast.Compare(
+                    left=ast.Constant(value=str(key)),
+                    ops=[ast.In() | ast.NotIn()],
+                    comparators=[ast.Name(id=name)],
+                )
             ) if name == options and key.isidentifier():
                 touched.append(key)
-    if len(calls) != 1 or uses != 1 + len(touched):
+    if len(calls) != 1 or uses[options] != 1 + len(touched):
         return None
     owner, call = calls[0]
     base = None if isinstance(owner, ast.Call) else ast.unparse(owner).rpartition(".")[2]
     plain = [argument for argument in call.args if not isinstance(argument, ast.Starred)]
     fixed = frozenset(keyword.arg for keyword in call.keywords if keyword.arg)
+    starred = [ast.unparse(one.value) for one in call.args if isinstance(one, ast.Starred)]
+    other_dicts = len(call.keywords) > len(fixed) + 1
+    own_args = inspect.getfullargspec(inspect.unwrap(initializer)).varargs or ""
     return _Forwarding(
         base=base,
         positional=len(plain) - (base is not None),
-        starred=len(plain) < len(call.args) or len(call.keywords) > len(fixed) + 1,
+        starred=bool(starred) or other_dicts,
+        passes_args=starred == [own_args] and uses[own_args] == 1 and not other_dicts,
         fixed=fixed,
         touched=frozenset(touched),
     )

@@ -1,5 +1,6 @@
 """Where a name was registered, and whether a second registration repeats the first."""
 
+import contextlib
 import functools
 import sys
 from types import CodeType, FunctionType
@@ -45,9 +46,7 @@ def is_redefinition(old: object, old_site: Site, new: object, new_site: Site) ->
     if old_site.code is None or new_site.code is None or _name(old) != _name(new):
         return False
     if old_site.code is new_site.code:
-        # Not compiled anew: one statement run again is a repeat, unless it is a loop or a
-        # factory that hands each builder other values.
-        return old_site.instruction == new_site.instruction and _captured(old) == _captured(new)
+        return old_site.instruction == new_site.instruction and _is_made_alike(old, new)
     # A script is `__main__` in one process and has its own name when imported.
     same_file = old_site.file == new_site.file
     same_module = old_site.module == new_site.module and _module(old) == _module(new)
@@ -69,16 +68,42 @@ def _is_local(builder: object, site: Site) -> bool:
     return _module(builder) in (site.module, "functools")
 
 
-def _captured(builder: object) -> list[object]:
-    """Return the plain values that a function or a partial was made with."""
+def _is_made_alike(old: object, new: object) -> bool:
+    """One statement ran again: is that a repeat, or a loop or helper with another builder?"""
+    if _module(old) != _module(new):
+        return False
+    if isinstance(old, FunctionType) and isinstance(new, FunctionType):
+        if old.__code__ is not new.__code__:  # Edited and run again, unless it has no name.
+            return old.__name__ != "<lambda>"
+    elif isinstance(old, type) and "<locals>" not in old.__qualname__:
+        return True
+    return _ingredients(old) == _ingredients(new)
+
+
+def _ingredients(builder: object) -> list[object]:
+    """Return what a factory may have made a builder from, in a form that is safe to compare."""
     values: list[object] = []
     if isinstance(builder, functools.partial):
-        values = [*builder.args, *builder.keywords.values()]
+        values = [builder.func, builder.args, builder.keywords]
     elif isinstance(builder, FunctionType):
-        values = list(builder.__defaults__ or ())
+        values = [builder.__defaults__, builder.__kwdefaults__]
         for cell in builder.__closure__ or ():
-            try:
+            with contextlib.suppress(ValueError):  # A variable that is not assigned yet.
                 values.append(cell.cell_contents)
-            except ValueError:  # A variable that is not assigned yet.
-                continue
-    return [value for value in values if isinstance(value, str | int | float)]
+    elif isinstance(builder, type):
+        members = vars(builder).values()
+        values = [builder.__bases__, *members]
+        values += [_ingredients(one) for one in members if isinstance(one, FunctionType)]
+    else:
+        values = [getattr(builder, "__dict__", None), getattr(builder, "__self__", None)]
+    return [_comparable(value) for value in values]
+
+
+def _comparable(value: object, depth: int = 3) -> object:
+    """Plain data counts by its value, and anything else, such as an array, by its name."""
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    if isinstance(value, list | tuple | dict) and depth:
+        items = value.items() if isinstance(value, dict) else value
+        return [_comparable(item, depth - 1) for item in items]
+    return _name(value)
