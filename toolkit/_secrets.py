@@ -25,11 +25,14 @@ _SECRET_NAME = (
     r"(?!.*_(?:file|path|dir|name|env|var|url|type|len|length|size|count|prompt|required)s?$)"
 )
 # In ML code these are as often a piece of text, so the value decides.
-_DOUBTFUL_NAME = r"(?:^|_)(?:token|auth|pwd|pw|pass|sig|signature)[_\d]*$"
+_DOUBTFUL_NAME = r"(?:^|_)(?:token|bearer|auth|pwd|pw|pass|sig|signature)[_\d]*$"
+_VOCABULARY_NAME = r"(?:^|_)(?:[be]os|pad|unk|sep|cls|mask|blank|start|end|stop|next|last)_token$"
 _KEY_NAME = r"(?:^|_)key$"
 _RANDOM_WORD = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{10}|[A-Za-z\d]{24}"
+_MADE_UP_WORD = r"(?=.*[A-Za-z])(?=(?:.*?\d){3})[\w!#$%&*+.=@-]{7,}"  # Such as `hunter2-48`.
+_QUERY_NAMES = ("token", "key", "auth", "sig", "signature")
 
-_HINTS = r"pass|secret|cred|auth|cookie|pw|token|key|sig"
+_HINTS = r"pass|secret|cred|auth|bearer|cookie|pw|token|key|sig"
 _ASSIGNMENT = (
     rf"(?i)(?<![\w-])(?P<name>[\w-]{{0,60}}?(?:{_HINTS})[\w-]{{0,20}}+)"
     r"""(?P<sign>\\?["']?\]?(?:: \w+)? *(?:==?|:) *| (?=[^-]))"""
@@ -67,7 +70,10 @@ def is_secret(name: str, text: str) -> bool:
     if is_secret_name(name):
         return True
     if text and _name_matches(_DOUBTFUL_NAME, name[-80:]):
-        return not text.startswith(("/", "<")) and bool(re.search(_RANDOM_WORD, text[:200]))
+        if text.startswith(("/", "<")) or _name_matches(_VOCABULARY_NAME, name[-80:]):
+            return False
+        is_made_up = name.strip("-_").isalpha() and re.fullmatch(_MADE_UP_WORD, text[:60])
+        return name in ("pwd", "pw") or bool(is_made_up or re.search(_RANDOM_WORD, text[:200]))
     is_one_long_word = 32 <= len(text) <= 200 and text.isascii() and text.isalnum()
     return is_one_long_word and _name_matches(_KEY_NAME, name[-80:])
 
@@ -107,4 +113,7 @@ def _assigns_secret(match: re.Match[str], is_code: bool) -> bool:
         is_prose = sign.strip() == ":" and value.rstrip(".").isalpha() and len(value) < 12
         if is_code or is_prose or value in ("None", "True", "False"):
             return False
-    return not (is_code and "{" in value) and is_secret(name, value)
+    is_in_query = sign == "=" and match.string.endswith(("?", "&"), 0, match.start())
+    if is_code and "{" in value:
+        return False
+    return is_secret(name, value) or (is_in_query and name.lower() in _QUERY_NAMES)

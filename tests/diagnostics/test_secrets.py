@@ -55,6 +55,33 @@ def test_words_of_the_trade_are_not(shown, name):
     assert shown("layers.11.q_proj", name) == "'layers.11.q_proj'"
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"token": "hunter2-48"},
+        {"pwd": "hunter"},
+        ["curl", "--token", "hunter123"],
+        "https://host.invalid/data?page=2&token=hunter",
+    ],
+)
+def test_a_credential_need_not_look_random(shown, value):
+    assert "hunter" not in shown(value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("eos_token", "endoftext50256"), ("best_token", "word-123"), ("signature", "f32[128,256]")],
+)
+def test_a_value_with_digits_need_not_be_a_credential(shown, name, value):
+    assert shown(value, name) == repr(value)
+
+
+def test_short_and_nested_credentials_are_hidden_in_a_message(report):
+    names = {"password": "pw123", "credentials": {"user": "trainer", "value": SECRET}}
+    text = report("raise OSError(' '.join([password, *credentials.values()]))", names)
+    assert text.endswith("OSError: <hidden> trainer <hidden>\n")
+
+
 def test_a_url_without_a_password_stays(shown):
     assert shown("http://host.invalid:80/@page") == "'http://host.invalid:80/@page'"
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import types
 
-from toolkit._secrets import HIDDEN, hide_secrets, is_secret, is_secret_name
+from toolkit._secrets import HIDDEN, hide_secrets, is_secret
 from toolkit.diagnostics._options import Options
 from toolkit.diagnostics._static import fields, is_a
 
@@ -18,9 +18,21 @@ if TYPE_CHECKING:
     from toolkit.diagnostics._schema import Chain, Frame, Line
 
 _SHORTEST = 6  # A shorter credential would be found inside innocent text.
+_SHORTEST_MIXED = 4  # Letters with digits are rarer.
 _MOST_ENTRIES = 300
 _MOST_OBJECTS = 2000
-_NO_FIELDS = (int, float, type, type(None), types.ModuleType, types.FunctionType)
+_NO_FIELDS = (
+    int,
+    float,
+    str,
+    bytes,
+    list,
+    tuple,
+    type,
+    type(None),
+    types.ModuleType,
+    types.FunctionType,
+)
 
 
 class Redactor:
@@ -33,9 +45,8 @@ class Redactor:
         self._names, self._forms = options.secret_names, options.secret_values
         self._known: set[str] = set()
         self._searched: set[int] = set()
-        for name in os.environ:
-            if is_secret_name(name) or name.endswith("TOKEN") or self._names:
-                self.hides(name, os.environ.get(name))
+        for name, value in os.environ.copy().items():
+            self.hides(name, value)
 
     def hides(self, name: object, value: Any) -> bool:
         """Tell whether a value under this name is a credential, and if so remember it."""
@@ -49,16 +60,16 @@ class Redactor:
         if not (is_secret(name, text) or any(p.search(name) for p in self._names)):
             return False
         for one in [text, *map(_text_of, _contents(value))]:
-            if len(one) >= _SHORTEST:
+            if len(one) >= (_SHORTEST_MIXED if _is_mixed(one) else _SHORTEST):
                 self._known.update((one, repr(one)[1:-1]))
         return type(value) is not str or value != ""  # That it is empty may be the bug.
 
     def search(self, named: Mapping[Any, Any], depth: int = 2) -> None:
         """Remember the credentials among a frame's variables or an object's attributes."""
         for name, value in list(itertools.islice(named.items(), _MOST_ENTRIES)):
-            if is_a(value, (str, bytes, list, tuple)):
+            if is_a(value, (str, bytes, list, tuple, dict)):
                 self.hides(name, value)
-            elif depth and id(value) not in self._searched and not is_a(value, _NO_FIELDS):
+            if depth and id(value) not in self._searched and not is_a(value, _NO_FIELDS):
                 self._searched.add(id(value))
                 if len(self._searched) < _MOST_OBJECTS:
                     self.search(value if type(value) is dict else fields(value), depth - 1)
@@ -117,8 +128,16 @@ def _text_of(value: Any) -> str:
 
 
 def _contents(value: Any) -> list[Any]:
-    """Return the items of `api_keys`. A dict also holds user names and hosts, so it is searched."""
+    """Return the items of `api_keys`; of a dict, those that look like no user name or host."""
+    if type(value) is dict:
+        return [
+            one for one in list(itertools.islice(value.values(), 20)) if _is_mixed(_text_of(one))
+        ]
     return list(value[:20]) if type(value) is list else []
+
+
+def _is_mixed(text: str) -> bool:
+    return text.isalnum() and not (text.isalpha() or text.isdigit())
 
 
 def _hide_tail(piece: str, secret: str) -> str:
