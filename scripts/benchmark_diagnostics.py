@@ -123,17 +123,26 @@ def main() -> None:
     print("| Measure | Beside | toolkit | Other | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        # Only the toolkit reads every value, to count NaNs, so its time grows with the arrays.
-        for sequences, size, target in ((32, "1 MB", "at most 0.5"), (256, "8 MB", "")):
+        # Only the toolkit reads whole arrays, to count NaNs, so its time grows with them.
+        for sequences, size in ((32, "1 MB"), (256, "8 MB")):
             functions = reporters(make_failure(folder, sequences))
             timers = {name: partial(seconds_of, function) for name, function in functions.items()}
-            print_rows(
-                f"{FRAMES} frames, a new {size} array each", best_of(timers, repeats), target
-            )
+            measure = f"{FRAMES} frames, a new {size} array each"
+            print_rows(measure, best_of(timers, repeats), "at most 0.5")
 
         def fresh(setup: str, statement: str) -> Timer:
             return partial(seconds_in_fresh_python, setup, statement, folder / "cache")
 
+        # A crash has only one report, with nothing yet parsed, compiled or cached.
+        failing = (
+            f"import runpy, pathlib; benchmark = runpy.run_path({__file__!r})\n"
+            f"error = benchmark['make_failure'](pathlib.Path({name!r}), 32)\n"
+            "reporters = benchmark['reporters'](error)"
+        )
+        firsts = {
+            one: fresh(failing, f"reporters[{one!r}]()") for one in functions if one != "rich"
+        }
+        print_rows("The first such report, 1 MB", best_of(firsts, repeats), "at most 0.5")
         imports = {
             "toolkit": fresh("", install),
             "better_exchook": fresh("", "import better_exchook; better_exchook.install()"),

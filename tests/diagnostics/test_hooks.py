@@ -16,7 +16,19 @@ SHOWN = "step = 123000\n"
     [
         ("fail()", 1, "Traceback"),
         ("import threading; threading.Thread(target=fail, name='io').start()", 0, "in thread io"),
-        ("import _thread, time; _thread.start_new_thread(fail, ()); time.sleep(1)", 0, "thread"),
+        (
+            "import _thread, sys, threading; done, hook = threading.Event(), sys.unraisablehook\n"
+            "sys.unraisablehook = lambda failure: (hook(failure), done.set())\n"
+            "_thread.start_new_thread(fail, ()); done.wait()",
+            0,
+            "thread",
+        ),
+        (
+            "from concurrent.futures import ThreadPoolExecutor\n"
+            "with ThreadPoolExecutor(initializer=fail) as pool: pool.submit(int)",
+            0,
+            "Exception in initializer",
+        ),
         ("import atexit; atexit.register(fail)", 0, "atexit"),
         ("class Log:\n def __del__(self): fail()\nlog = Log()", 0, "ignored in"),
         (
@@ -82,7 +94,12 @@ def test_a_strict_ascii_stream_gets_escapes(crash):
 
 @pytest.mark.parametrize("name", ["SIGSEGV", "SIGABRT", "SIGTERM", "SIGINT"])
 def test_a_fatal_signal_prints_the_stack_and_still_kills(crash, name):
-    result = crash(f"import signal\ndef decode(): signal.raise_signal(signal.{name})\ndecode()")
+    result = crash(f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        def decode(): signal.raise_signal(signal.{name})
+        decode()
+    """)
     assert "in decode" in result.stderr
     assert result.returncode == -getattr(signal, name)
 

@@ -89,6 +89,13 @@ def test_circular_long_and_wide_families_of_exceptions_stay_short():
     assert diagnostics.capture(group).text().count("nested") < 100
 
 
+def test_groups_within_groups_stay_short():
+    error = ValueError()
+    for _ in range(2000):
+        error = ExceptionGroup("retry", [error])
+    assert diagnostics.capture(error).text().count("ExceptionGroup") == 11
+
+
 def test_an_exception_that_cannot_describe_itself_is_still_reported(report):
     text = report("""
         class Corrupt(Exception):

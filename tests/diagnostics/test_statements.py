@@ -2,9 +2,11 @@ import importlib
 import re
 import sys
 
+import numpy as np
 import pytest
 
 from toolkit import ToolkitError, diagnostics
+from toolkit.diagnostics._report import failure_of
 
 
 def test_a_frame_has_its_whole_statement_the_failing_part_and_the_values(report, tmp_path):
@@ -115,10 +117,65 @@ def test_chains_reach_into_objects_and_containers(report):
         "self.pair.right = 33",
         "rows[index]['x'] = 44",
         "rows[-1] = None",
-        "self.table[(1, 2)] = 55",
+        "self.table[1, 2] = 55",
         "Trainer.limit = 66",
     ]:
         assert line in text
+
+
+@pytest.mark.parametrize(
+    ("chain", "value"),
+    [
+        ("sizes[i * 2 - 1]", "1099"),
+        ("sizes[-i]", "1050"),
+        ("sizes[drawn]", "1070"),
+        ("layers[f'block_{i}']", "'last'"),
+        ("grid[i, 1]", repr(np.int16(101))),
+        ("grid[:i, None, ...]", "ndarray(50, 1, 2) int16, range [0, 99]"),
+    ],
+)
+def test_a_subscript_is_worked_out(report, chain, value):
+    names = {"sizes": list(range(1000, 1100)), "i": 50, "drawn": np.int64(70)}
+    names |= {"layers": {"block_50": "last"}, "grid": np.arange(200, dtype="int16").reshape(-1, 2)}
+    assert f"global {chain} = {value}\n" in report(f"1 / 0, {chain}", names)
+
+
+def test_working_out_a_subscript_runs_no_operator_of_the_programs(report):
+    calls = []
+    methods = dict.fromkeys(("__add__", "__index__", "__format__"), lambda *_: calls.append(1))
+    odd = type("Odd", (), methods)()
+    names = {"odd": odd, "part": slice(odd), "grid": np.ones(3), "table": {}}
+    report("1 / 0, grid[odd + 1], grid[:odd], grid[odd], grid[part], table[f'{odd}']", names)
+    assert calls == []
+
+
+@pytest.mark.parametrize(
+    ("body", "lines"),
+    [
+        ("if loss > 9:\n  raise OSError", ["if loss > 9:", "  raise OSError"]),
+        ("if loss > 9: raise OSError", ["if loss > 9: raise OSError"]),
+        ("if 0: pass\nelif loss:\n  raise OSError", ["elif loss:", "  raise OSError"]),
+        ("if loss:\n  a = 1\n  b = 2\n  raise OSError", ["if loss:", "  ...", "  raise OSError"]),
+        (
+            "if not loss:\n  pass\nelse:\n  raise OSError",
+            ["if not loss:", "  ...", "else:", "  raise OSError"],
+        ),
+    ],
+)
+def test_a_raise_without_values_is_shown_under_its_condition(report, body, lines):
+    shown = [line[4:] for line in report(body, {"loss": 12}).splitlines()[2:-1]]
+    assert shown == [*lines, "  global loss = 12"]
+
+
+@pytest.mark.parametrize("statement", ["raise OSError(step)", "raise OSError(1 / 0)", "1 / 0"])
+def test_any_other_statement_is_shown_without_its_condition(report, statement):
+    assert "loss" not in report(f"if loss:\n    {statement}", {"loss": 12, "step": 1})
+
+
+def test_a_crash_is_the_same_crash_with_or_without_its_condition(failure):
+    error = failure("if loss:\n    raise OSError(\n        'no')", loss=12)
+    reports = diagnostics.capture(error), diagnostics.capture(error, with_vars=False)
+    assert {failure_of(report).statement for report in reports} == {"raise OSError(\n    'no')"}
 
 
 def test_none_of_the_programs_code_runs_but_repr(report):

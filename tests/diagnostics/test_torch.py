@@ -47,6 +47,11 @@ def test_a_chain_goes_through_modules_to_a_parameter_and_its_gradient(report):
     assert "model.layers[0].weight.grad = Tensor(7, 5) float32 cpu, 35 NaN" in text
 
 
+def test_a_slice_of_a_tensor_has_its_own_shape(report):
+    text = report("1 / 0, logits[:, :-1]", {"logits": torch.ones(4, 9)})
+    assert "logits[:, :-1] = Tensor(4, 8) float32 cpu, range [1, 1]" in text
+
+
 def test_a_subclass_is_read_without_running_its_code(shown):
     calls = []
 

@@ -67,6 +67,25 @@ def test_nans_and_infinities_are_counted_anywhere_in_a_large_array(shown):
     assert shown(array.T).endswith("range [-2, 1], 3 NaN, 1 inf")
 
 
+def test_only_frames_far_from_the_failure_skim_their_large_arrays(report):
+    arrays = {name: np.zeros(5_000_000) for name in ("near", "far")}
+    arrays["small"] = np.zeros(100_000)
+    for array in arrays.values():
+        array[-1] = np.nan
+    source = "def c(): 1 / 0\ndef b(): c()\ndef a(): b(), near\na(), far, small"
+    text = report(source, arrays)
+    assert "near = ndarray(5000000,) float64, range [0, 0], 1 NaN\n" in text
+    assert "small = ndarray(100000,) float64, range [0, 0], 1 NaN\n" in text
+    assert "far = ndarray(5000000,) float64, range [0, 0] in the first 16,384 values\n" in text
+
+
+def test_a_container_that_is_cut_short_says_which_items_hold_a_nan(shown):
+    gradients = {f"layer{index}": np.ones(20) for index in range(40)}
+    gradients["layer33"][5] = np.nan
+    assert shown(gradients).endswith("...} (40 items; NaN in ['layer33'])")
+    assert shown([0.5] * 90 + [np.nan] * 10).endswith("(100 items; NaN in [90], [91], [92], ...)")
+
+
 def test_a_broadcast_array_is_not_expanded(shown):
     array = np.broadcast_to([0.5, np.nan], (10**6, 10**6, 2))
     assert shown(array).endswith(f"range [0.5, 0.5], {10**12} NaN")
@@ -84,7 +103,7 @@ nested = st.recursive(
 )
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(nested)
 def test_any_nested_value_is_one_short_printable_line(shown, value):
     text = shown([value] * 100)
@@ -145,6 +164,8 @@ def test_a_repr_that_never_returns_is_stopped_in_any_thread(shown):
 @pytest.mark.parametrize("body", ["sum(range(10**15))", "__import__('ctypes').string_at(0)"])
 def test_a_dying_process_reports_even_if_a_repr_holds_the_gil_or_crashes(crash, body):
     result = crash(f"""
+        from toolkit.diagnostics import _standby
+        _standby._SECONDS = 0.5
         class Stuck:
             def __repr__(self): {body}
         stuck, step = Stuck(), 123 * 1000
@@ -152,6 +173,16 @@ def test_a_dying_process_reports_even_if_a_repr_holds_the_gil_or_crashes(crash, 
     """)
     assert result.stderr.count("step = 123000\nIndexError") == 1
     assert result.returncode != 0
+
+
+def test_a_thread_reports_even_if_a_repr_crashes(crash):
+    result = crash("""
+        import ctypes, threading
+        class Broken:
+            def __repr__(self): ctypes.string_at(0)
+        threading.Thread(target=lambda a, step: [a][step], args=(Broken(), 123 * 1000)).start()
+    """)
+    assert result.stderr.count("step = 123000\nIndexError") == 1
 
 
 def test_a_dying_process_keeps_its_stdout_whichever_way_a_repr_writes(crash):

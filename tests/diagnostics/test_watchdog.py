@@ -22,8 +22,8 @@ def test_a_hang_that_holds_the_gil_is_reported(crash):
     result = crash("""
         import ctypes
         from toolkit import diagnostics
-        def stuck_in_c(): ctypes.PyDLL(None).sleep(2)
-        diagnostics.watchdog(0.3)
+        def stuck_in_c(): ctypes.PyDLL(None).usleep(1_000_000)
+        diagnostics.watchdog(0.2)
         stuck_in_c()
     """)
     assert "Timeout" in result.stderr

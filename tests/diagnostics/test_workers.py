@@ -43,6 +43,20 @@ def test_workers_show_their_own_variables(write, python, method):
     assert "bbbbb" not in result.stderr
 
 
+def test_a_worker_prints_an_exception_that_it_cannot_send(crash):
+    result = crash("""
+        import concurrent.futures, multiprocessing
+        class Damaged(Exception):
+            def __init__(self, shard, offset): super().__init__(f"in shard {shard}")
+        def read(shard):
+            raise Damaged(shard, 0)
+        context = multiprocessing.get_context("fork")
+        concurrent.futures.ProcessPoolExecutor(1, context).submit(read, 123 * 1000).result()
+    """)
+    assert "cannot send this exception" in result.stderr
+    assert "shard = 123000\nDamaged: in shard 123000" in result.stderr
+
+
 def test_dismissing_healthy_workers_prints_nothing(crash):
     result = crash("""
         import multiprocessing, time

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 
 from toolkit.diagnostics import _hooks, _options
@@ -32,10 +33,19 @@ def _wrap(patches: Patches, owner: object, name: str) -> Callable[[Callable[...,
 
 def adapt_asyncio(module: Any, patches: Patches) -> None:
     """A task that nobody awaits, or a callback, fails into the "asyncio" logger."""
+    _log_reports(module.logger, patches)
+
+
+def adapt_futures(module: Any, patches: Patches) -> None:
+    """An executor's initializer and a future's callback fail into a logger too."""
+    _log_reports(module.LOGGER, patches)
+
+
+def _log_reports(logger: Any, patches: Patches) -> None:
     from toolkit.diagnostics._logging import add_report
 
-    module.logger.addFilter(add_report)
-    patches.on_undo(lambda: module.logger.removeFilter(add_report))
+    logger.addFilter(add_report)
+    patches.on_undo(lambda: logger.removeFilter(add_report))
 
 
 def adapt_pool(module: Any, patches: Patches) -> None:
@@ -52,8 +62,21 @@ def _send_report(carrier: type, patches: Patches) -> None:
         text = None
         with contextlib.suppress(Exception):
             text = worker_text(error, traceback)
+            if not _survives_pickling(error):  # The parent will get another error, or hang.
+                heading = f"Process {os.getpid()} cannot send this exception to its parent:\n"
+                _hooks.report(error, traceback, heading)
         original(self, error, traceback)
         self.tb = text or self.tb
+
+
+def _survives_pickling(error: BaseException) -> bool:
+    import pickle
+
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return False
+    return True
 
 
 def adapt_process(module: Any, patches: Patches) -> None:

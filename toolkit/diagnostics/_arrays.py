@@ -23,16 +23,36 @@ _DEVICE_CHUNK = 1 << 24
 _MOST_BYTES_TO_FETCH = 1 << 28
 _MOST_VALUES_LISTED = 8
 _NOT_READ = "values not read"
+_BYTES_FOR_OUTER_FRAMES = 32 << 20
+_VALUES_SKIMMED = 1 << 14
 
 
-def numpy_array(array: Any, guard: Guard, read_devices: bool) -> str:
+class Reading:
+    """How much of its arrays one report may read."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self.read_devices = True
+        self.in_outer_frame = False
+        self._bytes_left = _BYTES_FOR_OUTER_FRAMES
+
+    def allowance(self, count: int, item_bytes: int) -> int:
+        """Return how many of `count` values to read. Frames far from the failure share a budget."""
+        if self.in_outer_frame and count > _VALUES_SKIMMED:
+            if count * item_bytes > self._bytes_left:
+                return _VALUES_SKIMMED
+            self._bytes_left -= count * item_bytes
+        return count
+
+
+def numpy_array(array: Any, reading: Reading) -> str:
     numpy = sys.modules["numpy"]
     array = numpy.ndarray.view(array, numpy.ndarray)  # Leaves a subclass's overrides behind.
     head = f"ndarray{array.shape} {array.dtype}"
-    return _join(head, _numpy_values(array, guard))
+    return _join(head, _numpy_values(array, reading))
 
 
-def torch_tensor(tensor: Any, guard: Guard, read_devices: bool) -> str:
+def torch_tensor(tensor: Any, reading: Reading) -> str:
     torch = sys.modules["torch"]
 
     def field(name: str) -> Any:
@@ -51,12 +71,12 @@ def torch_tensor(tensor: Any, guard: Guard, read_devices: bool) -> str:
         return head
     # A subclass may stand for data that is elsewhere.
     on_host = device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    if (dispatcher and dispatcher is not torch.Tensor) or not (on_host or read_devices):
+    if (dispatcher and dispatcher is not torch.Tensor) or not (on_host or reading.read_devices):
         return _join(head, _NOT_READ)
-    return _join(head, _guarded(lambda t: _torch_values(t, guard), tensor, guard, on_host))
+    return _join(head, _guarded(lambda t: _torch_values(t, reading), tensor, reading, on_host))
 
 
-def jax_array(array: Any, guard: Guard, read_devices: bool) -> str:
+def jax_array(array: Any, reading: Reading) -> str:
     head = f"jax.Array{array.shape} {array.dtype}"
     if array.is_deleted():
         return _join(head, "deleted")
@@ -64,13 +84,15 @@ def jax_array(array: Any, guard: Guard, read_devices: bool) -> str:
     more = f" and {len(devices) - 1} more" if len(devices) > 1 else ""
     head += f" {devices[0].platform}:{devices[0].id}{more}"
     on_host = devices[0].platform == "cpu"
-    if not on_host and not (read_devices and array.nbytes <= _MOST_BYTES_TO_FETCH):
+    if not on_host and not (reading.read_devices and array.nbytes <= _MOST_BYTES_TO_FETCH):
         return _join(head, _NOT_READ)
     fetch = sys.modules["numpy"].asarray
-    return _join(head, _guarded(lambda a: _numpy_values(fetch(a), guard), array, guard, on_host))
+    return _join(
+        head, _guarded(lambda a: _numpy_values(fetch(a), reading), array, reading, on_host)
+    )
 
 
-def jax_tracer(tracer: Any, guard: Guard, read_devices: bool) -> str:
+def jax_tracer(tracer: Any, reading: Reading) -> str:
     return f"{short_name(type(tracer))}{tracer.aval.shape} {tracer.aval.dtype}, traced"
 
 
@@ -78,15 +100,15 @@ def _join(head: str, values: str) -> str:
     return f"{head}, {values}" if values else head
 
 
-def _guarded(read: Callable[[Any], str], array: Any, guard: Guard, on_host: bool) -> str:
+def _guarded(read: Callable[[Any], str], array: Any, reading: Reading, on_host: bool) -> str:
     """A device may hang, and a fresh thread is also free of the program's dispatch modes."""
     try:
-        return guard.call(read, array, vital=on_host)
+        return reading.guard.call(read, array, vital=on_host)
     except Unavailable:
         return _NOT_READ
 
 
-def _numpy_values(array: Any, guard: Guard) -> str:
+def _numpy_values(array: Any, reading: Reading) -> str:
     numpy = sys.modules["numpy"]
     size, kind = array.size, array.dtype.kind
     is_small_float = "float" in array.dtype.type.__name__ and array.itemsize < 4
@@ -105,10 +127,10 @@ def _numpy_values(array: Any, guard: Guard) -> str:
 
     with numpy.errstate(all="ignore"):
         distinct = _without_broadcast(array, array.strides)
-        return _statistics(distinct, size, scan, guard, _CHUNK, is_complex=kind == "c")
+        return _statistics(distinct, size, scan, reading, _CHUNK, is_complex=kind == "c")
 
 
-def _torch_values(tensor: Any, guard: Guard) -> str:
+def _torch_values(tensor: Any, reading: Reading) -> str:
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
         tensor = torch.Tensor.detach(tensor)
@@ -137,7 +159,7 @@ def _torch_values(tensor: Any, guard: Guard) -> str:
     else:
         chunk = _CHUNK if tensor.device.type == "cpu" else _DEVICE_CHUNK
         distinct = _without_broadcast(tensor, tensor.stride())
-        values = _statistics(distinct, size, scan, guard, chunk, is_complex=tensor.is_complex())
+        values = _statistics(distinct, size, scan, reading, chunk, is_complex=tensor.is_complex())
     return _join(stored, values) if stored else values
 
 
@@ -170,16 +192,24 @@ def _chunks(array: Any, most: int) -> Iterator[Any]:
 
 
 def _statistics(
-    array: Any, size: int, scan: Callable[[Any], Scan], guard: Guard, most: int, is_complex: bool
+    array: Any,
+    size: int,
+    scan: Callable[[Any], Scan],
+    reading: Reading,
+    most: int,
+    is_complex: bool,
 ) -> str:
-    """Scan as much as time allows. `size` counts the repeats that broadcasting adds."""
-    deadline = time.monotonic() + min(SECONDS_PER_ARRAY, guard.seconds_left() / 2)
-    repeats = size // math.prod(array.shape)
+    """Scan what time and the budget allow. `size` counts the repeats that broadcasting adds."""
+    deadline = time.monotonic() + min(SECONDS_PER_ARRAY, reading.guard.seconds_left() / 2)
+    count = math.prod(array.shape)
+    repeats = size // count
+    item_bytes = array.element_size() if hasattr(array, "element_size") else array.itemsize
+    allowed = reading.allowance(count, item_bytes)
     scans, read = [], 0
-    for chunk in _chunks(array, most):
+    for chunk in _chunks(array, min(most, allowed)):
         scans.append(scan(chunk))
         read += math.prod(chunk.shape) * repeats
-        if time.monotonic() > deadline:
+        if allowed < count or time.monotonic() > deadline:
             break
     nans, infs, lows, highs = zip(*scans, strict=True)
     words = []

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from toolkit.diagnostics._schema import Chain, Error, Facts
 
 _FIRST_IN_CHAIN, _LAST_IN_CHAIN = 3, 7
-_MOST_MEMBERS, _MOST_ERRORS = 15, 60
+_MOST_MEMBERS, _MOST_ERRORS, _MOST_NESTED_GROUPS = 15, 60, 10
 _ROOM_FOR_TAGS = 10_000
 _DEVICE_FAILURE = (
     r"(?i)out ?of ?memory|MemoryError|AcceleratorError|(Xla|Jax)RuntimeError|RESOURCE_EXHAUSTED"
@@ -69,7 +69,9 @@ def capture_stacks(
     with _Capture(options, Guard()) as session:
         # A device may be what the program is waiting for.
         may_hang = any(thread is not None for thread, _ in stacks)
-        session.summarizer.read_devices = not (may_hang or _follows_device_failure(sys.exception()))
+        session.summarizer.reading.read_devices = not (
+            may_hang or _follows_device_failure(sys.exception())
+        )
         records = [session.stack(thread, places, fold) for thread, places in stacks]
         session.redactor.finish(records)
     if options.clear_frames:
@@ -102,9 +104,9 @@ def _predecessor(error: BaseException) -> tuple[BaseException | None, str]:
         return None, ""
     if (cause := _field(error, "__cause__")) is not None:
         return cause, "cause"
-    return None if _field(error, "__suppress_context__") else _field(
-        error, "__context__"
-    ), "context"
+    if _field(error, "__suppress_context__"):
+        return None, ""
+    return _field(error, "__context__"), "context"
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
@@ -136,6 +138,7 @@ class _Capture:
         self._seen: set[int] = set()
         self._layers_shown: set[int] = set()
         self._places: list[Place] = []
+        self._nesting = 0
 
     def __enter__(self) -> _Capture:
         return self
@@ -153,7 +156,7 @@ class _Capture:
 
     def chain(self, error: BaseException, traceback: types.TracebackType | None) -> Chain:
         if _follows_device_failure(error):
-            self.summarizer.read_devices = False
+            self.summarizer.reading.read_devices = False
         linked = self._linked(error)
         tracebacks = [traceback, *(traceback_of(one) for one, _ in linked[1:])]
         stacks = [places_of_traceback(one) for one in tracebacks]
@@ -193,11 +196,8 @@ class _Capture:
             record["notes"] += notes[worker.notes_sent :]
             return [*causes, record]
         record = blank_error()
-        record["link"], record["type"], record["notes"] = (
-            link,
-            static.exception_name(type(error)),
-            notes,
-        )
+        record["link"], record["notes"] = link, notes
+        record["type"] = static.exception_name(type(error))
         record["message"] = _messages.message_of(error, self.summarizer)
         record["hint"] = _messages.hint_for(error, record["message"], places)
         syntax = _messages.syntax_error_frame(error)
@@ -207,10 +207,13 @@ class _Capture:
         return [record]
 
     def _add_members(self, record: Error, members: tuple[BaseException, ...]) -> None:
+        self._nesting += 1
         for member in members[: _MOST_MEMBERS if self._options.fold else None]:
-            if self._options.fold and len(self._seen) > _MOST_ERRORS:
+            is_full = len(self._seen) > _MOST_ERRORS or self._nesting > _MOST_NESTED_GROUPS
+            if self._options.fold and is_full:
                 break
             record["members"].append(self.chain(member, traceback_of(member)))
+        self._nesting -= 1
         record["omitted_members"] = len(members) - len(record["members"])
 
     def _facts(self, layers: list[Layer]) -> list[Facts]:

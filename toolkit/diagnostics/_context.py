@@ -8,9 +8,9 @@ import os
 
 from toolkit.diagnostics import _layers
 from toolkit.diagnostics._layers import Block, Layer, Loop
-from toolkit.diagnostics._source import SourceChanged, source_of
 from toolkit.diagnostics._stack import Place, places_of_stack, places_of_traceback
 from toolkit.diagnostics._static import instance_dict
+from toolkit.diagnostics._versions import SourceChanged, source_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def _for_loops(frame: FrameType, line: int) -> list[ast.For]:
         source = source_of(frame)
     except SourceChanged:
         return []
-    path = source.path_to(line) if source else []
+    path = source.path_to(frame.f_code, line) if source else []
     return [n for n in path if isinstance(n, ast.For) and line <= (n.body[-1].end_lineno or line)]
 
 

@@ -3,12 +3,34 @@
 from __future__ import annotations
 
 import ast
+import operator
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ARITHMETIC: dict[type, Callable[..., object]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+class Formula:
+    """A key that is worked out, as in `[i + 1]`, `[:, :n]` and `[f"layer_{i}"]`."""
+
+    def __init__(self, function: Callable[..., object], takes: tuple[type, ...] | None) -> None:
+        self.function = function
+        self.takes = takes  # The types for which it runs none of the program's code; None for all.
+        self.operands: list[object] = []  # Constants, chains and formulas.
 
 
 class Step:
-    """One link of a chain: `.attribute`, or `[key]` with a constant or another chain as key."""
+    """One link of a chain: `.attribute`, or `[key]` with a constant, chain or formula as key."""
 
     def __init__(self, text: str, key: object, *, is_attribute: bool) -> None:
         self.text, self.key, self.is_attribute = text, key, is_attribute
@@ -71,30 +93,60 @@ class _Finder:
     def _add(self, chain: Chain) -> None:
         self.chains.append(chain)
         for step in chain.steps:
-            if isinstance(step.key, Chain):
-                self._add(step.key)
+            keys = [step.key]
+            for key in keys:
+                if isinstance(key, Formula):
+                    keys += key.operands
+                elif isinstance(key, Chain):
+                    self._add(key)
 
     def _chain(self, node: ast.AST, inner: frozenset[str]) -> Chain | None:
         if isinstance(node, ast.Name):
             return Chain(node, self._mangled(node.id), node.id in inner)
         if isinstance(node, ast.Attribute):
             step = Step(f".{node.attr}", self._mangled(node.attr), is_attribute=True)
-        elif isinstance(node, ast.Subscript) and (key := self._key(node.slice, inner)):
-            step = key
+        elif isinstance(node, ast.Subscript):
+            try:
+                key = self._key(node.slice, inner)
+            except (ValueError, RecursionError):
+                return None
+            text = ast.unparse(ast.Subscript(ast.Name(""), node.slice))
+            step = Step(text, key, is_attribute=False)
         else:
             return None
         if chain := self._chain(node.value, inner):
             chain.steps.append(step)
         return chain
 
-    def _key(self, node: ast.expr, inner: frozenset[str]) -> Step | None:
-        if chain := self._chain(node, inner):
-            return Step(f"[{chain.text()}]", chain, is_attribute=False)
-        try:
-            key = ast.literal_eval(node)
-        except (ValueError, TypeError):
-            return None
-        return Step(f"[{key!r}]", key, is_attribute=False)
+    def _key(self, node: ast.AST | None, inner: frozenset[str]) -> object:
+        """Return a constant, chain or formula, or raise ValueError if it takes more to know."""
+        operands: list[Any]
+        match node:
+            case None:
+                return None
+            case ast.Constant():
+                return node.value
+            case ast.FormattedValue(conversion=-1, format_spec=None):
+                return self._key(node.value, inner)
+            case ast.BinOp() if type(node.op) in _ARITHMETIC:
+                formula = Formula(_ARITHMETIC[type(node.op)], (int,))
+                operands = [node.left, node.right]
+            case ast.UnaryOp(op=ast.USub()):
+                formula, operands = Formula(operator.neg, (int,)), [node.operand]
+            case ast.Slice():
+                formula = Formula(slice, (int, type(None)))
+                operands = [node.lower, node.upper, node.step]
+            case ast.Tuple():
+                formula, operands = Formula(lambda *parts: parts, None), node.elts
+            case ast.JoinedStr():
+                formula = Formula(lambda *parts: "".join(map(str, parts)), (int, str))
+                operands = node.values
+            case _ if chain := self._chain(node, inner):
+                return chain
+            case _:
+                raise ValueError
+        formula.operands = [self._key(one, inner) for one in operands]
+        return formula
 
     def _mangled(self, name: str) -> str:
         is_private = self._class_name and name.startswith("__") and not name.endswith("__")

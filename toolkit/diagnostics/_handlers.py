@@ -10,9 +10,8 @@ import sys
 import types
 
 from toolkit._errors import ToolkitTypeError
-from toolkit.diagnostics import _arrays
+from toolkit.diagnostics import _arrays, _containers
 from toolkit.diagnostics import _static as static
-from toolkit.diagnostics._guard import Guard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     # Takes the value and the number of characters to aim for.
     Handler = Callable[[Summarizer, Any, int], str]
 
-LEAST_ROOM = 30  # With less than this, a container shows only its size.
 _BULKY = 100_000  # A repr over this many items could hold the GIL for long.
 _SIZED = (list, tuple, dict, set, collections.deque)
 SCALARS = (bool, float, complex, range, type(None), type(Ellipsis))
@@ -79,10 +77,6 @@ def is_informative(handler: Handler) -> bool:
     return handler not in (attributes, _torch_module)
 
 
-def _class_name(value: object) -> str:
-    return str(static.type_field(type(value), "__name__"))
-
-
 def _by_function(function: Callable[[Any], str], out: Summarizer, value: Any, room: int) -> str:
     return out.foreign(function, value, room)
 
@@ -96,7 +90,7 @@ def _by_repr(out: Summarizer, value: Any, room: int) -> str:
     is_bulky = any(static.is_exactly(one, _SIZED) and len(one) > _BULKY for one in stored)
     # A repr prints the tensors that its object holds, however deep, and so reads them.
     may_read_device = (
-        not out.read_devices
+        not out.reading.read_devices
         and ("torch" in sys.modules or "jax" in sys.modules)
         and not all(static.is_exactly(one, (*SCALARS, int, str)) for one in stored)
     )
@@ -112,12 +106,16 @@ def attributes(out: Summarizer, value: Any, room: int) -> str:
     stored = itertools.islice(static.fields(value).items(), 100)
     public = [(name, one) for name, one in stored if type(name) is str and name[:1] != "_"]
     inside = _keywords(out, public, len(public), room // 3)
-    return f"<{_class_name(value)} {inside}>" if inside.strip(".") else f"<{_class_name(value)}>"
+    return (
+        f"<{static.class_name(value)} {inside}>"
+        if inside.strip(".")
+        else f"<{static.class_name(value)}>"
+    )
 
 
 def _record(out: Summarizer, value: Any, named: Iterable[tuple[str, Any]], room: int) -> str:
     pairs = [(name, one) for name, one in named if one is not static.MISSING]
-    return f"{_class_name(value)}({_keywords(out, pairs, len(pairs), room)})"
+    return f"{static.class_name(value)}({_keywords(out, pairs, len(pairs), room)})"
 
 
 def _dataclass(out: Summarizer, value: Any, room: int) -> str:
@@ -140,55 +138,15 @@ def _integer(out: Summarizer, value: Any, room: int) -> str:
     return int.__repr__(value) if bits < 1000 else f"<int of {bits:,} bits>"
 
 
+def _numpy_number(out: Summarizer, value: Any, room: int) -> str:
+    return repr(value) if static.module_of(type(value)) == "numpy" else _own_repr(out, value, room)
+
+
 def _string(base: Any, out: Summarizer, value: Any, room: int) -> str:
     room, length = max(room, 60), base.__len__(value)
     # Credentials are looked for beyond the cut, which might leave too little to recognise.
     text = out.redactor.by_form(repr(base.__getitem__(value, slice(room + 1000))))
     return text if len(text) <= room else f"{text[:room]}... (length {length:,})"
-
-
-def _sized(value: object, base: type, text: str, count: int) -> str:
-    if type(value) is not base or base not in (list, tuple, dict, set):
-        text = f"{_class_name(value)}({text})"
-    return f"{text} ({count:,} items)" if text.rstrip("])}").endswith("...") else text
-
-
-def _sequence(base: Any, brackets: str, out: Summarizer, value: Any, room: int) -> str:
-    count = base.__len__(value)
-    items = list(itertools.islice(base.__iter__(value), room // 3 + 1))
-    # In ("password", x) and ["--password", x], one item names the next.
-    is_pair = count == 2 and base is tuple
-    names = [one if type(one) is str and (is_pair or one[:2] == "--") else None for one in items]
-    pairs = (("", name, one) for name, one in zip([None, *names], items, strict=False))
-    inside = out.listing(pairs, count, room) + ("," if count == 1 and base is tuple else "")
-    if base is set and not count:
-        return f"{_class_name(value)}()"
-    return _sized(value, base, f"{brackets[0]}{inside}{brackets[1]}", count)
-
-
-def _entries(out: Summarizer, items: Iterable[tuple[Any, Any]], count: int, room: int) -> str:
-    first = list(itertools.islice(items, room // 6 + 1))
-    pairs = ((f"{out.text(key, room // 4)}: ", key, one) for key, one in first)
-    return f"{{{out.listing(pairs, count, room)}}}"
-
-
-def _dict(out: Summarizer, value: Any, room: int) -> str:
-    count = dict.__len__(value)
-    return _sized(value, dict, _entries(out, dict.items(value), count, room), count)
-
-
-def _environment(out: Summarizer, value: Any, room: int) -> str:
-    return f"environ({out.text(dict(value), room)})"
-
-
-def _wrapper(out: Summarizer, value: Any, room: int) -> str:
-    return f"{_class_name(value)}({out.text(static.attribute(value, 'data'), room)})"
-
-
-def _arrays_by_key(out: Summarizer, value: Any, room: int) -> str:
-    tag = static.attribute(value, "tag")
-    label = f"{out.text(tag)}, " if type(tag) is str else ""
-    return f"{_class_name(value)}({label}{_entries(out, value.items(), len(value), room * 2)})"
 
 
 def _exception(out: Summarizer, value: Any, room: int) -> str:
@@ -219,23 +177,20 @@ def _partial(out: Summarizer, value: Any, room: int) -> str:
 
 def _torch_module(out: Summarizer, value: Any, room: int) -> str:
     children = static.instance_dict(value).get("_modules") or {}
-    if not children and room >= LEAST_ROOM:
+    if not children and room >= _containers.LEAST_ROOM:
         return out.foreign(repr, value, room)
-    pairs = [f"{name}: {_class_name(one)}" for name, one in itertools.islice(children.items(), 4)]
+    pairs = [
+        f"{name}: {static.class_name(one)}" for name, one in itertools.islice(children.items(), 4)
+    ]
     more = [f"... {len(children)} submodules"] if len(children) > len(pairs) else []
-    return f"{_class_name(value)}({', '.join(pairs + more)})"
+    return f"{static.class_name(value)}({', '.join(pairs + more)})"
 
 
 def _array(
-    summarize: Callable[[Any, Guard, bool], str], out: Summarizer, value: Any, room: int
+    summarize: Callable[[Any, _arrays.Reading], str], out: Summarizer, value: Any, room: int
 ) -> str:
-    text = out.redactor.by_form(summarize(value, out.guard, out.read_devices))
+    text = out.redactor.by_form(summarize(value, out.reading))
     return f"<{text}>" if out.depth > 1 else text  # Its commas are not the container's.
-
-
-def _view(out: Summarizer, value: Any, room: int) -> str:
-    builtin = static.type_field(type(value), "__mro__")[-2]
-    return _sequence(builtin, "[]", out, value, room)
 
 
 def _table(table: Any) -> str:
@@ -245,45 +200,46 @@ def _table(table: Any) -> str:
 
 _HANDLERS: dict[str, Handler] = {
     "argparse.Namespace": _namespace,
-    "array.array": _view,
+    "array.array": _containers.view,
     "builtins.BaseException": _exception,
     "builtins.builtin_function_or_method": _function,
     "builtins.bytearray": functools.partial(_string, bytearray),
     "builtins.bytes": functools.partial(_string, bytes),
-    "builtins.dict": _dict,
-    "builtins.dict_items": _view,
-    "builtins.dict_keys": _view,
-    "builtins.dict_values": _view,
-    "builtins.frozenset": functools.partial(_sequence, frozenset, "{}"),
+    "builtins.dict": _containers.dictionary,
+    "builtins.dict_items": _containers.view,
+    "builtins.dict_keys": _containers.view,
+    "builtins.dict_values": _containers.view,
+    "builtins.frozenset": functools.partial(_containers.sequence, frozenset, "{}"),
     "builtins.function": _function,
     "builtins.generator": lambda out, value, room: f"<generator {value.__qualname__}>",
     "builtins.int": _integer,
-    "builtins.list": functools.partial(_sequence, list, "[]"),
+    "builtins.list": functools.partial(_containers.sequence, list, "[]"),
     "builtins.method": _method,
     "builtins.method_descriptor": _function,
     "builtins.module": lambda out, value, room: f"<module {static.attribute(value, '__name__')}>",
-    "builtins.set": functools.partial(_sequence, set, "{}"),
+    "builtins.set": functools.partial(_containers.sequence, set, "{}"),
     "builtins.str": functools.partial(_string, str),
-    "builtins.tuple": functools.partial(_sequence, tuple, "()"),
+    "builtins.tuple": functools.partial(_containers.sequence, tuple, "()"),
     "builtins.type": _class,
-    "collections.UserDict": _wrapper,
-    "collections.UserList": _wrapper,
-    "collections.deque": functools.partial(_sequence, collections.deque, "[]"),
+    "collections.UserDict": _containers.wrapper,
+    "collections.UserList": _containers.wrapper,
+    "collections.deque": functools.partial(_containers.sequence, collections.deque, "[]"),
     "functools.partial": _partial,
     "jax.Tracer": functools.partial(_array, _arrays.jax_tracer),
     "jaxlib.ArrayImpl": functools.partial(_array, _arrays.jax_array),
     "numpy._ArrayFunctionDispatcher": _function,
     "numpy.ndarray": functools.partial(_array, _arrays.numpy_array),
+    "numpy.number": _numpy_number,
     "numpy.ufunc": _function,
     "pandas.DataFrame": functools.partial(_by_function, _table),
     "pandas.Series": functools.partial(_by_function, _table),
     "pathlib.PurePath": _own_repr,
     "toolkit.Dataset": _own_repr,
     "toolkit.Params": _own_repr,
-    "toolkit.Batch": _arrays_by_key,
-    "toolkit.Seq": _arrays_by_key,
+    "toolkit.Batch": _containers.arrays_by_key,
+    "toolkit.Seq": _containers.arrays_by_key,
     "torch.Module": _torch_module,
     "torch.Tensor": functools.partial(_array, _arrays.torch_tensor),
     "types.SimpleNamespace": _namespace,
-    static.short_name(type(os.environ)): _environment,
+    static.short_name(type(os.environ)): _containers.environment,
 }

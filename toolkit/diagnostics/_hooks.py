@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # The libraries that catch an exception before any hook sees it, and their adapters.
 _ADAPTERS = {
     "asyncio.log": "adapt_asyncio",
+    "concurrent.futures._base": "adapt_futures",
     "concurrent.futures.process": "adapt_executor",
     "multiprocessing.pool": "adapt_pool",
     "multiprocessing.process": "adapt_process",
@@ -83,11 +84,8 @@ def report(
     if issubclass(type(error), MemoryError):
         _reserve.clear()
     try:
-        options = Options({})
-        captured = (
-            capture_fatal(error, traceback) if fatal else capture_error(error, traceback, options)
-        )
-        write(lambda color: printable(heading) + captured.text(color), None, options.with_color)
+        captured = capture_fatal(error, traceback, exits=fatal)
+        write(lambda color: printable(heading) + captured.text(color), None, Options({}).with_color)
     except BaseException:
         sys.__excepthook__(type(error), error, traceback)
 
@@ -96,8 +94,13 @@ def capture_fatal(
     error: BaseException,
     traceback: TracebackType | None,
     keep_draft: Callable[[Report], None] = lambda draft: None,
+    *,
+    exits: bool = True,
 ) -> Report:
-    """Have a draft ready before any of the program's code gets the chance to block the report."""
+    """Have a draft ready before any of the program's code gets the chance to block the report.
+
+    If it does, the draft is printed, and with `exits` the process ends.
+    """
     options = Options({"clear_frames": False})
     guard = Guard(calls_program=False)
     captured = capture_error(error, traceback, options, guard)
@@ -105,10 +108,10 @@ def capture_fatal(
         return captured
     keep_draft(captured)
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError, MemoryError):
+        with contextlib.suppress(Exception):  # At shutdown, or out of memory or processes.
             from toolkit.diagnostics._standby import standing_by
 
-            stack.enter_context(standing_by(captured.text()))
+            stack.enter_context(standing_by(captured.text(), exits=exits))
         return capture_error(error, traceback, options)
 
 

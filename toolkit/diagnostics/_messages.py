@@ -48,7 +48,7 @@ def message_of(error: Any, summarizer: Summarizer) -> str:
 def _is_unwieldy(argument: Any, summarizer: Summarizer) -> bool:
     if static.is_exactly(argument, (list, tuple, dict, set)) and len(argument) > 1000:
         return True
-    return not summarizer.read_devices and static.derives_from(argument, "torch.Tensor")
+    return not summarizer.reading.read_devices and static.derives_from(argument, "torch.Tensor")
 
 
 def notes_of(error: BaseException, summarizer: Summarizer) -> list[str]:

@@ -100,7 +100,13 @@ def failure_of(report: Report) -> Failure:
     error = report._chain[-1]
     frames = [entry for entry in error["stack"] if entry["kind"] == "frame"]
     frame = frames[-1] if frames else blank_frame("", 0, "")
-    statement = "\n".join(line["text"] for line in frame["source"])
+    texts = [line["text"] for line in frame["source"]]
+    for index, line in enumerate(frame["source"]):
+        # Whether a `raise` is shown under its `if` depends on the values, so that is left out.
+        if line["number"] == frame["line"] and line["text"].lstrip().startswith("raise"):
+            indent = line["text"].index("raise")
+            texts = [text.removeprefix(" " * indent) for text in texts[index:]]
+    statement = "\n".join(texts)
     return Failure(
         error["type"], error["message"], frame["file"], frame["function"], frame["line"], statement
     )

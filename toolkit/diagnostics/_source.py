@@ -1,4 +1,4 @@
-"""Finding the statement that a frame is running, in source that may have changed since."""
+"""Finding the statement that a frame is running, and cutting it out of its file."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ import ast
 import contextlib
 import functools
 import itertools
-import linecache
-import os
-import time
 import types
 
 from toolkit.diagnostics._expressions import Chain, chains_in, walk
@@ -23,25 +20,20 @@ if TYPE_CHECKING:
     # First line, last line, and the UTF-8 offsets into them.
     Span = tuple[int, int, int, int]
 
+CO_OPTIMIZED = 1  # The flag of a function's code, as against a module's or a class's.
 _MOST_LINES = 40
 _MOST_COLUMNS = 300
 _MOST_CHARACTERS_PARSED = 1_000_000
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 _END_OF_LINE = 1 << 30
 
-# The process is at least as old as the CPU time that it has used.
-_STARTED = time.time() - time.thread_time()
-
-
-class SourceChanged(Exception):
-    """The file no longer holds the code that is running."""
-
 
 class Statement:
     """A simple statement, or the header of a compound one."""
 
-    def __init__(self, node: Any, class_name: str) -> None:
-        self.node = node
+    def __init__(self, path: list[Any], class_name: str) -> None:
+        self._path, self._class_name = path, class_name
+        node = path[-1]
         parts = list(_header_parts(node))
         self.chains: list[Chain] = chains_in(node, parts, class_name)
         self.first, self.last = _first_line(node), _last_line(node)
@@ -49,52 +41,69 @@ class Statement:
             ends = (getattr(one, "end_lineno", 0) for part in parts for one in walk(part))
             self.last = max([getattr(node, "lineno", self.first), *ends])
 
+    def condition(self, span: Span) -> Statement | None:
+        """Return the `if` directly around a `raise` that failed as a whole, not in a part."""
+        is_guard = [type(node) for node in self._path[-2:]] == [ast.If, ast.Raise]
+        if not is_guard or (span[0], span[2]) != _start(self._path[-1]):
+            return None
+        return Statement(self._path[:-1], self._class_name)
+
+    def else_lines(self) -> range:
+        """Of a statement in an `else`, return the lines among which that word stands."""
+        owner, node = self._path[-2:]
+        is_in_else = node in owner.orelse
+        return (
+            range(owner.body[-1].end_lineno + 1, owner.orelse[0].lineno) if is_in_else else range(0)
+        )
+
 
 class SourceFile:
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
-        self._statements: dict[Span, Statement | None] = {}
+        self._trees: dict[tuple[int, int], object] = {}
+        self._statements: dict[tuple[str, Span], Statement | None] = {}
 
-    @functools.cached_property
-    def _tree(self) -> Any:
-        return self._compile(ast.PyCF_ONLY_AST)
+    def _tree(self, code: types.CodeType) -> object:
+        """Parse only the function if that can be done: a library's file has thousands of lines."""
+        if not code.co_name.startswith("<"):
+            ends = (last or 0 for _, last, _, _ in code.co_positions())
+            if tree := self._parsed(code.co_firstlineno, max(ends, default=0)):
+                return tree
+        return self._parsed(1, len(self.lines))
+
+    def _parsed(self, first: int, last: int) -> object:
+        if (first, last) not in self._trees:
+            text = "".join(self.lines[first - 1 : last])
+            is_indented = first > 1 and text.startswith((" ", "\t"))
+            lead = "if True:" * is_indented + "\n" * (first - 1)  # Keeps the line numbers.
+            self._trees[first, last] = _compile(lead + text, ast.PyCF_ONLY_AST) if text else None
+        return self._trees[first, last]
 
     @functools.cached_property
     def _code_objects(self) -> dict[tuple[str, int], list[types.CodeType]]:
         found: dict[tuple[str, int], list[types.CodeType]] = {}
-        pending = [self._compile(0)]
+        pending = [_compile("".join(self.lines), 0)]
         while pending:
             if isinstance(code := pending.pop(), types.CodeType):
                 found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
                 pending += code.co_consts
         return found
 
-    def _compile(self, flags: int) -> object:
-        text = "".join(self.lines)
-        if len(text) > _MOST_CHARACTERS_PARSED:
-            return None
-        try:
-            with _without_warnings():
-                return compile(text, "<source>", "exec", flags, dont_inherit=True)
-        except (SyntaxError, ValueError, RecursionError):
-            return None
-
     def compiles_to(self, code: types.CodeType) -> bool:
         candidates = self._code_objects.get((code.co_name, code.co_firstlineno), [])
         return any(one == code and one.co_linetable == code.co_linetable for one in candidates)
 
-    def statement(self, span: Span) -> Statement | None:
-        if span not in self._statements:
-            path = self.path_to(span[0], span[2])
-            classes = [node.name for node in path[:-1] if isinstance(node, ast.ClassDef)]
-            found = Statement(path[-1], classes[-1] if classes else "") if path else None
-            self._statements[span] = found
-        return self._statements[span]
+    def statement(self, code: types.CodeType, span: Span) -> Statement | None:
+        key = code.co_qualname, span
+        if key not in self._statements:
+            path = self.path_to(code, span[0], span[2])
+            self._statements[key] = Statement(path, _class_around(code)) if path else None
+        return self._statements[key]
 
-    def path_to(self, line: int, column: int = 0) -> list[Any]:
-        """Return the statements around a position, outermost first."""
+    def path_to(self, code: types.CodeType, line: int, column: int = 0) -> list[Any]:
+        """Return the statements around a position in `code`, outermost first."""
         path: list[Any] = []
-        node = self._tree
+        node = self._tree(code)
         while children := _children(node):
             around = [one for one in children if _first_line(one) <= line <= _last_line(one)]
             # Several statements can share a line, with each other and with their header.
@@ -112,9 +121,46 @@ class SourceFile:
         if last - first >= _MOST_LINES:
             first = max(first, min(span[0] - _MOST_LINES // 4, last - _MOST_LINES + 1))
             last = first + _MOST_LINES - 1
-        texts = [text.rstrip() for text in self.lines[first - 1 : last]]
-        indent = min((len(text) - len(text.lstrip()) for text in texts if text), default=0)
-        return [marked_line(n, text, indent, span) for n, text in enumerate(texts, first)]
+        return _dedented(self._numbered(first, last), span)
+
+    def guarded_excerpt(self, condition: Statement, statement: Statement) -> list[Line]:
+        """Return a `raise` under its `if`, with `...` for the lines between them."""
+        lines = self._numbered(condition.first, condition.last)
+        lines |= self._numbered(statement.first, statement.last)
+        for number in statement.else_lines():
+            if self.lines[number - 1].lstrip().startswith("else"):
+                lines |= self._numbered(number, number)
+        raising = lines[statement.first]
+        gap = raising[: len(raising) - len(raising.lstrip())] + "..."
+        lines |= {n + 1: gap for n in lines if n < statement.first and n + 1 not in lines}
+        return _dedented(dict(sorted(lines.items())), (0, 0, 0, 0))
+
+    def _numbered(self, first: int, last: int) -> dict[int, str]:
+        texts = self.lines[first - 1 : last][:_MOST_LINES]
+        return {number: text.rstrip() for number, text in enumerate(texts, first)}
+
+
+def _dedented(lines: dict[int, str], span: Span) -> list[Line]:
+    indent = min((len(text) - len(text.lstrip()) for text in lines.values() if text), default=0)
+    return [marked_line(number, text, indent, span) for number, text in lines.items()]
+
+
+def _compile(text: str, flags: int) -> object:
+    if len(text) > _MOST_CHARACTERS_PARSED:
+        return None
+    try:
+        with _without_warnings():
+            return compile(text, "<source>", "exec", flags, dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def _class_around(code: types.CodeType) -> str:
+    """Name the class by which the compiler has renamed the code's `__private` names."""
+    names = code.co_qualname.split(".")
+    names.append("<locals>" if code.co_flags & CO_OPTIMIZED else "")
+    classes = [a for a, b in itertools.pairwise(names) if a[:1] != "<" and b != "<locals>"]
+    return classes[-1] if classes else ""
 
 
 def marked_line(number: int, text: str, indent: int, span: Span) -> Line:
@@ -142,51 +188,6 @@ def span_of(code: types.CodeType, instruction: int, line: int) -> Span:
     if first != line or last is None or start is None or end is None:
         return line, line, 0, _END_OF_LINE
     return line, last, start, end
-
-
-_files: dict[str, SourceFile] = {}
-
-
-def source_of(frame: types.FrameType) -> SourceFile | None:
-    """Return the source that a frame's code was compiled from, if there is any."""
-    code = frame.f_code
-    source = _read(frame)
-    if code.co_filename == "<string>":  # Since 3.13, `exec` shares this name with `python -c`.
-        return source if source and source.compiles_to(code) else None
-    if not _touched_since_start(code.co_filename):
-        return source
-    if source and source.compiles_to(code):
-        return source
-    linecache.checkcache(code.co_filename)  # The module may have been reloaded.
-    source = _read(frame)
-    if source and source.compiles_to(code):
-        return source
-    raise SourceChanged
-
-
-def _read(frame: types.FrameType) -> SourceFile | None:
-    name = frame.f_code.co_filename
-    try:
-        lines = linecache.getlines(name, frame.f_globals)
-    except ImportError:  # At shutdown, since 3.13.
-        return None
-    if not lines:
-        return None
-    source = _files.get(name)
-    if source is None or source.lines is not lines:
-        if len(_files) > 32:
-            _files.clear()
-        source = _files[name] = SourceFile(lines)
-    return source
-
-
-def _touched_since_start(path: str) -> bool:
-    """Code that pytest or a compiler rewrote differs from its source too, in an untouched file."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return False
-    return max(status.st_mtime, status.st_ctime) > _STARTED
 
 
 def _without_warnings() -> contextlib.AbstractContextManager[object]:

@@ -11,9 +11,10 @@ import types
 
 from toolkit.diagnostics._options import Options
 from toolkit.diagnostics._report import blank_frame
-from toolkit.diagnostics._source import SourceChanged, source_of, span_of
+from toolkit.diagnostics._source import span_of
 from toolkit.diagnostics._summary import Summarizer
-from toolkit.diagnostics._variables import MOST_VARIABLES, Scope
+from toolkit.diagnostics._variables import Scope
+from toolkit.diagnostics._versions import SourceChanged, source_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _TOOLKIT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(collections.__path__[0]) + os.sep
 _RUNNER = os.path.join(os.path.dirname(__file__), "__main__.py")
 _MOST_REPEATS = 5
+_INNER_FRAMES = 3  # This many of the user's frames have their arrays read whatever the size.
 _HEAD, _TAIL = 15, 45  # The frames that a very deep stack keeps.
 
 
@@ -75,8 +77,7 @@ class StackReader:
         if (limit := self._options.limit) is not None:
             places = places[:limit] if limit >= 0 else places[limit:]
         folds = _folds(places, ends_here) if fold else [""] * len(places)
-        # Innermost first: if time runs out, the frames that matter most have had it.
-        shown = {i: self._frame(places[i]) for i in reversed(range(len(places))) if not folds[i]}
+        shown = self._frames({i: place for i, place in enumerate(places) if not folds[i]})
         if self._options.fold:
             _mark_repeats([shown[index] for index in sorted(shown)])
         entries: list[Entry] = []
@@ -88,32 +89,44 @@ class StackReader:
                 entries += [shown[index][0] for index in indices]
         return entries
 
-    def _frame(self, place: Place) -> tuple[Frame, list[Found]]:
+    def _frames(self, places: dict[int, Place]) -> dict[int, tuple[Frame, list[Found]]]:
+        """Go innermost first: if time runs out, the frames that matter most have had it."""
+        frames, own = {}, 0
+        for index, place in reversed(places.items()):
+            self._summarizer.reading.in_outer_frame = own >= _INNER_FRAMES
+            record = _bare_frame(place)
+            found = self._describe(place, record)
+            record["variables"] = [variable for variable, _ in found]
+            frames[index] = record, found
+            own += not record["library"]
+        self._summarizer.reading.in_outer_frame = False
+        return frames
+
+    def _describe(self, place: Place, record: Frame) -> list[Found]:
+        """Put the frame's source into `record`, and return its values."""
         frame, instruction, line = place
-        record = _bare_frame(place)
         span = span_of(frame.f_code, instruction, line)
-        statement = None
+        source = statement = None
         try:
             if (source := source_of(frame)) and line > 0:
-                statement = source.statement(span)
+                statement = source.statement(frame.f_code, span)
                 record["source"] = source.excerpt(span, statement)
         except SourceChanged:
             record["remark"] = "source not shown: the file has changed since it was loaded"
-        is_overdue = self._summarizer.guard.seconds_left() < -1
+        if self._summarizer.guard.seconds_left() < -1:
+            return []
         scope = Scope(frame, self._summarizer, self._options)
-        if not is_overdue:
-            scope.learn_secrets()
-        found: list[Found] = []
-        if self._options.with_vars and not is_overdue:
-            if statement:
-                chains = statement.chains
-                if len(chains) > MOST_VARIABLES:
-                    chains = sorted(chains, key=lambda chain: abs(chain.position[0] - line))
-                found = scope.used_by(chains)
-            elif not record["library"]:
-                found = scope.without_source()
-        record["variables"] = [variable for variable, _ in found]
-        return record, found
+        scope.learn_secrets()
+        if not self._options.with_vars:
+            return []
+        if not (source and statement):
+            return [] if record["library"] else scope.without_source()
+        found = scope.used_by(statement.chains, line)
+        # The reason for a `raise` with nothing to show is in its condition.
+        if not found and (condition := statement.condition(span)):
+            record["source"] = source.guarded_excerpt(condition, statement)
+            return scope.used_by(condition.chains, line)
+        return found
 
 
 def _bare_frame(place: Place) -> Frame:

@@ -1,7 +1,7 @@
-"""The last resort of a dying process against a `__repr__` that holds the GIL or crashes.
+"""The last resort against a `__repr__` that holds the GIL or crashes.
 
 No thread can interrupt such a call. So another process waits with a report that was made without
-calling the program, and a timer in C ends this one.
+calling the program, and a timer in C ends this one if it was dying anyway.
 """
 
 import contextlib
@@ -13,19 +13,19 @@ import threading
 from collections.abc import Iterator
 
 _SECONDS = 4.5
-_WAIT_THEN_PRINT = f"""
+_WAIT_THEN_PRINT = """
 import select, sys
 text = sys.stdin.buffer.read(int(sys.argv[1]))
-select.select([sys.stdin], [], [], {_SECONDS})
+select.select([sys.stdin], [], [], float(sys.argv[2]))
 sys.stderr.buffer.write(text)
 """
 
 
 @contextlib.contextmanager
-def standing_by(text: str) -> Iterator[None]:
-    """If the block does not end in time, print `text` to stderr and exit with status 1."""
+def standing_by(text: str, *, exits: bool) -> Iterator[None]:
+    """If the block overruns, print `text` to stderr and, with `exits`, end with status 1."""
     data = text.encode()
-    command = [sys.executable, "-I", "-S", "-c", _WAIT_THEN_PRINT, str(len(data))]
+    command = [sys.executable, "-I", "-S", "-c", _WAIT_THEN_PRINT, str(len(data)), str(_SECONDS)]
     with (
         open(os.devnull, "w") as nowhere,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere) as printer,
@@ -35,10 +35,12 @@ def standing_by(text: str) -> Iterator[None]:
             if printer.stdin:
                 printer.stdin.write(data)
                 printer.stdin.flush()
-            faulthandler.dump_traceback_later(_SECONDS + 1, file=nowhere, exit=True)
+            if exits:
+                faulthandler.dump_traceback_later(_SECONDS + 1, file=nowhere, exit=True)
             yield
         finally:
-            faulthandler.cancel_dump_traceback_later()
+            if exits:
+                faulthandler.cancel_dump_traceback_later()
             printer.kill()
 
 

@@ -20,6 +20,8 @@ MISSING: Any = object()
 
 _TYPE_FIELDS = vars(type)
 _PLAIN_KEYS = (str, int, bool, bytes, float, type(None))
+_VIEW_KEYS = (int, slice, type(None), type(Ellipsis))
+_ARRAYS = ("numpy.ndarray", "torch.Tensor", "torch.Parameter")
 _FIELD_DESCRIPTORS = ("member_descriptor", "_tuplegetter")
 
 
@@ -44,6 +46,10 @@ def module_of(cls: type) -> str:
     except AttributeError:
         return ""
     return module if type(module) is str else ""
+
+
+def class_name(value: object) -> str:
+    return str(type_field(type(value), "__name__"))
 
 
 def short_name(cls: type) -> str:
@@ -129,28 +135,26 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def item(owner: Any, key: Any) -> Any:
-    """Return `owner[key]`, or MISSING if it is absent or only code could tell."""
-    if not all(is_exactly(part, _PLAIN_KEYS) for part in (key if type(key) is tuple else [key])):
-        return MISSING
+    """Return `owner[key]`, or MISSING if only code could tell. An absent item may also raise."""
+    parts = key if type(key) is tuple else [key]
+    if short_name(type(owner)) in _ARRAYS:  # These indices give a view, and so read nothing.
+        return owner[key] if all(is_exactly(part, _VIEW_KEYS) for part in parts) else MISSING
     cls = defined_by(type(owner), "__getitem__")
-    if cls is None:
+    if cls is None or not all(is_exactly(part, _PLAIN_KEYS) for part in parts):
         return MISSING
     name = short_name(cls)
-    try:
-        if cls is dict:
-            return dict.get(owner, key, MISSING)  # Not `__missing__`, which may insert.
-        if name in ("builtins.list", "builtins.tuple", "collections.deque"):
-            return class_attribute(cls, "__getitem__")(owner, key)
-        if owner is os.environ or name in ("toolkit.Seq", "toolkit.Batch"):
-            return owner[key]
-        if cls is collections.UserDict or name == "transformers.BatchEncoding":
-            return item(attribute(owner, "data"), key)
-        if name in ("torch.Sequential", "torch.ModuleList") and type(key) is int:
-            return list(instance_dict(owner)["_modules"].values())[key]
-        if name in ("torch.ModuleDict", "torch.ParameterDict", "torch.ParameterList"):
-            return _computed_attribute(owner, str(key))
-    except (LookupError, TypeError):
-        pass
+    if cls is dict:
+        return dict.get(owner, key, MISSING)  # Not `__missing__`, which may insert.
+    if name in ("builtins.list", "builtins.tuple", "collections.deque"):
+        return class_attribute(cls, "__getitem__")(owner, key)
+    if owner is os.environ or name in ("toolkit.Seq", "toolkit.Batch"):
+        return owner[key]
+    if cls is collections.UserDict or name == "transformers.BatchEncoding":
+        return item(attribute(owner, "data"), key)
+    if name in ("torch.Sequential", "torch.ModuleList") and type(key) is int:
+        return list(instance_dict(owner)["_modules"].values())[key]
+    if name in ("torch.ModuleDict", "torch.ParameterDict", "torch.ParameterList"):
+        return _computed_attribute(owner, str(key))
     return MISSING
 
 

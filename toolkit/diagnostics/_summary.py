@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from toolkit._secrets import HIDDEN
 from toolkit.diagnostics import _static as static
+from toolkit.diagnostics._arrays import Reading
+from toolkit.diagnostics._containers import LEAST_ROOM
 from toolkit.diagnostics._guard import Guard, Unavailable
 from toolkit.diagnostics._handlers import (
-    LEAST_ROOM,
     SCALARS,
     attributes,
     handler_for,
@@ -31,9 +33,9 @@ class Summarizer:
 
     def __init__(self, guard: Guard, redactor: Redactor) -> None:
         self.guard, self.redactor = guard, redactor
-        self.read_devices = True
+        self.reading = Reading(guard)
         self._handlers: dict[int, Handler] = {}
-        self._done: dict[tuple[int, int], tuple[object, str]] = {}
+        self._done: dict[tuple[int, int, bool], tuple[object, str]] = {}
         self._open: set[int] = set()
 
     @property
@@ -49,19 +51,27 @@ class Summarizer:
             return repr(value)
         if id(value) in self._open:
             return "..."
-        key = id(value), room
+        key = id(value), room, False
+        if key not in self._done:  # What was read in full also serves an outer frame.
+            key = id(value), room, self.reading.in_outer_frame
         if key not in self._done:
             self._open.add(id(value))
             try:
                 text = self._handler(type(value))(self, value, room)
             except Exception:
-                text = f"<{static.type_field(type(value), '__name__')}>"
+                text = f"<{static.class_name(value)}>"
             self._open.discard(id(value))
             self._done[key] = value, text
         return self._done[key][1]
 
     def has_own_summary(self, value: object) -> bool:
         return is_informative(self._handler(type(value)))
+
+    def holds_nan(self, value: Any) -> bool:
+        if static.is_a(value, float):
+            return math.isnan(value)
+        is_array = static.derives_from(value, "numpy.ndarray", "torch.Tensor", "jaxlib.ArrayImpl")
+        return is_array and " NaN" in self.text(value)
 
     def foreign(self, function: Callable[[Any], object], value: object, room: int) -> str:
         """Ask the program's own code; if it fails, show what the object stores."""

@@ -7,8 +7,9 @@ import types
 
 from toolkit._secrets import HIDDEN
 from toolkit.diagnostics import _static as static
-from toolkit.diagnostics._expressions import Chain
+from toolkit.diagnostics._expressions import Chain, Formula
 from toolkit.diagnostics._options import Options
+from toolkit.diagnostics._source import CO_OPTIMIZED
 from toolkit.diagnostics._static import MISSING
 from toolkit.diagnostics._summary import Summarizer
 
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 
     Found = tuple[Variable, int]  # With the identity of the value.
 
-MOST_VARIABLES = 60
-_CO_OPTIMIZED = 1
+_MOST_VARIABLES = 60
 _INNER_SCOPES = ("<lambda>", "<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _PLAIN_DATA = (int, float, str, bool, bytes, list, tuple, dict, type(None))
 _FUNCTION_TYPES = (
@@ -50,12 +50,15 @@ class Scope:
         """A variable that the statement does not use may still be quoted in the message."""
         self._summarizer.redactor.search(self._locals or self._frame.f_globals, depth=2)
 
-    def used_by(self, chains: list[Chain]) -> list[Found]:
+    def used_by(self, chains: list[Chain], line: int) -> list[Found]:
+        """Describe a statement's chains; of very many, those nearest to the failing `line`."""
+        if len(chains) > _MOST_VARIABLES:
+            chains = sorted(chains, key=lambda chain: abs(chain.position[0] - line))
         found: dict[str, Found] = {}
         for chain in chains:
             for variable, identity in self._describe(chain):
                 found.setdefault(variable["name"], (variable, identity))
-            if len(found) >= MOST_VARIABLES:
+            if len(found) >= _MOST_VARIABLES:
                 break
         return list(found.values())
 
@@ -76,7 +79,7 @@ class Scope:
         code = self._code
         if name in self._locals:
             return "local", self._locals[name]
-        is_unbound = code.co_flags & _CO_OPTIMIZED and name in code.co_varnames + code.co_cellvars
+        is_unbound = code.co_flags & CO_OPTIMIZED and name in code.co_varnames + code.co_cellvars
         # From a lambda, the enclosing function's variable would be mistaken for a global.
         is_out_of_sight = code.co_name in _INNER_SCOPES and name not in code.co_names
         if not is_unbound and not is_out_of_sight:
@@ -93,11 +96,8 @@ class Scope:
             return "inner", []
         links: list[tuple[Any, Any]] = [] if value is MISSING else [(chain.root, value)]
         for step in chain.steps if links else ():
-            key = step.key
-            if isinstance(key, Chain):
-                key_links = self._follow(key)[1]
-                key = key_links[-1][1] if len(key_links) > len(key.steps) else MISSING
             try:
+                key = self._key(step.key)
                 read: Any = static.attribute if step.is_attribute else static.item
                 value = read(value, key)
             except Exception:
@@ -106,6 +106,23 @@ class Scope:
                 break
             links.append((key, value))
         return scope, links
+
+    def _key(self, key: object) -> Any:
+        """Return a subscript's value, or MISSING."""
+        if isinstance(key, Formula):
+            operands = [self._key(one) for one in key.operands]
+            is_safe = not key.takes or all(static.is_exactly(one, key.takes) for one in operands)
+            return key.function(*operands) if is_safe else MISSING
+        if not isinstance(key, Chain):
+            return key
+        links = self._follow(key)[1]
+        value = links[-1][1] if len(links) > len(key.steps) else MISSING
+        is_numpy = static.module_of(type(value)) == "numpy"
+        if is_numpy and static.derives_from(value, "numpy.integer", "numpy.str_"):
+            return value.item()
+        # A slice that the program made may hold objects with an `__index__` of their own.
+        parts = value if type(value) is tuple else [value]
+        return MISSING if any(type(part) is slice for part in parts) else value
 
     def _describe(self, chain: Chain) -> Iterator[Found]:
         scope, links = self._follow(chain)
