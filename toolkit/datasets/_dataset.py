@@ -15,7 +15,7 @@ from toolkit.datasets._items import ItemRows
 from toolkit.datasets._options import warn_no_effect, whole_number
 from toolkit.datasets._order import Inherited, Order, OrderOption, Shard
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
-from toolkit.datasets._spec import Array, Indices, Seq, Spec, as_specs
+from toolkit.datasets._spec import Array, Indices, Seq, Spec, SpecsLike, as_specs
 from toolkit.datasets._tag_files import LengthTable, TagFilter
 from toolkit.datasets._views import Selected
 from toolkit.datasets._window import Window
@@ -64,6 +64,8 @@ class Dataset:
     # Values of `seq_ordering` that only this class knows.
     _own_orderings: ClassVar[tuple[str, ...]] = ()
     _wraps_datasets: ClassVar[bool] = False
+    # Set where epochs do not go through `__getitem__`, so that overriding it would do nothing.
+    _instead_of_getitem: ClassVar[str | None] = None
     # All sequences in storage order. The toolkit's sources assign theirs in `__init__`.
     _corpus: Rows
     _declared_spec: Mapping[str, Spec] | None = None
@@ -95,8 +97,8 @@ class Dataset:
         seq_list_filter_file: FilePath | None = None,
         seq_order_seq_lens_file: FilePath | None = None,
         window: int = 1,
-        estimated_num_seqs: int | None = None,
-        cache_byte_size: int = 0,
+        estimated_num_seqs: int | float | None = None,
+        cache_byte_size: int | float = 0,
         use_cache_manager: bool = False,
         _num_shards: int | None = None,
         _shard_index: int | None = None,
@@ -110,6 +112,11 @@ class Dataset:
             known = list(signature.parameters) if signature else []
             faults = " ".join(describe_unknown(type(self), key, known) for key in unknown)
             raise ToolkitTypeError(f"Cannot build {type(self).__name__!r}. {faults}")
+        if self._instead_of_getitem and self._overrides("__getitem__"):
+            raise ToolkitTypeError(
+                f"Dataset {name!r} defines __getitem__, which its epochs would not call. "
+                f"{self._instead_of_getitem}"
+            )
         self._order_options = Order(
             name,
             seq_ordering,
@@ -142,7 +149,7 @@ class Dataset:
         return self._frame_window.spec(self._unwindowed_spec())
 
     @spec.setter
-    def spec(self, spec: Mapping[str, Spec] | None) -> None:
+    def spec(self, spec: SpecsLike | None) -> None:
         who = f"The spec of dataset {self.name!r}"
         self._declared_spec = None if spec is None else as_specs(spec, who=who)
 
@@ -169,6 +176,12 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self._built_in_rows())
+
+    def __bool__(self) -> bool:
+        try:
+            return len(self) > 0
+        except ToolkitTypeError:  # A stream has no length, which must not break `if dataset:`.
+            return True
 
     def __getitem__(self, index: int) -> Mapping[str, Array]:
         rows = self._built_in_rows()

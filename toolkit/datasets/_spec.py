@@ -15,6 +15,7 @@ Array = npt.NDArray[Any]
 Indices = npt.NDArray[np.int64]
 
 TEXT_KINDS = "OSUT"
+_FIELDS = {"dtype", "shape", "num_classes", "labels"}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -102,14 +103,16 @@ def _shape(given: Sequence[int | None]) -> tuple[int | None, ...]:
     return tuple(None if size is None else int(size) for size in given)
 
 
-def as_specs(given: Mapping[str, Any], *, who: str) -> dict[str, Spec]:
-    """Accept a mapping from key to `Spec`, or to a dict of `Spec`'s arguments as in a YAML file."""
+# A YAML file gives a dict of a `Spec`'s arguments in its place.
+SpecsLike = Mapping[str, Spec | Mapping[str, Any]]
+
+
+def as_specs(given: SpecsLike, *, who: str) -> dict[str, Spec]:
     if not isinstance(given, Mapping) or not given:
         raise ToolkitTypeError(f"{who} must map each key to a Spec; found {given!r}.")
     specs = {}
     for key, value in given.items():
-        fields = set(value) if isinstance(value, Mapping) else set()
-        if {"dtype", "shape"} <= fields <= {"dtype", "shape", "num_classes", "labels"}:
+        if isinstance(value, Mapping) and {"dtype", "shape"} <= set(value) <= _FIELDS:
             value = Spec(**value)
         if not isinstance(value, Spec):
             raise ToolkitTypeError(

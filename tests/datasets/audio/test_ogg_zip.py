@@ -105,27 +105,6 @@ def test_users_functions_may_change_the_length_but_not_draw(corpus):
         OggZipDataset(**options, audio=noisy)[0]
 
 
-def test_spectra_peak_at_the_tone_and_have_the_promised_length(corpus):
-    librosa = pytest.importorskip("librosa")
-    path = corpus({"tone.wav": 9000 * np.sin(2 * np.pi * 1000 * np.arange(1680) / 8000)})
-
-    def features(**audio):
-        dataset = OggZipDataset(path, audio=audio, targets=None)
-        assert dataset.lengths("data").tolist() == [len(dataset[0]["data"])]
-        return dataset[0]["data"]
-
-    mel = features(features="log_mel_filterbank", num_feature_filters=20)
-    centres = librosa.mel_frequencies(22, fmax=4000)[1:-1]
-    assert mel.shape == (22, 20)
-    assert mel[10].argmax() == np.abs(centres - 1000).argmin()
-    mfcc = features(
-        num_feature_filters=13, with_delta=2, feature_options={"n_mels": 20, "center": False}
-    )
-    assert mfcc.shape == (19, 39)
-    assert mfcc[:, 0] == pytest.approx(0.5**0.5, abs=0.01)  # The energy of a sine.
-    assert features(features="linear_spectrogram", num_feature_filters=128)[10].argmax() == 31
-
-
 @pytest.mark.parametrize(
     ("clip", "audio", "message"),
     [

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.datasets import DataError, Dataset, HDFDataset, MapDataset, Seq, Spec
+from toolkit.datasets import (
+    ConcatDataset,
+    DataError,
+    Dataset,
+    DummyDataset,
+    HDFDataset,
+    MapDataset,
+    Seq,
+    Spec,
+)
 
 
 class Items(Dataset):
@@ -192,3 +201,16 @@ def test_a_map_dataset_takes_a_torch_dataset():
     dataset = MapDataset(source, keys=["x", "y"], seq_ordering="reverse")
     assert dataset.spec == {"x": Spec("float32", (None, 2)), "y": Spec("int64", ())}
     assert [int(seq["y"]) for seq in pickle.loads(pickle.dumps(dataset)).epoch(1)] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("base", "args", "advice"),
+    [(ConcatDataset, [[]], "PostprocessingDataset"), (DummyDataset, [2, 3, 4], "generate_seq")],
+)
+def test_a_getitem_that_epochs_would_pass_by_is_refused(base, args, advice):
+    class Doubled(base):
+        def __getitem__(self, index):
+            return {"data": 2 * super().__getitem__(index)["data"]}
+
+    with pytest.raises(TypeError, match=f"'Doubled' defines __getitem__.*{advice}"):
+        Doubled(*args)

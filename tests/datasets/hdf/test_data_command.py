@@ -3,12 +3,14 @@ import os
 import pty
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
 import pytest
 
 from toolkit import params
+from toolkit.cli import main
 from toolkit.datasets import HDFDataset, HDFWriter, Loader, Seq, Spec
 
 EXPERIMENT = """
@@ -59,13 +61,22 @@ OWN_CODE = """
 
 
 @pytest.fixture
-def data(cli):
-    def data(*args, status=0):
-        result = cli("data", *args)
-        assert result.returncode == status, result.stderr
-        return result
+def data(tmp_path, monkeypatch, capsys):
+    """Run `toolkit data` in this process, which saves starting one for each of many calls."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
-    return data
+    def data(*args, status=0):
+        monkeypatch.setattr(sys, "argv", ["toolkit", "data", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        stdout, stderr = capsys.readouterr()
+        assert ended.value.code == status, stderr
+        return SimpleNamespace(stdout=stdout, stderr=stderr)
+
+    yield data
+    for config in tmp_path.glob("*.py"):
+        sys.modules.pop(config.stem, None)
 
 
 def test_info_shows_types_counts_lengths_and_decoded_examples(tmp_path, data):
@@ -157,6 +168,14 @@ def test_stats_are_those_of_all_frames(corpus, data):
     np.testing.assert_allclose([found[key] for key in ("mean", "variance", "min", "max")], expected)
     rows = [line.split() for line in data("stats", "a.hdf").stdout.splitlines()]
     assert ["2", *(f"{column[2]:.6g}" for column in expected)] in rows
+
+
+def test_a_pass_covers_the_partitions_of_a_wrapped_dataset(tmp_path, corpus, write, data):
+    source = HDFDataset(corpus()[0])
+    inner = "{class: HDFDataset, files: a.hdf, partition_epoch: 3}"
+    write("data.yaml", f"class: ConcatDataset\ndatasets: [{inner}]")
+    data("dump", "data.yaml", "out.hdf")
+    assert list(HDFDataset(tmp_path / "out.hdf")) == list(source)
 
 
 def test_dump_keeps_order_and_types_and_says_what_it_leaves_out(tmp_path, corpus, data):

@@ -169,3 +169,12 @@ def test_thousands_of_chunks_of_which_some_may_be_missing(tmp_path, by_hand, wri
         stored = h5.create_dataset("inputs", (5000, 3), "i2", chunks=(2, 2), fillvalue=9)
         stored[written] = np.arange(15_000).reshape(-1, 3)[written]
     assert_reads_as_h5py([path])
+
+
+@pytest.mark.parametrize("batch_size", [3, 20, 100])
+def test_a_batch_takes_few_or_many_rows_from_each_file(tmp_path, by_hand, batch_size):
+    paths = []
+    for number, layout in enumerate([{}, {"chunks": (3,)}, {"compression": "gzip"}, {}]):
+        arrays = {"inputs": np.arange(200, dtype=np.int16) * 256 * (number % 3)}
+        paths.append(by_hand(tmp_path / f"{number}.hdf", LENGTHS * 10, arrays, **layout))
+    assert_reads_as_h5py(paths, batch_size)

@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.datasets import DataError, HDFDataset, MapDataset, NormalizationData
+from toolkit.datasets import (
+    DataError,
+    HDFDataset,
+    MapDataset,
+    NormalizationData,
+    PostprocessingDataset,
+)
 
 
 def dataset_of(*arrays):
@@ -87,3 +93,17 @@ def test_what_cannot_be_measured_or_loaded_is_named(corpus, write):
         NormalizationData(path)
     with pytest.raises(DataError, match=r"a\.hdf.*use NormalizationData\.compute"):
         NormalizationData.create_normalization_file(write("bundle", str(path)), f"{path}.norm")
+
+
+def test_one_pass_covers_the_partitions_of_a_wrapped_dataset(corpus):
+    path, seqs = corpus()
+    wrapped = PostprocessingDataset(HDFDataset(path, partition_epoch=4), map_seq=dict)
+    frames = np.concatenate([seq["data"] for seq in seqs.values()], dtype=np.float64)
+    np.testing.assert_allclose(NormalizationData.compute(wrapped).input_mean, frames.mean(0))
+
+
+def test_statistics_of_another_width_name_the_dataset_and_the_sequence(corpus):
+    narrow = NormalizationData.compute(HDFDataset(corpus("b.hdf", dim=2)[0]))
+    dataset = PostprocessingDataset(HDFDataset(corpus()[0]), map_seq=narrow, name="train")
+    with pytest.raises(DataError, match=r"'train', sequence 'a\.hdf/0', key 'data': wrong dim"):
+        next(dataset.epoch(1))

@@ -247,3 +247,13 @@ def test_what_cannot_work_is_refused_by_name(write, options, message):
 def test_an_option_without_effect_is_warned_of(write, option):
     with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
         LmDataset(write("corpus", "a"), orth_vocab=WORDS, **option)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, write, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("corpus.txt", "b a\nb\n")
+    write("words.txt", "a\nb\nUNK\n")
+    write("keep.txt", "line-0\n")
+    vocab = {"vocab_file": "~/words.txt"}
+    dataset = LmDataset("~/corpus.txt", orth_vocab=vocab, seq_list_filter_file="~/keep.txt")
+    assert [seq["data"].tolist() for seq in dataset.epoch(1)] == [[1, 0]]

@@ -2,6 +2,8 @@ import json
 import os
 import pickle
 import random
+from collections import Counter, OrderedDict, defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -254,3 +256,11 @@ def test_users_add_their_own_vocabularies(write):
     assert LmDataset(corpus, orth_vocab=Plain())[0]["data"].tolist() == [0]
     with pytest.raises(DataError, match=r"'line-1'.*label out of range.*4"):
         LmDataset(corpus, orth_vocab=Lengths(3))[1]
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize("kind", [OrderedDict, Counter, partial(defaultdict, int)])
+def test_a_pickle_may_hold_any_standard_kind_of_dict(tmp_path, kind, protocol):
+    path = tmp_path / "words.pkl"
+    path.write_bytes(pickle.dumps(kind({"UNK": 1, "otter": 0}), protocol))
+    assert Vocabulary(path).encode("otter heron") == [0, 1]

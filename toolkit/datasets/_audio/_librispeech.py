@@ -66,7 +66,7 @@ class LibriSpeechCorpus(Dataset):
         use_zip: bool = False,
         use_ogg: bool = False,
         seq_tag_format: str = "%(subdir)s-%(speaker)i-%(chapter)i-%(seq)04i",
-        fixed_random_subset: float | None = None,
+        fixed_random_subset: int | float | None = None,
         epoch_wise_filter: Mapping[Any, Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> None:

@@ -60,7 +60,7 @@ class OggZipDataset(Dataset):
         resolve_symlink_for_name: bool = False,
         zip_audio_files_have_name_as_prefix: bool = True,
         segment_file: FilePath | None = None,
-        fixed_random_subset: float | None = None,
+        fixed_random_subset: int | float | None = None,
         fixed_random_subset_seed: int = 42,
         epoch_wise_filter: Mapping[Any, Mapping[str, Any]] | None = None,
         **options: Any,

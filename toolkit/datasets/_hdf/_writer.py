@@ -16,7 +16,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf import _layout
 from toolkit.datasets._hdf._draft import drafted, prepare_target
 from toolkit.datasets._hdf._spool import Spool, TextSpool
-from toolkit.datasets._spec import Array, Spec, as_specs
+from toolkit.datasets._spec import Array, Spec, SpecsLike, as_specs
 
 if TYPE_CHECKING:
     import h5py
@@ -47,7 +47,7 @@ class HDFWriter:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        spec: Mapping[str, Spec] | None = None,
+        spec: SpecsLike | None = None,
         *,
         overwrite: bool = False,
     ) -> None:

@@ -34,7 +34,7 @@ class DummyDataset(GeneratingDataset):
         self,
         input_dim: int | None,
         output_dim: OutputDim,
-        num_seqs: float,
+        num_seqs: int | float | None,
         seq_len: int | Mapping[str, int] = 2,
         input_max_value: float = 10.0,
         input_shift: float | None = None,
@@ -99,7 +99,7 @@ class DummyDatasetMultipleDataKeys(DummyDataset):
     def __init__(
         self,
         output_dim: Mapping[str, int | Sequence[int]],
-        num_seqs: float,
+        num_seqs: int | float | None,
         seq_len: int | Mapping[str, int] | None = None,
         *,
         data_keys: Sequence[str] | None = None,

@@ -16,7 +16,7 @@ from toolkit.datasets._memory._dims import OutputDim, declared_dims
 from toolkit.datasets._options import accepted_keywords, whole_number
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Fingerprint, Rows, Stream
-from toolkit.datasets._spec import Array, Seq, Spec
+from toolkit.datasets._spec import Array, Seq, Spec, SpecsLike
 
 
 class GeneratingDataset(Dataset):
@@ -31,6 +31,8 @@ class GeneratingDataset(Dataset):
         spec: The type of each key, in place of the dims. With neither, the first sequence gives it.
     """
 
+    _instead_of_getitem = "Define generate_seq instead."
+
     num_seqs: int | None
 
     def __init__(
@@ -39,7 +41,7 @@ class GeneratingDataset(Dataset):
         output_dim: OutputDim | None = None,
         num_seqs: int | float | None = math.inf,
         *,
-        spec: Mapping[str, Spec] | None = None,
+        spec: SpecsLike | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)

@@ -7,7 +7,7 @@ from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows
-from toolkit.datasets._spec import Spec
+from toolkit.datasets._spec import SpecsLike
 
 
 class MapDataset(Dataset):
@@ -24,7 +24,7 @@ class MapDataset(Dataset):
         source: Any,
         *,
         keys: Sequence[str] | None = None,
-        spec: Mapping[str, Spec] | None = None,
+        spec: SpecsLike | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)

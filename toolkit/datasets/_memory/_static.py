@@ -11,7 +11,7 @@ from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._memory._dims import Dims, OutputDim, declared_dims
-from toolkit.datasets._spec import Indices, Spec, as_specs
+from toolkit.datasets._spec import Indices, Spec, SpecsLike, as_specs
 
 
 class StaticDataset(Dataset):
@@ -34,7 +34,7 @@ class StaticDataset(Dataset):
         input_dim: int | None = None,
         output_dim: OutputDim | None = None,
         *,
-        spec: Mapping[str, Spec] | None = None,
+        spec: SpecsLike | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)

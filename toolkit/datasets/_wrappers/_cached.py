@@ -1,5 +1,7 @@
 """Keeping sequences in memory."""
 
+import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,9 +30,11 @@ class CachedDataset(Wrapper):
     dataset: Dataset
     max_bytes: int
 
-    def __init__(self, dataset: DatasetLike, max_bytes: int, **options: Any) -> None:
+    def __init__(self, dataset: DatasetLike, max_bytes: int | float, **options: Any) -> None:
         super().__init__(**options)
-        self.max_bytes = whole_number(max_bytes, "max_bytes", dataset=self.name)
+        self.max_bytes = whole_number(
+            sys.maxsize if max_bytes == math.inf else max_bytes, "max_bytes", dataset=self.name
+        )
         self.dataset = self._build_child("dataset", dataset)
         self._children = {"dataset": self.dataset}
         self.spec = self.dataset.spec

@@ -50,7 +50,7 @@ class DistributeFilesDataset(Wrapper):
         get_sub_epoch_dataset: Callable[[list[Any]], DatasetLike],
         *,
         distrib_shard_files: bool = False,
-        sharding_fix: bool = True,
+        sharding_fix: bool | None = None,
         use_worker_proc: bool = False,
         preload_next_n_sub_epochs: int | None = None,
         buffer_size: int | None = None,

@@ -9,7 +9,7 @@ from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, count_of
-from toolkit.datasets._spec import Spec, as_specs
+from toolkit.datasets._spec import SpecsLike, as_specs
 from toolkit.datasets._wrappers._mapping import MappedRows, Stage, map_each, map_stream
 from toolkit.datasets._wrappers._stages import may_vary
 from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
@@ -40,7 +40,7 @@ class PostprocessingDataset(Wrapper):
         *,
         map_seq: Callable[..., Mapping[str, Any]] | None = None,
         map_seq_stream: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
-        map_outputs: Mapping[str, Spec | Mapping[str, Any]] | None = None,
+        map_outputs: SpecsLike | None = None,
         map_seq_stream_preserves_num_seqs: bool | None = None,
         num_workers: int = 0,
         buf_size: int | None = None,

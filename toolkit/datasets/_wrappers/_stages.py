@@ -1,7 +1,9 @@
 """Ready-made functions for `PostprocessingDataset`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from toolkit._errors import ToolkitTypeError
@@ -14,15 +16,24 @@ Item = TypeVar("Item", bound=Mapping[str, Any])
 KEYWORDS = ("rng", "epoch", "seq_idx")
 
 
+# Both are dataclasses so that a config that holds one can be saved.
+@dataclass(init=False, unsafe_hash=True)
 class Sequential:
     """Applies several `map_seq` functions, or several `map_seq_stream` functions, in order."""
+
+    __module__ = "toolkit.datasets"
+
+    functions: tuple[Callable[..., Any], ...]
 
     def __init__(self, *functions: Callable[..., Any]) -> None:
         for function in functions:
             if not callable(function):
                 raise ToolkitTypeError(f"Sequential takes functions; found {function!r}.")
         self.functions = functions
-        self._keywords = [accepted_keywords(function, KEYWORDS) for function in functions]
+
+    @functools.cached_property
+    def _keywords(self) -> list[list[str]]:
+        return [accepted_keywords(function, KEYWORDS) for function in self.functions]
 
     @property
     def preserves_num_seqs(self) -> bool:
@@ -38,6 +49,7 @@ class Sequential:
         return value
 
 
+@dataclass(unsafe_hash=True)
 class LaplaceOrdering:
     """A `map_seq_stream` that sorts consecutive bins by length, up and down in turn.
 
@@ -46,13 +58,15 @@ class LaplaceOrdering:
         length_key: The key whose length counts.
     """
 
+    __module__ = "toolkit.datasets"
     preserves_num_seqs = True
 
-    def __init__(self, num_seqs_per_bin: int, length_key: str = "data") -> None:
-        self.num_seqs_per_bin = whole_number(
-            num_seqs_per_bin, "LaplaceOrdering: num_seqs_per_bin", minimum=1
-        )
-        self.length_key = length_key
+    num_seqs_per_bin: int
+    length_key: str = "data"
+
+    def __post_init__(self) -> None:
+        option = "LaplaceOrdering: num_seqs_per_bin"
+        self.num_seqs_per_bin = whole_number(self.num_seqs_per_bin, option, minimum=1)
 
     def __call__(self, seqs: Iterable[Item], **_: Any) -> Iterator[Item]:
         seqs = iter(seqs)

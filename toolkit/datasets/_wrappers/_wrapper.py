@@ -16,6 +16,7 @@ class Wrapper(Dataset):
     """A dataset of other datasets. A subclass sets `spec` and defines `_rows_in_epoch`."""
 
     _wraps_datasets = True
+    _instead_of_getitem = "To change its sequences, wrap it in a PostprocessingDataset."
     _children: Mapping[str, Dataset]
 
     @functools.cached_property
