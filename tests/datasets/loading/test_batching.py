@@ -239,3 +239,13 @@ def test_chunks_and_filters_go_by_what_a_map_seq_returns(ramps):
     with pytest.warns(UserWarning, match="drops 1 of 2"):
         (batch,) = Loader(data, batch_size=9, max_seq_length=5)
     assert batch.tags == ["seq-0"]
+
+
+def test_a_map_seq_that_takes_batches_over_the_budget_is_told_of_once(ramps):
+    def twice(seq, **_):
+        return {**seq, "data": np.repeat(seq["data"], 2)}
+
+    loader = Loader(PostprocessingDataset(ramps([9, 2, 2, 2, 2]), map_seq=twice), max_frames=4)
+    with pytest.warns(UserWarning, match="8 frames of 'data', though max_frames is 4") as told:
+        assert len([*loader, *loader]) == 6
+    assert len(told) == 1

@@ -53,6 +53,8 @@ class Cursor:
         self.position = Position(epoch)
         # Whether the position was loaded, and no iteration has gone on from it yet.
         self.resumed = False
+        # Whether the code that follows the user's loop has yet to run for this epoch.
+        self.owes_empty_pass = False
         self._source = source
         self._prefetching = prefetching
         self._steps: Steps | None = None
@@ -77,7 +79,8 @@ class Cursor:
 
     def move_to(self, position: Position, *, resumed: bool = False) -> None:
         self._stop_reading()
-        self.position, self.resumed, self._before_fetched_ahead = position, resumed, None
+        self.position, self._before_fetched_ahead = position, None
+        self.resumed = self.owes_empty_pass = resumed
 
     def start(self, report: Report | None) -> Generator[Batch, None, None]:
         """Begin an iteration: the rest of this epoch, or the next epoch if nothing is left."""
@@ -92,11 +95,8 @@ class Cursor:
         return self._iterate(_Progress(self._source, report, place))
 
     def _may_roll_over(self) -> bool:
-        """Say whether an iteration that finds its epoch used up takes the next one.
-
-        A resumed one does not: the code that follows the user's loop has yet to run.
-        """
-        return self.position.step > 0 and (not self.resumed or _lightning.is_calling())
+        """Say whether an iteration that finds its epoch used up takes the next one."""
+        return self.position.step > 0 and (not self.owes_empty_pass or _lightning.is_calling())
 
     def _iterate(self, progress: _Progress) -> Generator[Batch, None, None]:
         self._latest_iteration = progress
@@ -114,7 +114,8 @@ class Cursor:
         progress.now("finished")
 
     def _batches(self, progress: _Progress) -> Generator[Batch, None, None]:
-        rolls_over, self.resumed = self._may_roll_over(), False
+        rolls_over = self._may_roll_over()
+        self.resumed = self.owes_empty_pass = False
         fetched_ahead = _lightning.is_fetching_ahead()
         step = self._fetch(progress)
         if step is None and rolls_over:  # Only reading shows that a stream is used up.
@@ -130,6 +131,7 @@ class Cursor:
             in_use, tags = last if fetched_ahead and last else (place, step.tags)
             progress.at(in_use, "in use", tags)
             last = place, step.tags
+            self._source.tell(epoch.overshoot(step))
             yield make_batch(epoch, place, step)
             if self.position.epoch != number:  # By `set_epoch`, or by another iteration.
                 return

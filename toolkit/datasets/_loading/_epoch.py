@@ -5,6 +5,8 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
@@ -14,7 +16,7 @@ from toolkit.datasets._loading._supervision import Place
 from toolkit.datasets._rows import Padded
 from toolkit.datasets._spec import Spec
 
-# What an epoch leaves out, in words for the user, by the kind of cause.
+# What an epoch leaves out or exceeds, in words for the user, by the kind of cause.
 Losses = dict[str, str]
 
 
@@ -53,6 +55,7 @@ class Epoch(ABC):
         self._name = recipe.dataset.name
         self._rules = Rules(recipe.batching, spec)
         self._padding = Padding(recipe.padding, spec)
+        self._planned_budgets: Mapping[str, int] = {}  # Those that rest on estimated lengths.
         # Splitting makes small batches, which `drop_last` is there to prevent.
         dropping = recipe.batching.drop_last and recipe.uneven == "split"
         self._uneven = "drop" if dropping else recipe.uneven
@@ -76,6 +79,20 @@ class Epoch(ABC):
     @abstractmethod
     def steps(self, place: Place, stride: int = 1) -> Steps:
         """Yield every `stride`-th batch from `place` on; return the losses that reading showed."""
+
+    def overshoot(self, step: Step) -> Losses:
+        """Say so if a batch that was planned within `max_frames` came out above it."""
+        for key, budget in self._planned_budgets.items():
+            lengths = step.keys[key].lengths
+            rows = int(np.count_nonzero(lengths))
+            if rows > 1 and (frames := rows * int(lengths.max())) > budget:
+                self._planned_budgets = {}
+                return {
+                    "overshoot": f"a batch has {frames} frames of {key!r}, though max_frames is "
+                    f"{budget}. Batches are planned by the lengths before map_seq, which makes "
+                    "sequences longer. Lower max_frames to leave room for that."
+                }
+        return {}
 
     def _filter_losses(self, dropped: int, total: int) -> Losses:
         if not dropped:

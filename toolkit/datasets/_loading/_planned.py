@@ -36,6 +36,7 @@ class PlannedEpoch(Epoch):
         self._rows, dropped = self._filter_and_chunk(rows)
         self._dropped = self._filter_losses(dropped, len(rows))
         self._edges = self._cut()
+        self._planned_budgets = {} if self._rows.exact_lengths else self._rules.budgets
         self._deals: dict[tuple[int, int], Indices] = {}
 
     def count(self, place: Place) -> int:
