@@ -181,6 +181,34 @@ def test_after_a_full_disk_everything_saved_still_opens(cli, write, metrics):
     assert json.loads(cli("report", "run", "--json").stdout)["metrics"]["loss"] == 1 / 3
 
 
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_worker_can_read_the_run_and_not_write_to_it(python, write, start_method):
+    script = write(
+        "own.py",
+        f"""
+        import numpy as np
+        from toolkit import params, runs
+        from toolkit.datasets import Loader, PostprocessingDataset
+
+        def look(seq, **_):
+            print("worker:", runs.current().dir.name, runs.current().seed)
+            runs.current().log(loss=1)
+
+        def train(loader):
+            list(loader)
+
+        if __name__ == "__main__":
+            data = dict({{"class": "DummyDataset"}}, input_dim=2, output_dim=3, num_seqs=2)
+            data = PostprocessingDataset(data, map_seq=look)
+            with runs.start(params.of(train), dir="mine", seed=7):
+                train(Loader(data, batch_size=2, num_workers=1, start_method="{start_method}"))
+        """,
+    )
+    done = python(script)
+    assert "worker: mine 7" in done.stdout
+    assert "run.log() was called in a child process" in done.stderr
+
+
 def test_a_newer_format_is_refused(start, cli, tmp_path):
     with start():
         pass

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,8 +48,15 @@ def test_a_ddp_crash_is_blamed_on_its_rank_and_replays_alone(torchrun, cli, writ
 
 
 def test_after_a_torchrun_restart_the_same_run_goes_on(torchrun, experiment, metrics, tmp_path):
-    once = "if os.getenv('TORCHELASTIC_RESTART_COUNT') != '0': os.environ.pop('BAD_TRAIN', 0)\n"
-    experiment.write_text(experiment.read_text().replace("keep=2", "all_ranks=True") + once)
+    once = """
+if os.getenv("TORCHELASTIC_RESTART_COUNT") != "0":
+    os.environ.pop("BAD_TRAIN", 0)
+"""
+    store = """
+    print("store:", os.environ["TORCHELASTIC_USE_AGENT_STORE"], os.environ["MASTER_PORT"] + ";")
+    total = random.random()"""
+    source = experiment.read_text().replace("keep=2", "all_ranks=True")
+    experiment.write_text(source.replace("\n    total = random.random()", store) + once)
     done = torchrun(
         "--max-restarts=1", "-m", "toolkit", "run", experiment, BAD_TRAIN="raise:2:seq-7"
     )
@@ -56,9 +64,26 @@ def test_after_a_torchrun_restart_the_same_run_goes_on(torchrun, experiment, met
     assert "from checkpoint 000001" in done.stdout
     (folder,) = (tmp_path / "runs").iterdir()
     assert [row["step"] for row in metrics(folder)] == list(range(1, 13))
+    first, *_, again, other_rank = re.findall(r"store: (\w+) (\d+);", done.stdout)
+    assert again == other_rank
+    assert again[0] == "False"
+    assert again[1] != first[1]
 
 
-def test_ranks_share_a_folder_and_rank_0_decides_what_is_kept(cli, write, metrics, tmp_path):
+def test_a_restart_that_another_machine_caused_resumes_and_a_new_launch_does_not(
+    cli, experiment, tmp_path
+):
+    def under(agent, **env):
+        (tmp_path / agent / "attempt_0").mkdir(parents=True, exist_ok=True)
+        env["TORCHELASTIC_ERROR_FILE"] = f"{tmp_path / agent}/attempt_0/error.json"
+        return cli("run", experiment, "--dir", "run", env={"TORCHELASTIC_RUN_ID": "job", **env})
+
+    assert under("first", BAD_TRAIN="SIGTERM:2:seq-7").returncode == -15
+    assert "already holds a run" in under("second").stderr
+    assert "from checkpoint 000001" in under("first").stdout
+
+
+def test_ranks_share_a_folder_and_rank_0_decides_what_is_kept(python, write, metrics, tmp_path):
     config = write(
         "shards.py",
         """
@@ -79,7 +104,7 @@ def test_ranks_share_a_folder_and_rank_0_decides_what_is_kept(cli, write, metric
     def launch():
         def rank(number):
             env = {"RANK": str(number), "LOCAL_RANK": str(number), "WORLD_SIZE": "2"}
-            return cli("run", config, "--dir", "run", env=env).returncode
+            return python("-m", "toolkit", "run", config, "--dir", "run", env=env).returncode
 
         with ThreadPoolExecutor() as pool:
             return list(pool.map(rank, (1, 0)))

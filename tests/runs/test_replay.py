@@ -49,6 +49,12 @@ def test_isolate_names_exactly_the_guilty_sequences(cli, crash, variable, value,
     assert done.stdout.splitlines()[-1] == tags
 
 
+def test_isolate_names_a_sequence_that_fails_before_there_are_batches(cli, crash):
+    crash("loader.min_seq_length=2", BAD_FETCH="2:seq-11")
+    done = cli("replay", "run", "--isolate", env={"BAD_FETCH": "2:seq-11"})
+    assert done.stdout.splitlines()[-1] == "seq-11"
+
+
 def test_a_crash_in_a_worker_replays(cli, crash):
     crash("loader.num_workers=2", BAD_FETCH="2:seq-11")
     assert "same failure" in cli("replay", "run", env={"BAD_FETCH": "2:seq-11"}).stdout

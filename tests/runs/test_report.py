@@ -54,7 +54,7 @@ def test_the_page_has_curves_and_a_users_text_stays_text(cli, tmp_path):
                 run.log(**{markup: float("nan") if step == 1500 else 1 / (step + 1)})
             raise ValueError(markup)
 
-    with pytest.raises(ValueError, match="script"):
+    with pytest.raises(ValueError, match=r"(?s)script.*toolkit report "):
         crash()
     assert cli("report", "run", "--html", "page.html").returncode == 0
     tags, text = [], []

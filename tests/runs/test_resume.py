@@ -44,6 +44,17 @@ def test_a_requeued_command_starts_once_and_then_goes_on(cli, experiment, metric
     assert json.loads(cli("report", "run", "--json").stdout)["failures"] == []
 
 
+def test_a_project_that_moved_with_its_runs_goes_on(cli, experiment, tmp_path):
+    (old := tmp_path / "old").mkdir()
+    experiment.rename(old / experiment.name)
+    cli("run", experiment.name, "epochs=1", "--dir", "runs/a", cwd=old)
+    old.rename(tmp_path / "new")
+    done = cli("resume", "new/runs/a", "epochs=2")
+    assert (done.returncode, done.stderr) == (0, "")
+    (tmp_path / "new" / experiment.name).unlink()
+    assert "there is a copy in" in cli("resume", "new/runs/a").stderr
+
+
 def test_only_a_lambda_comes_from_the_config_file_again(cli, experiment, metrics):
     source = experiment.read_text()
     experiment.write_text(source.replace("        train,", "train, epochs=2, hook=lambda x: 1,"))
@@ -90,7 +101,10 @@ def test_a_users_own_script_resumes_and_replays(cli, python, experiment, write, 
         """,
     )
     bad = {"BAD_TRAIN": "raise:2:seq-5"}
-    assert python(script, env=bad).returncode == 1
+    crashed = python(script, env=bad)
+    assert crashed.returncode == 1
+    assert "tags = [" in crashed.stderr
+    assert crashed.stderr.endswith("toolkit replay run --isolate\n")
     assert cli("replay", "run", "--isolate", env=bad).stdout.splitlines()[-1] == "seq-5"
     assert cli("resume", "run", "epochs=4").returncode == 0
     assert [row["step"] for row in metrics("run")] == list(range(1, 29))

@@ -34,6 +34,7 @@ class RunFolder:
         self.drafts = self.state / "drafts"
         self.positions = self.state / "positions"
         self.random = self.state / "random"
+        self.reserve = self.state / "reserve"
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
@@ -54,6 +55,12 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         return self.record.is_file()
+
+    def locate(self, recorded: str) -> Path | None:
+        """Find a path that the run recorded, also if it has since moved together with the run."""
+        first_home = self.read().get("dir", self.path)
+        moved = os.path.normpath(self.path / os.path.relpath(recorded, first_home))
+        return next((Path(path) for path in (recorded, moved) if os.path.exists(path)), None)
 
     def output(self, rank: int) -> Path:
         return self.path / ("output.log" if rank == 0 else f"output.rank{rank}.log")

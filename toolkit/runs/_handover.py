@@ -19,13 +19,20 @@ _VARIABLE = "TOOLKIT_HANDOVER"
 
 @dataclass(frozen=True)
 class Trial:
-    """One replay: of which rank, how many batches, and which rows of the last one."""
+    """One replay.
+
+    Attributes:
+        last: How many batches the crashed loader gives.
+        rows: By loader, the rows to which its batch of the crash is narrowed.
+        catch_up: Whether the other loaders give all their batches since the checkpoint.
+    """
 
     rank: int
-    result_file: str
     last: int = 1
-    rows: list[int] | None = None
     pdb: bool = False
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    catch_up: bool = False
+    result_file: str = ""
 
 
 @dataclass(frozen=True)

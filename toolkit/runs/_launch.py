@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,16 +10,15 @@ from typing import Any
 
 from toolkit import params
 from toolkit._errors import ToolkitFileNotFoundError, ToolkitValueError
-from toolkit.diagnostics._output import print_report
+from toolkit._secrets import HIDDEN
 from toolkit.params._check import check
 from toolkit.params._load import import_config
 from toolkit.params._save import fill_unsaved, unsaved_keys
 from toolkit.runs import _ranks
 from toolkit.runs._folder import RunFolder
 from toolkit.runs._handover import Handover
-from toolkit.runs._lifecycle import is_clean_exit, recording
+from toolkit.runs._lifecycle import is_clean_exit, print_crash, recording
 from toolkit.runs._opening import Request
-from toolkit.runs._positions import read_position
 from toolkit.runs._run import Run
 
 CRASHED = 1
@@ -41,7 +39,7 @@ def run_config(config: str, request: Request) -> int:
     if RunFolder(file).holds_run():
         record = RunFolder(file).read()
         tree = saved_tree(RunFolder(file), request.overrides)
-        file, function = _config_file(record), record["function"]
+        file, function = _config_file(RunFolder(file)), record["function"]
     else:
         tree = checked_tree(config, request.overrides)
     return _execute(tree, dataclasses.replace(request, config=file, function=function))
@@ -49,15 +47,18 @@ def run_config(config: str, request: Request) -> int:
 
 def resume_run(folder: RunFolder, overrides: Sequence[str]) -> int:
     record = folder.read()
-    enter_working_folder(record)
+    if cwd := folder.locate(record["cwd"]):  # The config may hold relative paths.
+        os.chdir(cwd)
+    else:
+        _say(f"The run was started in {record['cwd']}, which is gone. Staying in {os.getcwd()}.")
     if record["attempts"][-1]["distributed"] and not {"RANK", "SLURM_STEP_ID"} & set(os.environ):
         os.environ.update(_ranks.one_rank_environment())
     if record["config"] is None:
         handover = Handover(str(folder.path), list(overrides))
         os.execve(sys.executable, script_command(folder), {**os.environ, **handover.environment()})
     tree = saved_tree(folder, overrides)
-    request = Request(folder.path, resume=True, config=_config_file(record))
-    return _execute(tree, dataclasses.replace(request, overrides=tuple(overrides)))
+    file = _config_file(folder)
+    return _execute(tree, Request(folder.path, resume=True, config=file, overrides=(*overrides,)))
 
 
 def split_config(config: str) -> tuple[Path, str | None]:
@@ -81,19 +82,23 @@ def checked_tree(config: str, overrides: Sequence[str]) -> params.Params:
 def saved_tree(folder: RunFolder, overrides: Sequence[str] = ()) -> params.Params:
     """Return the run's saved values, bound to today's code."""
     record = folder.read()
-    file = _config_file(record)
-    if not file.exists():
-        raise ToolkitFileNotFoundError(
-            f"The run {folder} takes its code from {file}, which is gone. "
-            f"Put it back; there is a copy in {folder.config_copy}."
-        )
+    file = _config_file(folder)
     import_config(file)
     tree = params.load(folder.path)
-    if unsaved_keys(tree):
+    if unsaved := unsaved_keys(tree):
         config = f"{file}:{record['function']}" if record["function"] else file
-        fill_unsaved(tree, params.load(config, *record["attempts"][0]["overrides"]))
+        first = record["attempts"][0]["overrides"]
+        fill_unsaved(tree, params.load(config, *(o for o in first if HIDDEN not in o)))
+    given = [item for attempt in record["attempts"] for item in attempt["overrides"]]
+    given = [item for item in given if HIDDEN in item]
+    for key in (_keys(given) & set(unsaved)) - _keys(overrides):
+        _say(f"warning: {key} was not saved, as it held a secret. To set it, give it again.")
     check(tree.Override(*overrides))
     return tree
+
+
+def _keys(overrides: Sequence[str]) -> set[str]:
+    return {item.partition("=")[0] for item in overrides}
 
 
 def script_command(folder: RunFolder) -> list[str]:
@@ -108,18 +113,16 @@ def script_command(folder: RunFolder) -> list[str]:
     return [sys.executable, *record["command"][1:]]
 
 
-def enter_working_folder(record: dict[str, Any]) -> None:
-    """Go to where the run was started, since its config may hold relative paths."""
-    try:
-        os.chdir(record["cwd"])
-    except OSError:
-        _say(f"The run was started in {record['cwd']}, which is gone. Staying in {os.getcwd()}.")
-
-
-def _config_file(record: dict[str, Any]) -> Path:
-    if record["config"] is None:
+def _config_file(folder: RunFolder) -> Path:
+    recorded = folder.read()["config"]
+    if recorded is None:
         raise ToolkitValueError("That run was made by a script, not from a config file.")
-    return Path(record["config"])
+    if (file := folder.locate(recorded)) is None:
+        raise ToolkitFileNotFoundError(
+            f"The run {folder} takes its code from {recorded}, which is gone. "
+            f"Put it back; there is a copy in {folder.config_copy}."
+        )
+    return file
 
 
 def _execute(tree: params.Params, request: Request) -> int:
@@ -137,8 +140,7 @@ def _execute(tree: params.Params, request: Request) -> int:
             if is_clean_exit(error):
                 return 0
             raise
-        print_report(run._report)
-        _say(_next_steps(run, error))
+        print_crash(run, run._report, error)
         return _exit_status(error)
     if run.rank == 0:
         print(f"Done: {run._folder}")
@@ -151,15 +153,6 @@ def _greeting(run: Run, attempts: list[dict[str, Any]]) -> str:
     if checkpoint := attempts[-1]["checkpoint"]:
         return f"Resuming {run._folder} from checkpoint {checkpoint}, at step {run.step}"
     return f"Resuming {run._folder} from the start: it has no checkpoint"
-
-
-def _next_steps(run: Run, error: BaseException) -> str:
-    folder = shlex.quote(str(run._folder))
-    if isinstance(error, KeyboardInterrupt):
-        return f"\nInterrupted. To go on from the last checkpoint: toolkit resume {folder}"
-    if read_position(run._folder, run.rank).batch:
-        return f"\nTo find the guilty sequence: toolkit replay {folder} --isolate"
-    return f"\nThe full report: toolkit report {folder}"
 
 
 def _exit_status(error: BaseException) -> int:

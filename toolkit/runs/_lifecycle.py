@@ -1,15 +1,14 @@
 """Starting and ending a run."""
 
-import atexit
 import contextlib
 import os
-import shutil
+import shlex
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from types import TracebackType
 from typing import Any
 
 from toolkit import diagnostics
@@ -19,38 +18,22 @@ from toolkit.datasets._loading._ranks import rank_from_environment
 from toolkit.datasets._loading._supervision import supervised_by
 from toolkit.diagnostics._context import loops_of
 from toolkit.diagnostics._hooks import capture_fatal, is_installed
+from toolkit.diagnostics._output import print_report
 from toolkit.params import Params
 from toolkit.runs import _handover
 from toolkit.runs._checkpoints import read_checkpoint
-from toolkit.runs._continuity import RandomContinuity
+from toolkit.runs._continuity import Continuity
 from toolkit.runs._crash import save_crash
+from toolkit.runs._current import as_current
 from toolkit.runs._folder import RunFolder, Status
 from toolkit.runs._loaders import LoaderKeeper
-from toolkit.runs._opening import Request, opened
+from toolkit.runs._opening import Request, opened, own_script
 from toolkit.runs._output import recorded_output
-from toolkit.runs._positions import PositionFile
+from toolkit.runs._positions import PositionFile, read_position
 from toolkit.runs._random import seed_all
 from toolkit.runs._run import Run
 
 _MAX_SEED = 2**32 - 1
-
-_active: list[Run] = []
-
-
-def current() -> Run:
-    """Return the run in progress. Outside one, it is a throwaway in a temporary folder."""
-    if not _active:
-        folder = RunFolder(tempfile.mkdtemp(prefix="toolkit-run-"))
-        atexit.register(shutil.rmtree, folder.path, ignore_errors=True)
-        continuity = RandomContinuity(folder, 0, None)
-        _active.append(_Throwaway(folder, LoaderKeeper({}, None, continuity), continuity))
-    return _active[-1]
-
-
-class _Throwaway(Run):
-    @property
-    def last_checkpoint(self) -> None:
-        """Always None: calling `train` twice in a notebook must not resume the first call."""
 
 
 @contextlib.contextmanager
@@ -84,8 +67,44 @@ def start(
                 yield run
             return
         request = Request(handover.folder, resume=True, overrides=tuple(handover.overrides))
-    with recording(tree, request) as run:
-        yield run
+    started = None
+    try:
+        with recording(tree, request) as started:
+            yield started
+    except BaseException as error:
+        if started is not None and started._report is not None:
+            _report_if_uncaught(started, started._report, error)
+        raise
+
+
+def _report_if_uncaught(run: Run, report: diagnostics.Report, error: BaseException) -> None:
+    """The exception goes on to the user's code. If it ends their script, they get the report."""
+    note = f"The report, with variables: toolkit report {shlex.quote(str(run._folder))}"
+    error.add_note(note)
+    if sys.excepthook is not sys.__excepthook__ or own_script() is None:
+        return
+
+    # It knows the exception by the note: a reference would keep all its frames' tensors alive.
+    def hook(kind: type[BaseException], uncaught: BaseException, tb: TracebackType | None) -> None:
+        if note in getattr(uncaught, "__notes__", ()):
+            print_crash(run, report, uncaught)
+        else:
+            sys.__excepthook__(kind, uncaught, tb)
+
+    sys.excepthook = hook
+
+
+def print_crash(run: Run, report: diagnostics.Report, error: BaseException) -> None:
+    """Print the report, and the command to try next."""
+    folder = shlex.quote(str(run._folder))
+    if isinstance(error, KeyboardInterrupt):
+        advice = f"Interrupted. To go on from the last checkpoint: toolkit resume {folder}"
+    elif read_position(run._folder, run.rank).batch:
+        advice = f"To find the guilty sequence: toolkit replay {folder} --isolate"
+    else:
+        advice = f"The full report: toolkit report {folder}"
+    print_report(report)
+    print(f"\n{advice}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -96,8 +115,7 @@ def activated(run: Run) -> Iterator[None]:
             diagnostics.install()
             stack.callback(diagnostics.uninstall)
         stack.enter_context(supervised_by(run._loaders))
-        _active.append(run)
-        stack.callback(_active.remove, run)
+        stack.enter_context(as_current(run))
         stack.callback(run._bar.close)
         seed_all(run.seed)
         yield
@@ -120,7 +138,7 @@ def recording(tree: Params, request: Request, *, fatal: bool = False) -> Iterato
         # Rank 0 chose it, and may be writing the next one by now.
         title = record["attempts"][-1]["checkpoint"]
         checkpoint = read_checkpoint(folder.checkpoints / title) if title else None
-        continuity = RandomContinuity(folder, rank, checkpoint)
+        continuity = Continuity(folder, rank, checkpoint)
         states = checkpoint.progress.loaders if checkpoint else {}
         loaders = LoaderKeeper(states, PositionFile(folder, rank), continuity)
         run = Run(
@@ -160,6 +178,8 @@ def _finish(run: Run, world_size: int, error: BaseException | None, *, fatal: bo
     status: Status = "done"
     with _sigterm_held() if world_size > 1 else contextlib.nullcontext():
         try:
+            if error is not None:
+                folder.reserve.unlink(missing_ok=True)
             run._loaders.close(loops_of(error) if error else ())
             if error is not None:
                 status = "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed"

@@ -1,8 +1,10 @@
 """A run's loaders: what each is called, where it is, and where it resumes."""
 
+import functools
 import itertools
 import json
-import time
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,15 +12,22 @@ from typing import Any
 from toolkit.datasets import Batch, Loader
 from toolkit.datasets._loading._supervision import Place, Stage
 from toolkit.params._build import building_path
-from toolkit.runs._continuity import RandomContinuity
+from toolkit.runs._continuity import Continuity
 from toolkit.runs._positions import Cursor, PositionFile
+
+CallSite = tuple[tuple[int, int], ...]
+
+
+def call_site() -> CallSite:
+    """Return what two calls share if a loop has come round to the same one again."""
+    return tuple((id(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
 class LoaderKeeper:
     """Supervises the loaders of a run. It keeps none of them alive."""
 
     def __init__(
-        self, saved: Mapping[str, Any], positions: PositionFile | None, continuity: RandomContinuity
+        self, saved: Mapping[str, Any], positions: PositionFile | None, continuity: Continuity
     ) -> None:
         self._saved = dict(saved)
         self._positions = positions
@@ -26,14 +35,14 @@ class LoaderKeeper:
         self._keys: weakref.WeakKeyDictionary[Loader, str] = weakref.WeakKeyDictionary()
         self._loaders: weakref.WeakValueDictionary[str, Loader] = weakref.WeakValueDictionary()
         self._setups: dict[str, str] = {}
-        self._cursors: dict[str, Cursor] = {}
+        self._sites: dict[str, CallSite] = {}
         self._open_stages: dict[str, Stage] = {}
-        self._iterating: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._iterated: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     def adopt(self, loader: Loader) -> None:
         if loader in self._keys:
             return
-        key = self._keys[loader] = loader.name or self._unused_key(loader)
+        key = self._keys[loader] = loader.name or self._key_for(loader)
         self._loaders[key] = loader
         state = self._saved.pop(key, None)
         if state is not None:
@@ -42,27 +51,35 @@ class LoaderKeeper:
             except Exception as error:
                 error.add_note(f"While putting the loader {key!r} back where the checkpoint was")
                 raise
+            loader._cursor.owes_empty_pass &= key not in self._continuity.iterated_anew
 
     def substitute(self, loader: Loader) -> Iterator[Batch] | None:
-        self._iterating.add(loader)  # As opposed to peeking.
+        self._iterated.add(loader)
+        if not loader._cursor.owes_empty_pass:
+            self._continuity.iteration_started(self._keys[loader], *loader._cursor.position[:2])
         return None
+
+    def peek(self, loader: Loader, place: Place) -> Batch | None:
+        if self._positions is None:
+            return loader._source.fetch(place)
+        key = self._keys[loader]
+        # The loop may peek while it has a batch in hand.
+        before = self._positions.cursors.get(key, Cursor(key, place, "finished", None))
+        stage_before = self._open_stages.get(key, "fetching")
+        self._note(key, place, "fetching", functools.partial(loader._source.tags_for_report, place))
+        batch = loader._source.fetch(place)
+        self._positions.put(before)
+        self._open_stages[key] = stage_before
+        return batch
 
     def moved(
         self, loader: Loader, place: Place, stage: Stage, tags: Callable[[], Sequence[str]]
     ) -> None:
-        if self._positions is None:
-            return
-        self.adopt(loader)
         key = self._keys[loader]
-        cursor = self._cursors.pop(key, None)
-        if stage == "fetching" or cursor is None:
-            cursor = Cursor(key, place, stage, None)
-        if stage in ("fetching", "in use"):
-            self._open_stages[key] = stage
-            cursor = cursor._replace(tags=cursor.tags or self._positions.affordable(tags))
-        self._cursors[key] = cursor._replace(stage=stage)
-        self._positions.write(self._cursors.values())
-        if stage != "abandoned" and loader.fixed_epoch is None and loader in self._iterating:
+        self._note(key, place, stage, tags)
+        if stage == "abandoned":
+            self._continuity.loop_left(key)
+        elif loader.fixed_epoch is None:
             self._continuity.batch_requested()
 
     def states(self) -> dict[str, Any]:
@@ -78,18 +95,33 @@ class LoaderKeeper:
         """
         if self._positions is None:
             return
-        candidates = [c for c in self._cursors.values() if c.stage != "finished"]
-        self._cursors |= {c.loader: c._replace(stage="abandoned") for c in candidates}
-        for facts in failed_in:
-            if cursor := next((c for c in candidates if _is_described(c, facts)), None):
-                candidates.remove(cursor)
-                del self._cursors[cursor.loader]  # The innermost goes last.
-                stage, tags = self._open_stages[cursor.loader], facts.get("tags")
-                self._cursors[cursor.loader] = cursor._replace(stage=stage, tags=tags)
-        self._positions.write(self._cursors.values(), ended=time.time())
+        for cursor in list(self._positions.cursors.values()):
+            if cursor.stage == "finished":
+                continue
+            if facts := next((f for f in failed_in if _is_described(cursor, f)), None):
+                stage = self._open_stages[cursor.loader]
+                self._positions.put(cursor._replace(stage=stage, tags=facts.get("tags")))
+            else:
+                self._positions.put(cursor._replace(stage="abandoned"))
         self._positions.close()
 
-    def _unused_key(self, loader: Loader) -> str:
+    def _note(
+        self, key: str, place: Place, stage: Stage, tags: Callable[[], Sequence[str]]
+    ) -> None:
+        if self._positions is None:
+            return
+        last = self._positions.cursors.get(key)
+        known = None
+        if last is not None and stage in ("finished", "abandoned"):
+            place = last.place  # That of a peek, if one failed inside the loop.
+        if last is not None and stage != "fetching" and last.place == place:
+            known = last.tags
+        if stage in ("fetching", "in use"):
+            self._open_stages[key] = stage
+            known = known or self._positions.affordable(tags)
+        self._positions.put(Cursor(key, place, stage, known))
+
+    def _key_for(self, loader: Loader) -> str:
         """Return the config path, or else a number in order of creation.
 
         A loader that is made anew in each epoch keeps its key, so that a resumed or replayed run,
@@ -97,12 +129,17 @@ class LoaderKeeper:
         """
         path = building_path()
         numbered = (f"{path or 'loader'}#{number}" for number in itertools.count(2 if path else 1))
-        setup = json.dumps(loader.state_dict())
-        for key in itertools.chain([path] if path else [], numbered):
-            replaceable = key not in self._loaders or loader.fixed_epoch is not None
-            if key not in self._setups or (replaceable and self._setups[key] == setup):
-                break
-        self._setups[key] = setup
+        setup, site = json.dumps(loader.state_dict()), call_site()
+
+        def is_free(key: str) -> bool:
+            if key not in self._setups:
+                return True
+            holder = self._loaders.get(key)
+            is_remade = holder is None or (holder in self._iterated and self._sites[key] == site)
+            return self._setups[key] == setup and (is_remade or loader.fixed_epoch is not None)
+
+        key = next(filter(is_free, itertools.chain([path] if path else [], numbered)))
+        self._setups[key], self._sites[key] = setup, site
         return key
 
 

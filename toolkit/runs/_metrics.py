@@ -1,8 +1,10 @@
 """`metrics.jsonl`: one flat JSON object per `log` call."""
 
+import functools
 import json
 import math
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 def as_number(name: str, value: Any) -> float:
     """Return the Python number in a number, or in an array or tensor of one element."""
+    if type(value) is float:
+        return value
     shape = tuple(getattr(value, "shape", ()))
     number = value.item() if hasattr(value, "item") and math.prod(shape) == 1 else value
     if isinstance(number, int | float):
@@ -37,16 +41,27 @@ def to_json_value(number: float) -> float | str:
     return number if finite else _NOT_FINITE[str(number)]
 
 
-def append_row(path: Path, row: Row) -> None:
-    """Add a line with one write, so that a kill leaves all of it or none."""
-    line = json.dumps({name: to_json_value(value) for name, value in row.items()}).encode() + b"\n"
-    with open(path, "ab", buffering=0) as file:
-        end = file.tell()
+class MetricsFile:
+    """Adds each line with one write, so that a kill leaves all of it or none."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @functools.cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        return descriptor
+
+    def append(self, row: Row) -> None:
+        values = {name: to_json_value(value) for name, value in row.items()}
+        line, written = json.dumps(values).encode() + b"\n", 0
         try:
-            while line:
-                line = line[file.write(line) :]
-        except OSError:  # A full disk may have taken half a line.
-            file.truncate(end)
+            while written < len(line):
+                written += os.write(self._descriptor, line[written:])
+        except BaseException:  # A full disk may have taken half a line.
+            if 0 < written < len(line):
+                os.truncate(self._path, size_of(self._path) - written)
             raise
 
 

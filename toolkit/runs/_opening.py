@@ -22,6 +22,8 @@ from toolkit.runs._folder import FORMAT_VERSION, RunFolder, find_runs
 from toolkit.runs._lock import locked
 
 RUNS = Path("runs")
+# Freed when the run ends, so that a full disk has room for the crash that it caused.
+_RESERVE_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterat
         answer = _ranks.ask(place, rank)
         if "error" in answer:
             raise ToolkitRuntimeError(f"Rank 0 could not open the run: {answer['error']}")
+        os.environ.update(answer["environment"])
         yield RunFolder(answer["path"])
         return
     with contextlib.ExitStack() as stack:
@@ -57,7 +60,13 @@ def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterat
                 stack.enter_context(_ranks.answering(place, {"error": str(error)}, world_size))
             raise
         if world_size > 1:
-            stack.enter_context(_ranks.answering(place, {"path": str(folder.path)}, world_size))
+            environment = _ranks.store_environment(folder.read())
+            answer = {"path": str(folder.path), "environment": environment}
+            stack.enter_context(_ranks.answering(place, answer, world_size))
+            os.environ.update(environment)
+        stack.callback(folder.reserve.unlink, missing_ok=True)
+        with contextlib.suppress(OSError):
+            write_atomically(folder.reserve, os.urandom(_RESERVE_BYTES))
         yield folder
 
 
@@ -76,18 +85,18 @@ def fresh_folder(title: str) -> Path:
 def _open(
     tree: Params, request: Request, world_size: int, stack: contextlib.ExitStack
 ) -> RunFolder:
-    source = request.config or _script()
+    source = request.config or own_script()
     try:
-        restarted = _restarted_run() if request.dir is None else None
+        restarted = _restarted_run(request)
         folder = restarted or RunFolder(
             request.dir or fresh_folder(source.stem if source else "run")
         )
-        may_resume = request.resume or _ranks.is_restart()
+        may_resume = request.resume or restarted is not None
         _check_free(folder, may_resume)
         stack.enter_context(locked(folder))
         _check_free(folder, may_resume)  # Another process may have come and gone meanwhile.
         resumed = folder.holds_run()
-        record = _reopen(folder) if resumed else _new_record(request, source)
+        record = _reopen(folder) if resumed else _new_record(folder, request, source)
         if not resumed or (request.resume and (request.overrides or request.config is None)):
             _save_config(tree, folder)
         _record_attempt(folder, record, request, source, world_size)
@@ -115,17 +124,18 @@ def _check_free(folder: RunFolder, may_resume: bool) -> None:
             )
 
 
-def _restarted_run() -> RunFolder | None:
-    if not _ranks.is_restart():
+def _restarted_run(request: Request) -> RunFolder | None:
+    if _ranks.launch_id() is None:
         return None
-    for folder in reversed(find_runs(RUNS, depth=1)):
+    candidates = find_runs(Path(request.dir), depth=0) if request.dir else find_runs(RUNS, depth=1)
+    for folder in reversed(candidates):
         with contextlib.suppress(ToolkitError):
-            if folder.read()["attempts"][-1]["launch"] == _ranks.launch_id():
+            if _ranks.is_restart_of(folder.read()):
                 return folder
     return None
 
 
-def _script() -> Path | None:
+def own_script() -> Path | None:
     """Return the user's own script. A notebook, a test runner or another tool is not one."""
     file = getattr(sys.modules["__main__"], "__file__", None)
     if file is None or not os.path.isfile(file):
@@ -137,10 +147,11 @@ def _script() -> Path | None:
     return script
 
 
-def _new_record(request: Request, source: Path | None) -> dict[str, Any]:
+def _new_record(folder: RunFolder, request: Request, source: Path | None) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "status": "running",
+        "dir": str(folder.path),
         "config": str(request.config) if request.config else None,
         "function": request.function,
         "script": str(source) if source and not request.config else None,
@@ -204,6 +215,7 @@ def _record_attempt(
         "world_size": ranks,
         "distributed": ranks > 1 or "MASTER_ADDR" in os.environ,
         "launch": _ranks.launch_id(),
+        "agent": _ranks.agent_id(),
     }
     # Written last: a folder with this file in it is complete.
     folder.write({**record, "status": "running", "attempts": [*record["attempts"], attempt]})

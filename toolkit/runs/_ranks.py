@@ -91,18 +91,45 @@ def ask(place: Path, rank: int) -> dict[str, Any]:
     return told
 
 
-def launch_id() -> str | None:
-    """Return what stays the same across torchrun's restarts of one launch."""
-    run_id = os.getenv("TORCHELASTIC_RUN_ID")
-    if run_id != "none":
-        return run_id
-    # Without an id, the agent's own log folder stands in: <folder>/attempt_N/<rank>/error.json.
+def agent_id() -> str | None:
+    """Name the torchrun process that started this one, and that restarts it."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    # Its log folder has a random name: <folder>/attempt_N/<rank>/error.json.
     log_folder = os.getenv("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
     return f"{socket.gethostname()}:{log_folder or os.getppid()}"
 
 
+def launch_id() -> str | None:
+    """Return what stays the same across torchrun's restarts of one launch."""
+    run_id = os.getenv("TORCHELASTIC_RUN_ID")
+    return agent_id() if run_id == "none" else run_id
+
+
 def is_restart() -> bool:
     return os.getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
+def is_restart_of(record: dict[str, Any]) -> bool:
+    """Tell whether torchrun has stopped the recorded run, and started this process in its place."""
+    last = record["attempts"][-1]
+    if is_restart():
+        return bool(last["launch"] == launch_id())
+    # An agent does not count the restarts that a failure on another machine has caused.
+    same_agent = agent_id() is not None and last.get("agent") == agent_id()
+    return same_agent and record["status"] != "done" and last["pid"] != os.getpid()
+
+
+def store_environment(record: dict[str, Any]) -> dict[str, str]:
+    """After a restart, return the variables with which the ranks meet in a store of rank 0's own.
+
+    torchrun's store outlives a restart. `init_process_group` may then read the address of a rank
+    that is gone, and wait for it until it times out.
+    """
+    is_used = is_restart() or agent_id() in [a.get("agent") for a in record["attempts"][:-1]]
+    if not is_used or os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return {}
+    return {"TORCHELASTIC_USE_AGENT_STORE": "False", "MASTER_PORT": _free_port()}
 
 
 def tell_torchrun(headline: str, report: str, *, second: bool) -> None:
@@ -118,14 +145,17 @@ def tell_torchrun(headline: str, report: str, *, second: bool) -> None:
 
 def one_rank_environment() -> dict[str, str]:
     """Return the variables with which `init_process_group` works in a single process."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     return {
         "RANK": "0",
         "LOCAL_RANK": "0",
         "WORLD_SIZE": "1",
         "LOCAL_WORLD_SIZE": "1",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": _free_port(),
     }
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])

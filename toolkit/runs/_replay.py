@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitValueError
@@ -31,7 +31,8 @@ class Outcome:
     headline: str = ""
     was_exception: bool = False
     reached: bool = False
-    tags: list[str] = field(default_factory=list)
+    tags: dict[str, list[str]] = field(default_factory=dict)  # Of each loader's batch.
+    being_read: str | None = None
 
 
 def replay(folder: RunFolder, say: Say, *, last: int, isolate: bool, pdb: bool) -> bool:
@@ -49,13 +50,15 @@ def replay(folder: RunFolder, say: Say, *, last: int, isolate: bool, pdb: bool) 
         earlier = f" and up to {last - 1} before it" if last > 1 else ""
         say(f"Replaying {describe_batch(batch)}{earlier}, with the state at {origin}.")
 
-    outcome = _try(summary, ending.rank, last, pdb=pdb)
+    trial = Trial(ending.rank, last, pdb)
+    outcome = _try(summary, trial)
+    if batch is not None and outcome.signature is None and not outcome.reached:
+        say(f"One batch of each other loader did not lead there. Giving them all since {origin}.")
+        trial = replace(trial, catch_up=True)
+        outcome = _try(summary, trial)
     say(_verdict(ending, outcome, str(folder)))
     if isolate and outcome.signature is not None:
-        if outcome.tags:
-            _isolate(outcome, lambda rows: _try(summary, ending.rank, last, rows=rows), say)
-        else:
-            say("No sequence is to blame: it failed before the batch was asked for.")
+        _isolate(summary, trial, outcome, say)
     return outcome.signature is not None
 
 
@@ -69,36 +72,29 @@ def _failure(summary: RunSummary) -> Ending:
     return summary.endings[0]
 
 
-def _try(
-    summary: RunSummary,
-    rank: int,
-    last: int,
-    *,
-    rows: Sequence[int] | None = None,
-    pdb: bool = False,
-) -> Outcome:
+def _try(summary: RunSummary, trial: Trial) -> Outcome:
     """Run one trial. It has a process of its own, so that a segfault or a kill is a result."""
     record = summary.record
     command = [sys.executable, "-P", "-m", "toolkit.runs._trial"]
     if record["config"] is None:
         command = script_command(summary.folder)
-    quiet = None if rows is None else subprocess.DEVNULL
+    quiet = subprocess.DEVNULL if trial.rows else None
     with tempfile.TemporaryDirectory(prefix="toolkit-replay-") as scratch:
         result_file = Path(scratch, "result.json")
-        trial = Trial(rank, str(result_file), last, None if rows is None else list(rows), pdb)
+        trial = replace(trial, result_file=str(result_file))
         environment = os.environ | Handover(str(summary.folder.path), trial=trial).environment()
         if record["attempts"][-1]["distributed"]:
             environment |= _ranks.one_rank_environment()
-        cwd = record["cwd"] if os.path.isdir(record["cwd"]) else None
+        cwd = summary.folder.locate(record["cwd"])
         child = subprocess.Popen(command, env=environment, cwd=cwd, stdout=quiet, stderr=quiet)
-        status = _wait(child, in_debugger=pdb)
+        status = _wait(child, in_debugger=trial.pdb)
         notes = read_json(result_file) if result_file.exists() else {}
     if not notes.get("started"):
         cause = notes.get("refusal", "its code failed to load, as shown above.")
         raise ToolkitRuntimeError(f"Cannot rebuild the run {summary.folder}: {cause}")
-    reached, tags = notes.get("reached", False), notes.get("tags", [])
+    reached, tags = notes.get("reached", False), notes.get("tags", {})
     if "signature" in notes:
-        return Outcome(notes["signature"], notes["headline"], True, reached, tags)
+        return Outcome(notes["signature"], notes["headline"], True, reached, tags, notes["read"])
     if notes.get("survived"):
         return Outcome(None, reached=reached)
     death = f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
@@ -139,17 +135,40 @@ def _verdict(ending: Ending, outcome: Outcome, folder: str) -> str:
     )
 
 
-def _isolate(whole: Outcome, attempt: Callable[[Sequence[int]], Outcome], say: Say) -> None:
-    def fails(rows: Sequence[int]) -> bool:
-        same = attempt(rows).signature == whole.signature
-        result = "the same failure" if same else "not that failure"
-        say(f"  {len(rows)} of {len(whole.tags)} sequences: {result}")
-        return same
-
-    guilty = smallest_failing(len(whole.tags), fails)
-    rest = [row for row in range(len(whole.tags)) if row not in guilty]
-    if rest and fails(rest):
+def _isolate(summary: RunSummary, trial: Trial, whole: Outcome, say: Say) -> None:
+    """Say which sequences are guilty. With batches of several loaders in hand, any may be."""
+    suspects = [c.loader for c in summary.endings[0].position.batches if c.loader in whole.tags]
+    if not suspects and whole.being_read is None:
+        say("No sequence is to blame: it failed before the batch was asked for.")
+        return
+    if not suspects:  # While lengths were measured, or in a stream.
+        say(f"It failed while reading this sequence:\n{whole.being_read}")
+        return
+    findings = []
+    for loader in suspects:
+        tags, are_all = _narrow(summary, trial, whole, loader, say)
+        findings.append(tags)
+        if are_all:
+            break
+    else:
         say("The rest of the batch fails too: there are more such sequences, or the code is wrong.")
-    tags = list(dict.fromkeys(whole.tags[row] for row in guilty))
+        tags = findings[0]
     say("This sequence alone fails:" if len(tags) == 1 else "These sequences fail together:")
     say(" ".join(tags))
+
+
+def _narrow(
+    summary: RunSummary, trial: Trial, whole: Outcome, loader: str, say: Say
+) -> tuple[list[str], bool]:
+    """Return a smallest failing set of one loader's batch, and whether the rest is innocent."""
+    tags = whole.tags[loader]
+
+    def fails(rows: Sequence[int]) -> bool:
+        same = _try(summary, replace(trial, rows={loader: list(rows)})).signature == whole.signature
+        result = "the same failure" if same else "not that failure"
+        say(f"  {len(rows)} of {len(tags)} sequences of {loader!r}: {result}")
+        return same
+
+    guilty = smallest_failing(len(tags), fails)
+    rest = [row for row in range(len(tags)) if row not in guilty]
+    return list(dict.fromkeys(tags[row] for row in guilty)), not (rest and fails(rest))

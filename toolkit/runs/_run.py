@@ -1,12 +1,13 @@
 """What a training loop talks to."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
-from toolkit._errors import ToolkitTypeError
+from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._layers import mark_progress
 from toolkit.runs import _metrics
@@ -18,7 +19,7 @@ from toolkit.runs._checkpoints import (
     dropped_checkpoint,
     latest_checkpoint,
 )
-from toolkit.runs._continuity import RandomContinuity
+from toolkit.runs._continuity import Continuity
 from toolkit.runs._folder import RunFolder
 from toolkit.runs._loaders import LoaderKeeper
 from toolkit.runs._progress import ProgressBar
@@ -42,7 +43,7 @@ class Run:
         self,
         folder: RunFolder,
         loaders: LoaderKeeper,
-        continuity: RandomContinuity,
+        continuity: Continuity,
         *,
         resumed_from: Checkpoint | None = None,
         rank: int = 0,
@@ -58,6 +59,8 @@ class Run:
         self._folder = folder
         self._loaders = loaders
         self._continuity = continuity
+        self._process = os.getpid()
+        self._metrics = _metrics.MetricsFile(folder.metrics)
         self._tensorboard: Any = None
         self._report: Report | None = None  # Of the exception that ended the run.
         self._last_checkpoint = resumed_from.path if resumed_from else None
@@ -82,6 +85,7 @@ class Run:
             step: The row's step; by default one more than the last.
             **metrics: Numbers, or 0-d arrays or tensors. NaN and infinity are fine.
         """
+        self._check_process("log")
         row = {name: _metrics.as_number(name, value) for name, value in metrics.items()}
         number = self.step + 1 if step is None else _metrics.as_number("step", step)
         if not float(number).is_integer():
@@ -91,7 +95,7 @@ class Run:
         self._continuity.work_done()
         mark_progress()
         if self.rank == 0 and not self.replaying:
-            _metrics.append_row(self._folder.metrics, {"step": self.step, **row})
+            self._metrics.append({"step": self.step, **row})
             if self._tensorboard is not None:
                 for name, value in row.items():
                     self._tensorboard.add_scalar(name, value, self.step)
@@ -116,6 +120,7 @@ class Run:
             all_ranks: Keep every rank's files, and wait for them all. Otherwise rank 0 commits
                 alone, and what other ranks write is dropped.
         """
+        self._check_process("checkpoint")
         check_request(name, keep)
         if self.replaying:
             with dropped_checkpoint() as scratch:
@@ -128,6 +133,14 @@ class Run:
         with contextlib.suppress(FileNotFoundError):  # On other ranks: rank 0 is pruning.
             latest = latest_checkpoint(self._folder)
             self._last_checkpoint = latest.path if latest else None
+
+    def _check_process(self, method: str) -> None:
+        if os.getpid() != self._process:
+            raise ToolkitRuntimeError(
+                f"run.{method}() was called in a child process of the run {self._folder}, such as "
+                "a loader's worker, where the run can only be read. Return the values to the "
+                "training loop and call it there. To start several ranks, use torchrun."
+            )
 
     def _progress(self) -> Progress:
         size = _metrics.size_of(self._folder.metrics)

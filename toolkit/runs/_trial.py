@@ -1,34 +1,33 @@
 """One replay, in a child process: the user's own loop, given only the batch that crashed."""
 
+import ast
 import contextlib
 import json
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from toolkit import ToolkitError, diagnostics
 from toolkit._files import write_atomically
-from toolkit.datasets import Batch, Loader
-from toolkit.datasets._loading._supervision import Place
+from toolkit.datasets import DataError
 from toolkit.diagnostics._output import print_report
 from toolkit.runs import _handover
 from toolkit.runs._checkpoints import latest_checkpoint
-from toolkit.runs._continuity import RandomContinuity
+from toolkit.runs._continuity import Continuity
 from toolkit.runs._crash import headline, signature
 from toolkit.runs._folder import RunFolder
 from toolkit.runs._handover import Trial
 from toolkit.runs._launch import saved_tree
 from toolkit.runs._lifecycle import activated, is_clean_exit
-from toolkit.runs._loaders import LoaderKeeper
-from toolkit.runs._positions import Position, read_position
+from toolkit.runs._positions import read_position
+from toolkit.runs._replay_loaders import ReplayKeeper, ReplayOver
 from toolkit.runs._run import Run
 
 _MAX_COPIED_BYTES = 16_000_000
-
-
-class ReplayOver(BaseException):
-    """The batch after the crash was asked for. `except Exception` in a loop must not catch it."""
+# In the note that a dataset adds to an exception from the user's code.
+_NOTED_SEQUENCE = re.compile(r"""^While .*?\bsequence ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 
 
 class Notes:
@@ -43,72 +42,15 @@ class Notes:
         write_atomically(self._path, json.dumps(self._facts))
 
 
-class ReplayKeeper(LoaderKeeper):
-    """Gives the crashed loader its batch, and every other loader one batch per iteration."""
-
-    def __init__(
-        self,
-        saved: Mapping[str, Any],
-        continuity: RandomContinuity,
-        position: Position,
-        trial: Trial,
-        notes: Notes,
-    ) -> None:
-        super().__init__(saved, None, continuity)
-        self._target = position.batch
-        self._last_places = {cursor.loader: cursor.place for cursor in position.cursors}
-        self._trial = trial
-        self._notes = notes
-
-    def adopt(self, loader: Loader) -> None:
-        is_new = loader not in self._keys
-        super().adopt(loader)
-        place = self._last_places.get(self._keys[loader])
-        if is_new and self._target and place and loader.fixed_epoch is None:
-            loader.set_epoch(place.epoch)
-
-    def substitute(self, loader: Loader) -> Iterator[Batch] | None:
-        if loader.fixed_epoch is None:
-            self._continuity.batch_requested()
-        if self._target is None:
-            return None
-        key = self._keys[loader]
-        if key != self._target.loader:
-            return self._one_batch(loader, key)
-        return self._crashed_batches(loader, self._target.place)
-
-    def _crashed_batches(self, loader: Loader, crashed: Place) -> Iterator[Batch]:
-        for place in loader._places_up_to(crashed, self._trial.last):
-            if loader.fixed_epoch is None:
-                loader.set_epoch(place.epoch)
-            self._notes.add(reached=True)
-            if place == crashed:
-                self._notes.add(tags=loader._tags_at(place))
-            batch = loader._fetch(place, self._trial.rows if place == crashed else None)
-            with loader._in_use(batch):
-                yield batch
-        raise ReplayOver
-
-    def _one_batch(self, loader: Loader, key: str) -> Iterator[Batch]:
-        epoch = loader.epoch
-        place = self._last_places.get(key)
-        if place is None or place.epoch != epoch:
-            place = Place(epoch, batch=0, rank=0, world_size=1)
-        batch = loader._fetch(place)
-        with loader._in_use(batch):
-            yield batch
-        if loader.fixed_epoch is None:
-            loader.set_epoch(epoch + 1)
-
-
 @contextlib.contextmanager
 def replaying(folder: RunFolder, trial: Trial) -> Iterator[Run]:
     """Run the block as a replay of the run in `folder`, then end the process."""
     notes = Notes(trial.result_file)
     checkpoint = latest_checkpoint(folder)
-    continuity = RandomContinuity(folder, trial.rank, checkpoint)
+    continuity = Continuity(folder, trial.rank, checkpoint)
     states = checkpoint.progress.loaders if checkpoint else {}
-    keeper = ReplayKeeper(states, continuity, read_position(folder, trial.rank), trial, notes)
+    position = read_position(folder, trial.rank)
+    keeper = ReplayKeeper(states, continuity, position, trial, notes.add)
     scratch = _scratch_copy(folder, Path(trial.result_file).with_name("run"))
     seed = folder.read()["seed"]
     run = Run(scratch, keeper, continuity, resumed_from=checkpoint, seed=seed, replaying=True)
@@ -119,7 +61,7 @@ def replaying(folder: RunFolder, trial: Trial) -> Iterator[Run]:
     except (ReplayOver, KeyboardInterrupt):
         pass
     except BaseException as error:
-        if not is_clean_exit(error):
+        if not (is_clean_exit(error) or keeper.starved(error)):
             _crashed(error, notes, trial)
     notes.add(survived=True)
     raise SystemExit(0)
@@ -127,13 +69,21 @@ def replaying(folder: RunFolder, trial: Trial) -> Iterator[Run]:
 
 def _crashed(error: BaseException, notes: Notes, trial: Trial) -> NoReturn:
     report = diagnostics.capture(error)
-    notes.add(signature=signature(report), headline=headline(report))
+    notes.add(signature=signature(report), headline=headline(report), read=_being_read(error))
     print_report(report)
     if trial.pdb:
         import pdb
 
         pdb.post_mortem(error.__traceback__)
     raise SystemExit(1)
+
+
+def _being_read(error: BaseException) -> str | None:
+    """Return the tag of the sequence that a dataset was reading when it raised `error`."""
+    if isinstance(error, DataError) and error.tag is not None:
+        return error.tag
+    noted = filter(None, map(_NOTED_SEQUENCE.match, getattr(error, "__notes__", ())))
+    return next((str(ast.literal_eval(match[1])) for match in noted), None)
 
 
 def _scratch_copy(folder: RunFolder, path: Path) -> RunFolder:

@@ -13,10 +13,14 @@ class Recorder:
         self.events, self.places, self.replacement = [], [], None
 
     def adopt(self, loader):
-        self.events.append("adopt")
+        self.adopted = loader
 
     def substitute(self, loader):
         return self.replacement
+
+    def peek(self, loader, place):
+        self.events.append(("peek", place.batch))
+        return loader._fetch(place)
 
     def moved(self, loader, place, stage, tags):
         self.events.append((stage, place.batch, *tags()))
@@ -36,12 +40,10 @@ def test_every_stage_is_reported(ramps, recorder, num_workers):
     next(iter(loader))
     loader.peek()
     list(loader)
+    assert recorder.adopted is loader
     assert recorder.events == [
-        "adopt",
-        "adopt",
         *((stage, 0, "seq-0") for stage in ("fetching", "in use", "abandoned")),
-        *((stage, 1, "seq-1") for stage in ("fetching", "finished")),
-        "adopt",
+        ("peek", 1),
         *((stage, 1, "seq-1") for stage in ("fetching", "in use", "finished")),
     ]
 
@@ -50,7 +52,7 @@ def test_a_substitute_is_all_that_an_iteration_does(ramps, recorder):
     loader = Loader(ramps([1] * 3), batch_size=1, rank=0, world_size=2, num_workers=2)
     state, recorder.replacement = loader.state_dict(), iter(["a batch"])
     assert list(iter(loader)) == ["a batch"]
-    assert (recorder.events, loader.state_dict()) == (["adopt", "adopt"], state)
+    assert (recorder.events, loader.state_dict()) == ([], state)
 
 
 def test_any_loader_fetches_any_place(ramps, contents, recorder):

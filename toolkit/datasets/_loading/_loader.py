@@ -29,7 +29,7 @@ from toolkit.datasets._loading._ranks import choose_rank
 from toolkit.datasets._loading._rules import Batching, Rules
 from toolkit.datasets._loading._source import BatchSource
 from toolkit.datasets._loading._state import Position
-from toolkit.datasets._loading._supervision import Place, supervisor
+from toolkit.datasets._loading._supervision import Place, Supervisor, supervisor
 from toolkit.diagnostics._context import loop_context
 from toolkit.registry._arguments import check_arguments
 
@@ -131,12 +131,12 @@ class Loader:
         self._source = BatchSource(self._recipe, name)
         self._cursor = self._new_cursor()
         self._check_against_dataset()
-        if watching := supervisor():
-            watching.adopt(self)
+        self._supervisor()
 
     @property
     def epoch(self) -> int:
         """The current epoch, from 1. It goes up when an iteration ends."""
+        self._supervisor()
         return self._cursor.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
@@ -146,13 +146,12 @@ class Loader:
         before every epoch still resumes exactly.
         """
         epoch = whole_number("set_epoch (epochs count from 1)", epoch)
-        if self.fixed_epoch is None and not (self._cursor.resumed and epoch == self.epoch):
+        if self.fixed_epoch is None and not (epoch == self.epoch and self._cursor.resumed):
             self._cursor.move_to(Position(epoch))
 
     def __iter__(self) -> Iterator[Batch]:
         report = None
-        if watching := supervisor():
-            watching.adopt(self)
+        if watching := self._supervisor():
             if (substitute := watching.substitute(self)) is not None:
                 return substitute
             report = functools.partial(watching.moved, self)
@@ -164,6 +163,7 @@ class Loader:
 
     def peek(self) -> Batch:
         """Return the next batch without consuming it; after an epoch's last, the next epoch's."""
+        self._supervisor()
         place = self._cursor.place
         batch = self._peek_at(place)
         if batch is None and place.batch:
@@ -254,6 +254,12 @@ class Loader:
     def _identity(self) -> dict[str, Any]:
         return _state.identity(self._recipe)
 
+    def _supervisor(self) -> Supervisor | None:
+        """Return the run's supervisor, which by then has put this loader where it resumes."""
+        if watching := supervisor():
+            watching.adopt(self)
+        return watching
+
     def _new_cursor(self) -> Cursor:
         return Cursor(self._source, *self._share, self._prefetching, self.fixed_epoch or 1)
 
@@ -266,13 +272,8 @@ class Loader:
         count = self._source.epoch(place.epoch).count(place)
         if count is not None and place.batch >= count:
             return None
-        watching, tags = supervisor(), functools.partial(self._source.known_tags, place)
-        if watching:
-            watching.moved(self, place, "fetching", tags)
-        batch = self._source.fetch(place)
-        if watching:
-            watching.moved(self, place, "finished", tags)
-        return batch
+        watching = supervisor()
+        return watching.peek(self, place) if watching else self._source.fetch(place)
 
     def _check_against_dataset(self) -> None:
         shards = self.dataset._num_shards

@@ -15,7 +15,7 @@ from toolkit.datasets._loading._planned import PlannedEpoch
 from toolkit.datasets._loading._streamed import StreamedEpoch
 from toolkit.datasets._loading._supervision import Place
 from toolkit.datasets._rows import Stream, count_of
-from toolkit.diagnostics._context import context
+from toolkit.diagnostics._context import loop_context
 
 _EPOCHS_KEPT = 2
 
@@ -64,7 +64,7 @@ class BatchSource:
             self.note_place(error, place)
             tags = self.tags_for_report(place)
             tags = [tags[row] for row in rows] if rows and tags else tags
-            with context(**self.facts(place.epoch, place.batch, tags)):
+            with loop_context(lambda: self.facts(place.epoch, place.batch, tags)):
                 raise
         return step and make_batch(epoch, place, step)
 

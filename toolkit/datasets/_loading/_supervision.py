@@ -1,6 +1,7 @@
 """How a run follows and steers loaders, which cannot import it."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -28,10 +29,13 @@ Stage = Literal["fetching", "in use", "finished", "abandoned"]
 
 class Supervisor(Protocol):
     def adopt(self, loader: "Loader") -> None:
-        """Meet a loader: at the end of its `__init__`, and again as each iteration starts."""
+        """Meet a loader: when it is made and, since that may be before the run, when it is used."""
 
     def substitute(self, loader: "Loader") -> "Iterator[Batch] | None":
         """Return the batches that an iteration gives in place of its own, in a replay."""
+
+    def peek(self, loader: "Loader", place: Place) -> "Batch | None":
+        """Fetch the batch at `place` for `Loader.peek`; None if the epoch ends before it."""
 
     def moved(
         self, loader: "Loader", place: Place, stage: Stage, tags: Callable[[], Sequence[str]]
@@ -57,9 +61,9 @@ def supervised_by(new: Supervisor) -> Iterator[None]:
     try:
         yield
     finally:
-        _supervisors.remove(new)
+        with contextlib.suppress(ValueError):  # In a forked child, it is gone already.
+            _supervisors.remove(new)
 
 
-def leave_supervision() -> None:
-    """For a forked worker, which must not speak for its parent."""
-    _supervisors.clear()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_supervisors.clear)  # It must not speak for its parent.

@@ -19,7 +19,7 @@ import numpy as np
 
 from toolkit.datasets._loading import _wire
 from toolkit.datasets._loading._epoch import Epoch, Losses, Step
-from toolkit.datasets._loading._supervision import Place, leave_supervision
+from toolkit.datasets._loading._supervision import Place
 from toolkit.diagnostics._transport import pack_error
 
 _PARENT_POLL_SECONDS = 0.25
@@ -95,7 +95,6 @@ def _seed_global_generators(epoch: Epoch, place: Place) -> None:
 def _leave_the_parents_affairs() -> None:
     # Objects inherited by a fork are the parent's to finalize.
     gc.freeze()
-    leave_supervision()
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
