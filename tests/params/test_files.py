@@ -76,6 +76,9 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("a.json", b'{\n"a": }', r"a\.json:2"),
         ("a.yaml", b"a: 1\nb: caf\xe9", r"a\.yaml:2.*UTF-8"),
         ("a.yaml", b"a: !!python/name:os.getcwd ''", "tag"),
+        ("a.yaml", b"a:\xc2\xa01\nb: 2", "Line 1 has a no-break space"),
+        ("a.txt", b"", "empty"),
+        ("a.py", b"from toolkit import params\nparams.of(dict).typo", r"a\.py:2: typo"),
         ("a.yaml", b"defaults: [base]", "`from`"),
         ("a.yaml", b"from: a.yaml", "cycle"),
         ("a.yaml", b"from: base.py", "runs no code"),
@@ -85,7 +88,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("a.json", b"[" * 100_000, "limit"),
         ("a.yaml", b" " * (9 << 20), "limit"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -166,10 +169,11 @@ def test_check_runs_a_python_config_past_its_faults(write, cli):
             tree.second = params.of("NoSuchLayer", dim=3)
             tree.steps = "replaced below"
             tree.steps = params.ref("nowhere")
+            tree.Override("steps=1.5")
             return tree
     """
     result = cli("check", write("faulty.py", source).name)
-    assert (result.returncode, result.stderr.count("\n  - ")) == (2, 5)
+    assert (result.returncode, result.stderr.count("\n  - ")) == (2, 6)
     for fault in ("first.dmi", "first.rate", "second.cls", "faulty.py:7", "'nowhere'"):
         assert fault in result.stderr
 

@@ -51,12 +51,21 @@ def parse_document(text: str, file: str, suffix: str) -> Table:
         require_within_limits(document, file)
     except RecursionError:
         raise too_deep(file) from None
+    except ToolkitError as error:
+        raise ToolkitValueError(f"{error}{_invisible_cause(text)}") from None
     except ValueError as error:  # Such as a number with thousands of digits.
-        raise error if isinstance(error, ToolkitError) else ToolkitValueError(f"{file}: {error}")  # noqa: B904
+        raise ToolkitValueError(f"{file}: {error}") from None
     if not isinstance(document, Table):
         found = "nothing" if document is None else f"a {type(document).__name__}"
         raise ToolkitValueError(f"{file}:1: expected keys with their values; found {found}.")
     return document
+
+
+def _invisible_cause(text: str) -> str:
+    """Text that was pasted from a web page may have spaces that no parser takes for spaces."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f" Line {line} has a no-break space; type an ordinary one." if found else ""
 
 
 def require_within_limits(document: Any, file: str) -> None:

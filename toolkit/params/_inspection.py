@@ -11,7 +11,6 @@ from toolkit.params._compare import is_same
 from toolkit.params._literal_writer import brief
 from toolkit.params._load import import_config, load
 from toolkit.params._origins import unchain
-from toolkit.params._override import override
 from toolkit.params._reading import is_draft
 from toolkit.params._settings import Setting, list_settings
 from toolkit.params._sources import Source
@@ -31,13 +30,14 @@ class Row(NamedTuple):
 def check_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> int:
     """Raise one error for all faults of a config and its overrides; else count its settings."""
     tree, tolerated = _load_past_faults(path)
-    faults: list[Exception] = []
-    if overrides:
-        override(tree._node, overrides, faults=faults)
-    faults += find_faults(tree)
+    with collecting_faults() as refused:
+        tree.Override(*overrides)
+    faults = find_faults(tree)
     # What is still in the finished tree has been found again, with its whole key.
-    overwritten = [old for old in tolerated if not any(str(f).endswith(str(old)) for f in faults)]
-    raise_faults([*overwritten, *faults])
+    gone = [
+        old for old in tolerated + refused if not any(str(f).endswith(str(old)) for f in faults)
+    ]
+    raise_faults(gone + faults)
     import_config(path)
     return len(list_settings(tree))
 

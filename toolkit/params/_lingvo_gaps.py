@@ -34,7 +34,7 @@ def _is_whole(node: Node, prefix: str, keys: Collection[str], gaps: list[Gap]) -
             return False
         children = children_with_lines(value)
         if children is None:
-            if not isinstance(value, list | tuple):
+            if type(value) not in (list, tuple):
                 return False
             gaps.append(Gap(node, name, 0))
             continue

@@ -21,6 +21,7 @@ from toolkit.params._names import find
 from toolkit.params._node import CALLS, INSTANTIABLE, Node
 from toolkit.params._origins import COMMAND_LINE, unchain
 from toolkit.params._reading import Reader, is_draft, prefixed, unknown_setting
+from toolkit.params._tolerance import is_collected
 from toolkit.params._types import class_of, describe_type, item_type, options, type_of
 from toolkit.params._value_text import NONE_WORDS, read_value
 from toolkit.params._values import CONTAINERS, UNSET, Tree, items_of
@@ -30,8 +31,8 @@ class UnreadableValueError(ToolkitValueError, TypeError):
     """Text that is no value of the setting's type."""
 
 
-def override(root: Node, items: Sequence[str], *, faults: list[Exception] | None = None) -> None:
-    """Apply all of `items` or none. Given a list of `faults`, apply the good and add the bad."""
+def override(root: Node, items: Sequence[str]) -> None:
+    """Apply all of `items` or none; while faults are being collected, the good ones."""
     found: list[Exception] = []
     dropped: list[tuple[Node, list[str]]] = []
     root.require_thawed(str(items[0]).partition("=")[0])
@@ -50,12 +51,9 @@ def override(root: Node, items: Sequence[str], *, faults: list[Exception] | None
                         _set(spot, key, text, edit)
             except ToolkitError as error:
                 found.append(error)
-        if faults is None:
-            raise_faults(found)
-            for node, _ in dropped:
-                _check_kept(node)
-    if faults is not None:
-        faults += found
+        raise_faults([fault for fault in found if not is_collected(fault)])
+        for node, _ in dropped:
+            _check_kept(node)
     for node, names in dropped:
         warn_dropped(node, names)
 
@@ -76,7 +74,11 @@ def _split(item: str) -> tuple[str, str]:
 def _check_kept(node: Node) -> None:
     for name, value in list(node.values.items())[1:]:
         if not node.was_never_set(name):
-            node.store(name, conform(node, name, value, node.history[name][1]))
+            try:
+                node.store(name, conform(node, name, value, node.history[name][1]))
+            except ToolkitError as error:
+                if not is_collected(error):
+                    raise
 
 
 def _spots(root: Node, key: str, edit: Edit) -> list[Spot]:

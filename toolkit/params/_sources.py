@@ -1,12 +1,16 @@
 """The kinds of config file, and how each is read."""
 
+import contextlib
 import inspect
 import os
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from toolkit._errors import (
     ToolkitAttributeError,
+    ToolkitError,
     ToolkitFileNotFoundError,
     ToolkitTypeError,
     ToolkitValueError,
@@ -45,7 +49,8 @@ class Source:
 
     def read(self) -> Params:
         if self.suffix == ".py":
-            return self._call(import_file(self.file))
+            with _naming_the_line(self.file):
+                return self._call(import_file(self.file))
         if self.suffix in TYPED_SUFFIXES:
             from toolkit.params._compose import Composition
 
@@ -63,9 +68,7 @@ class Source:
         if self.suffix == ".pb":
             from toolkit.params._proto_reader import from_bytes
 
-            if not (data := self._bytes()):
-                raise ToolkitValueError(f"{self.file} is empty.")
-            return from_bytes(data, str(self.file))
+            return from_bytes(self._bytes(), str(self.file))
         from toolkit.params._lingvo_dump import read_dump
         from toolkit.params._lingvo_syntax import normalize
         from toolkit.params._lossless_reader import is_lossless, read_lossless
@@ -98,7 +101,10 @@ class Source:
 
     def _bytes(self) -> bytes:
         limit = MAX_TYPED_BYTES if self.suffix in TYPED_SUFFIXES else MAX_SAVED_BYTES
-        if self.file.stat().st_size > limit:
+        size = self.file.stat().st_size
+        if size == 0:
+            raise ToolkitValueError(f"{self.file} is empty.")
+        if size > limit:
             raise ToolkitValueError(f"{self.file} is larger than the limit of {limit >> 20} MiB.")
         try:
             return self.file.read_bytes()
@@ -127,6 +133,19 @@ class Source:
             )
         # The module is loaded once, and may hand out the same nodes again.
         return tree.Copy()
+
+
+@contextlib.contextmanager
+def _naming_the_line(file: Path) -> Iterator[None]:
+    """Our errors are printed without a traceback, so they have to say where the config stopped."""
+    try:
+        yield
+    except ToolkitError as error:
+        path, frames = str(file.resolve()), traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == path]
+        if lines and path not in str(error) and len(error.args) == 1:
+            error.args = (f"{path}:{lines[-1]}: {error.args[0]}",)
+        raise
 
 
 def _existing_file(path: Path) -> Path:
