@@ -37,7 +37,7 @@ def test_recursion_folds_and_keeps_both_ends(report):
 def test_a_very_deep_stack_of_distinct_functions_keeps_both_ends(report):
     functions = "".join(f"def f{index}(): f{index + 1}()\n" for index in range(400))
     text = report(functions + "f0()")
-    assert re.search(r"(?s)in f0\n.*\[341 more frames.*in f399\n", text)
+    assert re.search(r"(?s)in f0\n.*\[361 more frames.*in f399\n", text)
 
 
 def test_a_value_is_shown_once_and_in_the_users_innermost_frame(report):
@@ -110,6 +110,23 @@ def test_a_huge_message_keeps_its_start_and_end():
     text = diagnostics.capture(ValueError("start" + "x " * 10**6 + "end")).text()
     assert re.fullmatch(r"ValueError: start.*characters left out.*end\n", text)
     assert len(text) < 10_000
+
+
+def test_many_long_notes_and_huge_arguments_stay_short():
+    error = KeyError("missing", list(range(10**5)))
+    for _ in range(100):
+        error.add_note("n" * 5000)
+    text = diagnostics.capture(error).text()
+    assert "(100,000 items)" in text
+    assert text.endswith("[98 more notes]\n")
+
+
+def test_long_values_get_less_room_further_from_the_failure(report):
+    calls = [f"def f{i}(text): f{i + 1}(text + 'x')" for i in range(35)]
+    source = "\n".join([*calls, "def f35(text): text / 0", "f0('x' * 1000)"])
+    lengths = [len(line) for line in report(source).splitlines() if "text = " in line]
+    assert lengths[0] < 120 < 400 < lengths[-1]
+    assert report(source, fold=False).count("x" * 300) == 36
 
 
 def test_the_toolkits_errors_go_by_a_public_name():

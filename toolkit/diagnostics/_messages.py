@@ -35,8 +35,8 @@ def message_of(error: Any, summarizer: Summarizer) -> str:
         static.module_of(static.defined_by(type(error), "__str__") or object) != "builtins"
     )
     is_plain = all(static.is_exactly(one, (str, int, float, type(None))) for one in arguments)
-    if not has_own_str and len(arguments) == 1 and _is_unwieldy(arguments[0], summarizer):
-        return summarizer.text(arguments[0], _TAIL)
+    if not has_own_str and any(_is_unwieldy(one, summarizer) for one in arguments[:100]):
+        return summarizer.text(arguments[0] if len(arguments) == 1 else arguments, _TAIL)
     try:
         if is_plain and not has_own_str:
             return _shortened(str(error), summarizer)
@@ -57,10 +57,11 @@ def notes_of(error: BaseException, summarizer: Summarizer) -> list[str]:
         return []
     if not static.is_exactly(notes, (list, tuple)):
         notes = [notes]
-    texts = [
-        _shortened(note, summarizer) if type(note) is str else summarizer.text(note)
-        for note in notes[:_MOST_NOTES]
-    ]
+    texts: list[str] = []
+    for note in notes[:_MOST_NOTES]:
+        if sum(map(len, texts)) > _HEAD:
+            break
+        texts.append(_shortened(note, summarizer) if type(note) is str else summarizer.text(note))
     return texts + ([f"[{len(notes) - len(texts)} more notes]"] if len(notes) > len(texts) else [])
 
 

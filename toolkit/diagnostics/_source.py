@@ -170,7 +170,8 @@ def marked_line(number: int, text: str, indent: int, span: Span) -> Line:
         end = _column(text, span[3]) if number == span[1] else len(text)
     if len(text) > _MOST_COLUMNS + indent:
         # Cut between words, so that no credential is left half recognisable.
-        text = text[: max(text.rfind(" ", 0, _MOST_COLUMNS + indent), indent)] + " ..."
+        cut = max(text.rfind(one, 0, _MOST_COLUMNS + indent) for one in " ,")
+        text = text[: max(cut, indent)] + " ..."
     start, end = (len(text[indent:column].expandtabs(4)) for column in (start, end))
     text = text[indent:].expandtabs(4)
     return {"number": number, "text": text, "mark_start": start, "mark_end": end}

@@ -28,7 +28,7 @@ _STANDARD_LIBRARY = os.path.dirname(collections.__path__[0]) + os.sep
 _RUNNER = os.path.join(os.path.dirname(__file__), "__main__.py")
 _MOST_REPEATS = 5
 _INNER_FRAMES = 3  # This many of the user's frames have their arrays read whatever the size.
-_HEAD, _TAIL = 15, 45  # The frames that a very deep stack keeps.
+_HEAD, _TAIL = 10, 30  # The frames that a very deep stack keeps.
 
 
 def places_of_traceback(traceback: types.TracebackType | None) -> list[Place]:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from toolkit.diagnostics._handlers import Handler
 
 WIDTH = 400
+_NARROW, _ROOM_FOR_LONG_VALUES = 60, 6000
 
 
 class Summarizer:
@@ -37,6 +38,7 @@ class Summarizer:
         self._handlers: dict[int, Handler] = {}
         self._done: dict[tuple[int, int, bool], tuple[object, str]] = {}
         self._open: set[int] = set()
+        self._long: dict[int, int] = {}  # The length of each long variable so far, by identity.
 
     @property
     def depth(self) -> int:
@@ -44,6 +46,16 @@ class Summarizer:
 
     def named(self, name: object, value: object, room: int = WIDTH) -> str:
         return HIDDEN if self.redactor.hides(name, value) else self.text(value, room)
+
+    def variable(self, value: object, *, fold: bool) -> str:
+        """Describe a variable; briefly, once the report has had its fill of long ones."""
+        is_full = id(value) not in self._long and sum(self._long.values()) > _ROOM_FOR_LONG_VALUES
+        if fold and is_full:
+            return self.text(value, _NARROW)
+        text = self.text(value)
+        if len(text) > 2 * _NARROW:
+            self._long[id(value)] = len(text)
+        return text
 
     def text(self, value: object, room: int = WIDTH) -> str:
         """Describe a value in about `room` characters."""

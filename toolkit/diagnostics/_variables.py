@@ -148,7 +148,9 @@ class Scope:
             ):
                 continue
             name = chain.text(index)
-            text = HIDDEN if is_secret else self._summarizer.text(value)
+            text = (
+                HIDDEN if is_secret else self._summarizer.variable(value, fold=self._options.fold)
+            )
             if text != name:  # As for `torch.float32`.
                 yield _variable(name, scope, text), id(value)
 
