@@ -121,6 +121,11 @@ def test_many_long_notes_and_huge_arguments_stay_short():
     assert text.endswith("[98 more notes]\n")
 
 
+def test_an_exception_that_does_not_print_its_huge_argument_keeps_its_message():
+    error = UnicodeDecodeError("utf-8", b"\xff" * 5000, 0, 1, "invalid start byte")
+    assert diagnostics.capture(error).text() == f"UnicodeDecodeError: {error}\n"
+
+
 def test_long_values_get_less_room_further_from_the_failure(report):
     calls = [f"def f{i}(text): f{i + 1}(text + 'x')" for i in range(35)]
     source = "\n".join([*calls, "def f35(text): text / 0", "f0('x' * 1000)"])

@@ -31,11 +31,11 @@ def message_of(error: Any, summarizer: Summarizer) -> str:
         return _shortened(error.msg, summarizer)
     arguments = vars(BaseException)["args"].__get__(error)
     summarizer.redactor.search(static.instance_dict(error))
-    has_own_str = (
-        static.module_of(static.defined_by(type(error), "__str__") or object) != "builtins"
-    )
+    printer = static.defined_by(type(error), "__str__") or object
+    has_own_str = static.module_of(printer) != "builtins"
     is_plain = all(static.is_exactly(one, (str, int, float, type(None))) for one in arguments)
-    if not has_own_str and any(_is_unwieldy(one, summarizer) for one in arguments[:100]):
+    prints_arguments = printer is BaseException or printer is KeyError
+    if prints_arguments and any(_is_unwieldy(one, summarizer) for one in arguments[:100]):
         return summarizer.text(arguments[0] if len(arguments) == 1 else arguments, _TAIL)
     try:
         if is_plain and not has_own_str:
@@ -46,7 +46,7 @@ def message_of(error: Any, summarizer: Summarizer) -> str:
 
 
 def _is_unwieldy(argument: Any, summarizer: Summarizer) -> bool:
-    if static.is_exactly(argument, (list, tuple, dict, set)) and len(argument) > 1000:
+    if static.is_exactly(argument, (bytes, list, tuple, dict, set)) and len(argument) > 1000:
         return True
     return not summarizer.reading.read_devices and static.derives_from(argument, "torch.Tensor")
 
