@@ -16,27 +16,30 @@ class ScatteredBatch:
 
     def __init__(self, model: Storage, rows: Indices, starts: Indices, lengths: Indices) -> None:
         self._rows, self._starts, self._lengths = rows, starts[rows], lengths[rows]
+        self._spans = list(zip(self._starts.tolist(), self._lengths.tolist(), strict=True))
         self._longest = largest(lengths)
         self._is_short = model.is_short(self._longest)
         self._values = np.empty((len(rows), self._longest, *model.frame_shape), model.dtype)
         self._collected: list[bytes] = []
-        self._collected_rows: list[Indices] = []
+        self._is_collected = np.ones(len(rows), bool)
 
     def read(self, storage: Storage, handle: Handle, share: slice) -> None:
-        """Read `rows[share]` from their file."""
-        rows, starts, lengths = self._rows[share], self._starts[share], self._lengths[share]
-        if not self._is_short:
-            for row, start, length in zip(rows, starts.tolist(), lengths.tolist(), strict=True):
-                storage.read_row(handle, start, length, self._values[row])
-        elif found := storage.read_bytes(handle, starts, lengths):
+        """Read `rows[share]` from their file. Shares come in order."""
+        spans = self._spans[share]
+        if self._is_short and (found := storage.read_bytes(handle, spans)):
             self._collected += found
-            self._collected_rows.append(rows)
-        else:
-            self._values[rows] = storage.gather(handle, starts, lengths, self._longest)
+            return
+        self._is_collected[share] = False
+        if self._is_short:
+            starts, lengths = self._starts[share], self._lengths[share]
+            self._values[self._rows[share]] = storage.gather(handle, starts, lengths, self._longest)
+            return
+        for row, (start, length) in zip(self._rows[share].tolist(), spans, strict=True):
+            storage.read_row(handle, start, length, self._values[row])
 
     def finish(self) -> Array:
         """Return the rows in the batch's order, padded with zeros or empty text."""
         if self._collected:
             as_bytes = np.frombuffer(self._values.data, f"S{self._values.strides[0]}")
-            as_bytes[np.concatenate(self._collected_rows)] = self._collected
+            as_bytes[self._rows[self._is_collected]] = self._collected
         return self._values

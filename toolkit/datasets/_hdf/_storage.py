@@ -28,6 +28,9 @@ _WORTH_A_GATHER = 16
 _CHUNKS_LISTED_AT_OPEN = 2_000_000
 
 
+Span = tuple[int, int]  # A sequence's first frame in its file, and its length.
+
+
 class Storage:
     """One key's frames in one file, end to end. This class reads any layout, through h5py."""
 
@@ -64,7 +67,7 @@ class Storage:
             self.read_into(handle, start, row[:length])
         row[length:] = self.blank
 
-    def read_bytes(self, handle: Handle, starts: Indices, lengths: Indices) -> list[bytes] | None:
+    def read_bytes(self, handle: Handle, spans: list[Span]) -> list[bytes] | None:
         """Return some short sequences, if there are so few that this is quicker than `gather`."""
         return None
 
@@ -102,17 +105,16 @@ class Contiguous(Storage):
                 pass  # A row at the end of the array, whose padding would reach past it.
         return super().gather(handle, starts, lengths, longest)
 
-    def read_bytes(self, handle: Handle, starts: Indices, lengths: Indices) -> list[bytes] | None:
+    def read_bytes(self, handle: Handle, spans: list[Span]) -> list[bytes] | None:
         size, offset = self.frame_bytes, self.offset
-        if len(starts) == 1:  # Not worth a mapping, which may be dropped before it is used again.
-            at = offset + starts.item() * size
-            return [os.pread(handle.descriptor, lengths.item() * size, at)]
-        if len(starts) >= _WORTH_A_GATHER:
+        if len(spans) == 1:  # Not worth a mapping, which may be dropped before it is used again.
+            ((start, length),) = spans
+            return [os.pread(handle.descriptor, length * size, offset + start * size)]
+        if len(spans) >= _WORTH_A_GATHER:
             return None
         mapped = handle.mapped
         return [
-            mapped[(at := offset + start * size) : at + length * size]
-            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
+            mapped[(at := offset + start * size) : at + length * size] for start, length in spans
         ]
 
 
@@ -164,12 +166,12 @@ class Chunked(Storage):
         runs = _runs(frames.data, longest * self.frame_bytes, self.frame_bytes)
         return self._cut(runs[skips], lengths, longest)
 
-    def read_bytes(self, handle: Handle, starts: Indices, lengths: Indices) -> list[bytes] | None:
+    def read_bytes(self, handle: Handle, spans: list[Span]) -> list[bytes] | None:
         is_flat = self.piece_bytes == self.frame_bytes
-        if self.table is None or not is_flat or len(starts) >= _WORTH_A_GATHER:
+        if self.table is None or not is_flat or len(spans) >= _WORTH_A_GATHER:
             return None
         mapped, size, place_of, rows = handle.mapped, self.frame_bytes, self.table.item, []
-        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+        for start, length in spans:
             row, (band, skip) = b"", divmod(start, self.rows)
             while length:
                 count, at = min(length, self.rows - skip), place_of(band) + skip * size
