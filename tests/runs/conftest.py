@@ -21,6 +21,8 @@ class Numbers(Dataset):
 
 def jitter(seq, *, rng, epoch, **_):
     if os.getenv("BAD_FETCH") == f"{epoch}:{seq.tag}":
+        if os.getenv("FATAL"):
+            os.kill(os.getpid(), signal.SIGKILL)
         raise OSError("unreadable")
     return {"data": seq["data"] + rng.random(dtype=np.float32) / 2}
 

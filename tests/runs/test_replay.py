@@ -55,9 +55,11 @@ def test_isolate_names_a_sequence_that_fails_before_there_are_batches(cli, crash
     assert done.stdout.splitlines()[-1] == "seq-11"
 
 
-def test_a_crash_in_a_worker_replays(cli, crash):
-    crash("loader.num_workers=2", BAD_FETCH="2:seq-11")
-    assert "same failure" in cli("replay", "run", env={"BAD_FETCH": "2:seq-11"}).stdout
+@pytest.mark.parametrize("fatal", ["", "1"])
+def test_a_workers_crash_or_death_replays(cli, crash, fatal):
+    bad = {"BAD_FETCH": "2:seq-11", "FATAL": fatal}
+    crash("loader.num_workers=2", **bad)
+    assert "same failure" in cli("replay", "run", env=bad).stdout
 
 
 def test_last_reaches_back_over_an_epoch_and_another_failure_is_called_that(cli, crash):

@@ -59,7 +59,9 @@ def recover(folder: RunFolder) -> None:
     for old in folder.drafts.glob("replaced/*"):
         if not (folder.checkpoints / old.name).exists():
             old.rename(folder.checkpoints / old.name)
-    shutil.rmtree(folder.drafts, ignore_errors=True)
+    orphans = [p for p in folder.random.glob("*") if not (folder.checkpoints / p.name).exists()]
+    for leftover in (folder.drafts, *orphans):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def check_request(name: object, keep: object) -> None:

@@ -42,7 +42,7 @@ class LoaderKeeper:
     def adopt(self, loader: Loader) -> None:
         if loader in self._keys:
             return
-        key = self._keys[loader] = loader.name or self._key_for(loader)
+        key = self._keys[loader] = str(loader.name or self._key_for(loader))
         self._loaders[key] = loader
         state = self._saved.pop(key, None)
         if state is not None:
@@ -111,15 +111,16 @@ class LoaderKeeper:
         if self._positions is None:
             return
         last = self._positions.cursors.get(key)
-        known = None
-        if last is not None and stage in ("finished", "abandoned"):
-            place = last.place  # That of a peek, if one failed inside the loop.
-        if last is not None and stage != "fetching" and last.place == place:
-            known = last.tags
         if stage in ("fetching", "in use"):
             self._open_stages[key] = stage
-            known = known or self._positions.affordable(tags)
-        self._positions.put(Cursor(key, place, stage, known))
+            if last is not None and last.place is place:
+                # A stream's tags are known only once the batch is fetched.
+                found = tags() if last.tags == [] else last.tags
+            else:
+                found = tags() if self._positions.can_afford_tags(key) else None
+            self._positions.put(Cursor(key, place, stage, found))
+        elif last is not None:  # Its place may be that of a peek which failed inside the loop.
+            self._positions.put(last._replace(stage=stage))
 
     def _key_for(self, loader: Loader) -> str:
         """Return the config path, or else a number in order of creation.

@@ -1,20 +1,21 @@
 """Where each loader is, kept on disk so that it outlives a killed process."""
 
+import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit.datasets._loading._supervision import Place, Stage
 from toolkit.runs._folder import RunFolder
 
-# The tags of a small batch are always noted. More are noted while they cost less than a share of
-# the run's time, after a free allowance: only a loop that does next to nothing goes without.
-_FEW_TAGS = 32
-_TAG_TIME_SHARE = 0.01
-_TAG_ALLOWANCE_SECONDS = 0.01
+# Tags cost about as much as a small batch does. After the first batches, a loop that does next to
+# nothing with them goes without.
+_BATCHES_ALWAYS_TAGGED = 1000
+_SECONDS_WORTH_TAGS = 0.001
 
 
 class Cursor(NamedTuple):
@@ -56,37 +57,32 @@ class PositionFile:
     def __init__(self, folder: RunFolder, rank: int) -> None:
         folder.positions.mkdir(parents=True, exist_ok=True)
         self.cursors: dict[str, Cursor] = {}
-        self._encoded: dict[str, str] = {}
-        self._last_tags: tuple[Sequence[str] | None, str] = None, "null"
+        self._encoded: dict[str, tuple[str, str, str]] = {}  # Before the stage, it, and after it.
         self._file = _path(folder, rank).open("wb", buffering=0)
         self._width = 0
-        self._opened = time.perf_counter()
-        self._spent_on_tags = 0.0
-        self._are_few = True
+        self._batches = itertools.count()
+        self._last_asked: dict[str, float] = {}
 
-    def affordable(self, tags: Callable[[], Sequence[str]]) -> Sequence[str] | None:
-        started = time.perf_counter()
-        budget = _TAG_ALLOWANCE_SECONDS + _TAG_TIME_SHARE * (started - self._opened)
-        if self._spent_on_tags > budget and not self._are_few:
-            return None
-        found = tags()
-        self._are_few = len(found) <= _FEW_TAGS
-        if not self._are_few:
-            # The first call may load an index. That is paid once, so it must not count in full.
-            self._spent_on_tags += min(time.perf_counter() - started, _TAG_ALLOWANCE_SECONDS / 10)
-        return found
+    def can_afford_tags(self, loader: str) -> bool:
+        """Decide it for a loader's next batch, by how long its last one took."""
+        now = time.perf_counter()
+        took, self._last_asked[loader] = now - self._last_asked.get(loader, 0.0), now
+        return next(self._batches) < _BATCHES_ALWAYS_TAGGED or took > _SECONDS_WORTH_TAGS
 
     def put(self, cursor: Cursor) -> None:
         """Note where a loader is. An open cursor becomes the latest; another keeps its turn."""
-        key, (epoch, batch, rank, world_size, history), stage, tags = cursor
-        if cursor.is_open:
-            self.cursors.pop(key, None)
-            self._encoded.pop(key, None)
-        if tags is not self._last_tags[0]:
-            self._last_tags = tags, json.dumps(tags)
-        place = f"[{epoch},{batch},{rank},{world_size},{json.dumps(history) if history else '[]'}]"
-        self.cursors[key] = cursor
-        self._encoded[key] = f'[{json.dumps(key)},{place},"{stage}",{self._last_tags[1]}]'
+        key, place, stage, tags = cursor
+        last = self.cursors.get(key)
+        if last is not None and last.place is place and last.tags is tags:
+            head, _, tail = self._encoded[key]
+        else:
+            epoch, batch, rank, world_size, history = place
+            changes = json.dumps(history) if history else "[]"
+            head = f'[{_quoted(key)},[{epoch},{batch},{rank},{world_size},{changes}],"'
+            tail = '",null]' if tags is None else f'",[{",".join(map(_quoted, tags))}]]'
+        if last is not None and cursor.is_open:
+            del self.cursors[key], self._encoded[key]
+        self.cursors[key], self._encoded[key] = cursor, (head, stage, tail)
         self._write("null")
 
     def close(self) -> None:
@@ -94,7 +90,8 @@ class PositionFile:
         self._file.close()
 
     def _write(self, ended: str) -> None:
-        line = f"[[{','.join(self._encoded.values())}],{ended}]".encode().ljust(self._width)
+        cursors = ",".join(map("".join, self._encoded.values()))
+        line = f"[[{cursors}],{ended}]".encode().ljust(self._width)
         self._width = len(line)
         try:
             os.pwrite(self._file.fileno(), line, 0)

@@ -1,6 +1,7 @@
 """Making a run's failure happen again, and finding the sequences that cause it."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -97,7 +98,9 @@ def _try(summary: RunSummary, trial: Trial) -> Outcome:
         return Outcome(notes["signature"], notes["headline"], True, reached, tags, notes["read"])
     if notes.get("survived"):
         return Outcome(None, reached=reached)
-    death = f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+    death = (
+        f"killed by {signal.Signals(-status).name}" if status < 0 else f"exited with code {status}"
+    )
     return Outcome([death], death, False, reached, tags)
 
 
@@ -116,8 +119,10 @@ def _verdict(ending: Ending, outcome: Outcome, folder: str) -> str:
     if outcome.signature is not None:
         if ending.report is None:
             same = not outcome.was_exception
-        else:
+        elif outcome.was_exception:
             same = outcome.signature == signature(ending.report)
+        else:  # A replay fetches in its own process, which then dies as the loader's worker did.
+            same = re.search(rf"a worker (was )?{outcome.headline}\b", ending.headline) is not None
         if same:
             return f"The same failure came back: {outcome.headline}"
         return f"It failed in a different way: {outcome.headline}\nThe run had: {ending.headline}"

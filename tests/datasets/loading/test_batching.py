@@ -207,7 +207,7 @@ def test_to_torch_gives_int64_labels_and_leaves_text_and_lengths():
     ("options", "message"),
     [
         ({"batch_size": None}, "Give batch_size"),
-        ({"batch_size": 0}, "at least 1 for batch_size, found 0"),
+        ({"batch_size": 0}, "batch_size must be 1 or more; found 0"),
         ({"batch_size": "8"}, "whole number"),
         ({"max_frames": {"dta": 4}}, "Did you mean 'data'"),
         ({"max_frames": {"speaker": 4}}, "no time axis"),

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal, Never
 
 from toolkit._errors import ToolkitIndexError, ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._dataset import Dataset, as_dataset
+from toolkit.datasets._dataset import DatasetLike, as_dataset
 from toolkit.datasets._loading import _lightning, _state
 from toolkit.datasets._loading._batch import Batch
 from toolkit.datasets._loading._cursor import Cursor
@@ -16,11 +16,11 @@ from toolkit.datasets._loading._options import (
     Chunking,
     PerKey,
     for_time_keys,
+    number,
     one_of,
     optional_number,
     per_key,
     size_and_step,
-    whole_number,
 )
 from toolkit.datasets._loading._padding import Multiples, Padding, PadOptions
 from toolkit.datasets._loading._planned import PlannedEpoch
@@ -78,7 +78,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset | Mapping[str, Any],
+        dataset: DatasetLike,
         *,
         batch_size: int | None = None,
         max_frames: PerKey | None = None,
@@ -116,8 +116,8 @@ class Loader:
         if start_method is not None:
             one_of("start_method", start_method, multiprocessing.get_all_start_methods())
         self._prefetching = Prefetching(
-            whole_number("num_workers", num_workers, least=0),
-            whole_number("prefetch_factor", prefetch_factor),
+            number("num_workers", num_workers, least=0),
+            number("prefetch_factor", prefetch_factor),
             start_method,
         )
         self.name = name
@@ -145,7 +145,7 @@ class Loader:
         A state that was just loaded is kept if it lies in that epoch, so a loop that calls this
         before every epoch still resumes exactly.
         """
-        epoch = whole_number("set_epoch (epochs count from 1)", epoch)
+        epoch = number("set_epoch (epochs count from 1)", epoch)
         if self.fixed_epoch is None and not (epoch == self.epoch and self._cursor.resumed):
             self._cursor.move_to(Position(epoch))
 
@@ -266,7 +266,7 @@ class Loader:
     def _start_of(self, epoch: int | None) -> Place:
         if epoch is None or epoch == self.epoch:
             return self._cursor.place._replace(batch=0)
-        return Place(whole_number("epoch", epoch), 0, *self._share)
+        return Place(number("epoch", epoch), 0, *self._share)
 
     def _peek_at(self, place: Place) -> Batch | None:
         count = self._source.epoch(place.epoch).count(place)

@@ -1,11 +1,11 @@
 """Reading a loader's options as users write them."""
 
-import numbers
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitValueError
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._options import whole_number
 from toolkit.datasets._spec import Spec
 
 # One number for every key with a time axis, or a number for each of some keys.
@@ -13,25 +13,17 @@ PerKey = int | Mapping[str, int]
 Chunking = PerKey | str | Sequence[PerKey | None]
 
 
-def whole_number(option: str, value: Any, least: int = 1) -> int:
-    """Accept `20000`, `2e4` and NumPy's integers."""
-    problem = f"Loader: expected a whole number of at least {least} for {option}, found {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise ToolkitTypeError(problem)
-    if not float(value).is_integer() or value < least:
-        raise ToolkitValueError(problem)
-    return int(float(value))
+def number(option: str, value: Any, least: int = 1) -> int:
+    return whole_number(value, f"Loader: {option}", minimum=least)
 
 
 def optional_number(option: str, value: Any, least: int = 1) -> int | None:
-    return None if value is None else whole_number(option, value, least)
+    return None if value is None else number(option, value, least)
 
 
 def per_key(option: str, value: Any, least: int = 1) -> PerKey | None:
     if isinstance(value, Mapping):
-        return {
-            key: whole_number(f"{option}[{key!r}]", number, least) for key, number in value.items()
-        } or None
+        return {key: number(f"{option}[{key!r}]", n, least) for key, n in value.items()} or None
     return optional_number(option, value, least)
 
 

@@ -11,8 +11,8 @@ from toolkit.datasets._loading._options import (
     PerKey,
     check_keys,
     for_time_keys,
+    optional_number,
     per_key,
-    whole_number,
 )
 from toolkit.datasets._rows import Padded
 from toolkit.datasets._spec import Indices, Spec
@@ -42,7 +42,7 @@ class PadOptions:
             )
         else:
             rows = time = multiples
-        rows = 1 if rows is None else whole_number("pad_to_multiple", rows)
+        rows = optional_number("pad_to_multiple", rows) or 1
         return cls(values, rows, per_key("pad_to_multiple", time))
 
 

@@ -1,10 +1,6 @@
 """The batch at any place, without regard to where a loader is."""
 
 import functools
-import itertools
-import sys
-import traceback
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +10,7 @@ from toolkit.datasets._loading._epoch import Epoch, Losses, Recipe, Step, last_c
 from toolkit.datasets._loading._planned import PlannedEpoch
 from toolkit.datasets._loading._streamed import StreamedEpoch
 from toolkit.datasets._loading._supervision import Place
+from toolkit.datasets._options import warn
 from toolkit.datasets._rows import Stream, count_of
 from toolkit.diagnostics._context import loop_context
 
@@ -53,7 +50,7 @@ class BatchSource:
         for kind, loss in losses.items():
             if kind not in self._losses_told:
                 self._losses_told.add(kind)
-                warnings.warn(f"{self}: {loss}", stacklevel=_depth_of_the_user())
+                warn(f"{self}: {loss}")
 
     def fetch(self, place: Place, rows: Sequence[int] | None = None) -> Batch | None:
         """Fetch a batch in this process; None if the epoch ends before `place`."""
@@ -73,7 +70,7 @@ class BatchSource:
         dataset = self.recipe.dataset
         sizes = {count_of(dataset._epoch(number)) for number in (1, 2)}
         # The parts of an epoch differ by one sequence, which the first two need not show.
-        return len(sizes) == 1 and dataset.partition_epoch == 1
+        return len(sizes) == 1 and dataset._epochs_per_pass == 1
 
     def known_tags(self, place: Place) -> list[str]:
         """Name a batch's sequences without reading: in a stream, none."""
@@ -107,12 +104,6 @@ class BatchSource:
     def note_place(self, error: BaseException, place: Place) -> None:
         if isinstance(error, Exception):
             error.add_note(f"{self} was fetching batch {place.batch} of epoch {place.epoch}.")
-
-
-def _depth_of_the_user() -> int:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    ours = (frame.f_globals.get("__name__", "").startswith("toolkit.") for frame in frames)
-    return 1 + sum(itertools.takewhile(bool, ours))
 
 
 def make_batch(epoch: Epoch, place: Place, step: Step) -> Batch:
