@@ -28,7 +28,9 @@ def bits_per_byte(weights, data, mask):
 @jax.jit
 def update(weights, data, mask, lr):
     bits, gradients = jax.value_and_grad(bits_per_byte)(weights, data.astype(jnp.int32), mask)
-    return jax.tree.map(lambda w, g: w - lr * g, weights, gradients), bits
+    norm = jnp.sqrt(sum(jnp.square(g).sum() for g in gradients.values()))
+    step = lr / jnp.maximum(norm, 1)  # Clipped, since a recurrent net's gradients can explode.
+    return jax.tree.map(lambda w, g: w - step * g, weights, gradients), bits
 
 
 def train(loader: Loader, dim: int = 64, lr: float = 0.5, epochs: int = 10) -> None:
@@ -40,12 +42,14 @@ def train(loader: Loader, dim: int = 64, lr: float = 0.5, epochs: int = 10) -> N
         weights = dict(jnp.load(run.last_checkpoint / "weights.npz"))
     shapes = set()
     while (epoch := loader.epoch) <= epochs:
+        losses = []
         for batch in run.track(loader):
             shapes.add(batch["data"].shape)
             weights, bits = update(weights, batch["data"], batch.mask("data"), lr)
-            run.log(bits_per_byte=bits)
-        run.log(epoch=epoch, compiled_shapes=len(shapes))
-        print(f"epoch {epoch}: {bits:.2f} bits per byte, {len(shapes)} shapes compiled")
+            losses.append(float(bits))
+        mean = sum(losses) / len(losses)
+        run.log(epoch=epoch, bits_per_byte=mean, compiled_shapes=len(shapes))
+        print(f"epoch {epoch}: {mean:.2f} bits per byte, {len(shapes)} shapes compiled")
         with run.checkpoint() as folder:
             jnp.savez(folder / "weights.npz", **weights)
 

@@ -4,8 +4,6 @@ import json
 def test_the_jax_example_learns_and_compiles_few_shapes(cli, repo, tmp_path):
     done = cli("run", repo / "configs/jax_lm.py", "epochs=2", "--dir", "run")
     assert done.returncode == 0, done.stderr
-    *_, last_batch, epoch = map(
-        json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()
-    )
-    assert last_batch["bits_per_byte"] < 6
-    assert epoch["compiled_shapes"] <= 4
+    first, second = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert second["bits_per_byte"] < min(first["bits_per_byte"], 5)
+    assert second["compiled_shapes"] <= 4
