@@ -117,7 +117,7 @@ class StackReader:
             return []
         scope = Scope(frame, self._summarizer, self._options)
         scope.learn_secrets()
-        if not self._options.with_vars:
+        if not self._options.with_vars or (self._options.fold and _is_own_raise(place)):
             return []
         if not (source and statement):
             return [] if record["library"] else scope.without_source()
@@ -127,6 +127,16 @@ class StackReader:
             record["source"] = source.guarded_excerpt(condition, statement)
             return scope.used_by(condition.chains, line)
         return found
+
+
+def _is_own_raise(place: Place) -> bool:
+    """The toolkit's errors say it all; the values that they were made from are noise."""
+    frame, instruction, _ = place
+    if not frame.f_code.co_filename.startswith(_TOOLKIT):
+        return False
+    import opcode
+
+    return opcode.opname[frame.f_code.co_code[instruction]] == "RAISE_VARARGS"
 
 
 def _bare_frame(place: Place) -> Frame:
