@@ -56,7 +56,7 @@ def test_digits_as_yaml_reach_95_percent(cli, digits, last_row):
 
 def test_the_yaml_is_the_same_experiment(cli, digits):
     done = cli("diff", digits, digits.with_suffix(".yaml"))
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout == "No differences.\n", done.stderr
 
 
 def test_digits_train_on_two_ranks(torchrun, digits, last_row):

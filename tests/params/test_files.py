@@ -202,3 +202,8 @@ def test_a_files_values_take_their_arguments_types(write):
 def test_a_dump_equals_the_same_with_types(write):
     plain = params.load(write("plain.txt", "dtype : float32\n"))
     assert plain == params.load(write("types.txt", "dtype : float32\n\n\ndtype : DType\n"))
+
+
+def test_a_module_that_cannot_be_imported_is_one_fault(cli, write):
+    config = write("a.yaml", "import: [not_there]\nclass: dict\nx: {class: A}\ny: {class: B}\n")
+    assert cli("check", config).stderr.count("not_there") == 2  # Ours, and Python's reason.

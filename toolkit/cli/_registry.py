@@ -33,7 +33,6 @@ def registry(
         print_json([dataclasses.asdict(entry) for entry in entries])
         return
 
-    from rich.padding import Padding
     from rich.text import Text
 
     out = console()
@@ -50,4 +49,6 @@ def registry(
                 doc = entry.doc if name not in (None, title) else entry.summary
                 arguments = f"Arguments: {', '.join(entry.arguments) or 'none'}"
                 body = Text(printable(f"{doc}\n{arguments}".lstrip()))
-            out.print(Padding(body, (0, 0, 0, 4), expand=False))
+            for line in body.wrap(out, out.width - 4):
+                line.rstrip()
+                out.print(Text("    ") + line, soft_wrap=True)

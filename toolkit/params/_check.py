@@ -72,7 +72,9 @@ class _Checker:
             # One cycle is met from each of its keys.
             is_cycle = text.startswith("References form a cycle")
             identity = frozenset(text.rstrip(".").split()) if is_cycle else text
-            self.faults.setdefault(identity, error)
+            # Likewise a module that the file imports, from each node.
+            missing = text[text.find("Cannot import") :] if "Cannot import" in text else None
+            self.faults.setdefault(missing or identity, error)
 
     def visit(self, node: Node, *, will_be_built: bool) -> None:
         """Check a node. One that a target receives unbuilt may still get arguments from it."""

@@ -10,6 +10,7 @@ from toolkit.params._modules import isolated
 from toolkit.params._node import CALLS
 from toolkit.params._placeholder import NAMES, Placeholder
 from toolkit.params._reading import is_draft
+from toolkit.params._ref import Ref
 from toolkit.params._settings import Setting, list_settings
 from toolkit.params._sources import Source
 from toolkit.params._types import TRUTH
@@ -61,12 +62,19 @@ def diff(path_a: str | os.PathLike[str], path_b: str | os.PathLike[str]) -> list
     return differences
 
 
+def _is_unfollowed(setting: Setting) -> bool:
+    """A reference to a default has no value in a typed file, which knows no defaults."""
+    return isinstance(setting.value, Ref)
+
+
 def _agree(a: _Side, b: _Side, key: str) -> bool:
     nodes = a.settings[key].node, b.settings[key].node
     are_calls = all(node.kind in CALLS for node in nodes)
     if a.settings[key].name == "cls" and are_calls and nodes[0].kind != nodes[1].kind:
         return False
     first, second = a.values[key], b.values[key]
+    if _is_unfollowed(a.settings[key]) or _is_unfollowed(b.settings[key]):
+        return is_same(*(node.values[a.settings[key].name] for node in nodes))
     if is_same(first, second) or is_same(_moved(first, a.module, b.module), second):
         return True
     # A typed file's values get their types from the target, which is not imported.
