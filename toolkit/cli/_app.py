@@ -1,5 +1,7 @@
 """The table of commands."""
 
+import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -61,5 +63,7 @@ app.add_typer(_group("Look at, check, measure or convert a dataset.", *_DATA_COM
 
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does in an ASCII locale.
     with bad_input_exits():
         app(prog_name="toolkit")
