@@ -108,3 +108,12 @@ def test_a_users_own_script_resumes_and_replays(cli, python, experiment, write, 
     assert cli("replay", "run", "--isolate", env=bad).stdout.splitlines()[-1] == "seq-5"
     assert cli("resume", "run", "epochs=4").returncode == 0
     assert [row["step"] for row in metrics("run")] == list(range(1, 29))
+
+
+def test_a_config_named_with_a_tilde_and_a_function_is_found_again(cli, experiment, tmp_path):
+    home = {"HOME": str(tmp_path)}
+    assert (
+        cli("run", "~/experiment.py:config", "epochs=1", "--dir", "run", env=home).returncode == 0
+    )
+    resumed = cli("resume", "run", "epochs=2")
+    assert resumed.returncode == 0, resumed.stderr

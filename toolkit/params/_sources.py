@@ -28,15 +28,22 @@ SAVED_SUFFIXES = (".txt", ".pb")
 _RUN_FILES = ("params.pb", "params.txt")
 
 
+def split_config(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """Return the file of `FILE` or `FILE.py:function`, and the function if one is named."""
+    name = os.fspath(path)
+    head, _, tail = name.rpartition(":")
+    if head.lower().endswith(".py") and not os.path.exists(name):
+        return Path(head).expanduser(), tail
+    return Path(name).expanduser(), None
+
+
 class Source:
     """A config file that exists."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        name, self.function = os.fspath(path), "config"
-        head, _, tail = name.rpartition(":")
-        if head.lower().endswith(".py") and not os.path.exists(name):
-            name, self.function = head, tail
-        self.file = _existing_file(Path(name).expanduser())
+        file, function = split_config(path)
+        self.function = "config" if function is None else function
+        self.file = _existing_file(file)
         self.suffix = self.file.suffix.lower()
         if self.suffix not in (".py", *TYPED_SUFFIXES, *SAVED_SUFFIXES):
             raise ToolkitValueError(

@@ -14,6 +14,7 @@ from toolkit._secrets import HIDDEN
 from toolkit.params._check import check
 from toolkit.params._load import import_config
 from toolkit.params._save import fill_unsaved, unsaved_keys
+from toolkit.params._sources import split_config
 from toolkit.runs import _ranks
 from toolkit.runs._folder import RunFolder
 from toolkit.runs._handover import Handover
@@ -36,13 +37,12 @@ def run_config(config: str, request: Request) -> int:
         if made_from != file.name:
             raise ToolkitValueError(f"{folder} is a run of {made_from}, not of {file.name}.")
         return resume_run(folder, request.overrides)
-    if RunFolder(file).holds_run():
-        record = RunFolder(file).read()
-        tree = saved_tree(RunFolder(file), request.overrides)
-        file, function = _config_file(RunFolder(file)), record["function"]
+    if (earlier := RunFolder(file)).holds_run():
+        tree = saved_tree(earlier, request.overrides)
+        file, function = _config_file(earlier), earlier.read()["function"]
     else:
         tree = checked_tree(config, request.overrides)
-    return _execute(tree, dataclasses.replace(request, config=file, function=function))
+    return _execute(tree, dataclasses.replace(request, config=file.absolute(), function=function))
 
 
 def resume_run(folder: RunFolder, overrides: Sequence[str]) -> int:
@@ -59,13 +59,6 @@ def resume_run(folder: RunFolder, overrides: Sequence[str]) -> int:
     tree = saved_tree(folder, overrides)
     file = _config_file(folder)
     return _execute(tree, Request(folder.path, resume=True, config=file, overrides=(*overrides,)))
-
-
-def split_config(config: str) -> tuple[Path, str | None]:
-    file, marker, function = config.rpartition(".py:")
-    if marker and function.isidentifier():
-        return Path(f"{file}.py").absolute(), function
-    return Path(config).absolute(), None
 
 
 def checked_tree(config: str, overrides: Sequence[str]) -> params.Params:

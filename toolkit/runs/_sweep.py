@@ -20,8 +20,9 @@ from toolkit._errors import (
     ToolkitValueError,
 )
 from toolkit._extras import require
+from toolkit.params._sources import split_config
 from toolkit.runs._folder import RunFolder, find_runs
-from toolkit.runs._launch import checked_tree, split_config
+from toolkit.runs._launch import checked_tree
 from toolkit.runs._opening import fresh_folder
 from toolkit.runs._provenance import shown_argument
 from toolkit.runs._summary import summarize
