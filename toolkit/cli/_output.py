@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from toolkit import ToolkitError, diagnostics
+from toolkit.diagnostics import _text
 from toolkit.diagnostics._output import print_report
 from toolkit.diagnostics._stack import library_of
 
@@ -16,15 +17,12 @@ if TYPE_CHECKING:
 
 BAD_INPUT = 2
 
-_CONTROLS = {
-    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
-}
 _UNLIMITED_WIDTH = 10_000
 
 
 def printable(text: object) -> str:
     """Spell out control characters, which could otherwise drive the terminal."""
-    return str(text).translate(_CONTROLS).encode("utf-8", "backslashreplace").decode()
+    return _text.printable(str(text))
 
 
 def console(*, stderr: bool = False) -> "Console":
