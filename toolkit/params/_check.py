@@ -68,13 +68,7 @@ class _Checker:
         try:
             action(*args)
         except ToolkitError as error:
-            text = str(error)
-            # One cycle is met from each of its keys.
-            is_cycle = text.startswith("References form a cycle")
-            identity = frozenset(text.rstrip(".").split()) if is_cycle else text
-            # Likewise a module that the file imports, from each node.
-            missing = text[text.find("Cannot import") :] if "Cannot import" in text else None
-            self.faults.setdefault(missing or identity, error)
+            self.faults.setdefault(_cause_of(str(error)), error)
 
     def visit(self, node: Node, *, will_be_built: bool) -> None:
         """Check a node. One that a target receives unbuilt may still get arguments from it."""
@@ -118,6 +112,15 @@ class _Checker:
                     self.visit(leaf._node, will_be_built=will_be_built)
         if node.schema is not None and not node.was_never_set(name):
             conform(node, name, value, node.history[name][1])
+
+
+def _cause_of(message: str) -> object:
+    """Return what two messages share if they report one fault from different places."""
+    if "Cannot import" in message:  # Every node meets a module that its file imports.
+        return message[message.index("Cannot import") :]
+    if message.startswith("References form a cycle"):  # Every key of a cycle meets it.
+        return frozenset(message.rstrip(".").split())
+    return message
 
 
 def _is_argument(node: Node) -> bool:

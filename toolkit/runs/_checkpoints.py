@@ -44,8 +44,7 @@ def latest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     A named one, such as "best", often holds less than a resume needs. It counts only if there is
     no other kind.
     """
-    complete = [file.parent for file in folder.checkpoints.glob(f"*/{STATE_FILE}")]
-    candidates = map(read_checkpoint, _numbered(folder)[-1:] or complete)
+    candidates = map(read_checkpoint, _numbered(folder)[-1:] or _complete(folder))
     return max(candidates, key=lambda checkpoint: checkpoint.time, default=None)
 
 
@@ -162,9 +161,13 @@ class CheckpointWriter:
             shutil.rmtree(self._folder.random / old.name, ignore_errors=True)
 
 
+def _complete(folder: RunFolder) -> list[Path]:
+    return [file.parent for file in folder.checkpoints.glob(f"*/{STATE_FILE}")]
+
+
 def _numbered(folder: RunFolder) -> list[Path]:
-    complete = (file.parent for file in folder.checkpoints.glob(f"*/{STATE_FILE}"))
-    return sorted((p for p in complete if p.name.isdigit()), key=lambda path: int(path.name))
+    numbered = (path for path in _complete(folder) if path.name.isdigit())
+    return sorted(numbered, key=lambda path: int(path.name))
 
 
 def _flush_to_disk(path: Path) -> None:

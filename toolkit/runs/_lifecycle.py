@@ -154,11 +154,10 @@ def recording(tree: Params, request: Request, *, fatal: bool = False) -> Iterato
             run._tensorboard = stack.enter_context(_tensorboard(folder, run.step))
         stack.enter_context(recorded_output(folder.output(rank)))
         stack.enter_context(activated(run))
-        process = os.getpid()
         try:
             yield run
         except BaseException as error:
-            if os.getpid() == process:  # Not a forked child on its way out.
+            if os.getpid() == run._process:  # Not a forked child on its way out.
                 _finish(run, world_size, None if is_clean_exit(error) else error, fatal=fatal)
             raise
         _finish(run, world_size, None, fatal=fatal)
