@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from toolkit import diagnostics
-from toolkit.diagnostics._context import loop_context, loops_of
+from toolkit.diagnostics._context._context import loop_context, loops_of
 
 NAMES = {"context": diagnostics.context}
 

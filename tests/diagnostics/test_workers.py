@@ -6,8 +6,8 @@ import traceback
 import pytest
 
 from toolkit import diagnostics
-from toolkit.diagnostics._report import failure_of
-from toolkit.diagnostics._transport import pack_error, unpack_error
+from toolkit.diagnostics._model._report import failure_of
+from toolkit.diagnostics._process._transport import pack_error, unpack_error
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -121,7 +121,7 @@ def test_what_cannot_be_pickled_arrives_as_text():
 def test_a_class_that_the_parent_lacks_gets_a_stand_in(python, tmp_path):
     python(
         "-c",
-        "from toolkit.diagnostics._transport import pack_error\n"
+        "from toolkit.diagnostics._process._transport import pack_error\n"
         "class Corrupt(KeyError):\n def __str__(self): return 'shard 3'\n"
         "open('sent', 'wb').write(pack_error(Corrupt()))",
     )

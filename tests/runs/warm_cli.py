@@ -7,8 +7,6 @@ import json
 import os
 import sys
 
-import toolkit.runs._replay
-import toolkit.runs._sweep  # noqa: F401
 from toolkit.cli import main
 
 for line in iter(sys.stdin.readline, ""):

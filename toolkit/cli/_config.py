@@ -14,7 +14,7 @@ Compared = Annotated[str, typer.Argument(help="A config file, or a run's folder.
 
 def check(config: Config, overrides: Overrides = None) -> None:
     """Report every fault of a config. Builds nothing."""
-    from toolkit.params._inspection import check_file
+    from toolkit.params._api import check_file
 
     count = check_file(config, overrides or [])
     print(printable(f"{config}: OK, {count} settings"))
@@ -33,7 +33,7 @@ def show(
     """Print a config. A * marks what differs from the defaults."""
     from rich.text import Text
 
-    from toolkit.params._inspection import describe_settings
+    from toolkit.params._api import describe_settings
 
     tree = params.load(config, *overrides or ())
     rows = describe_settings(tree, with_help=docs, importing=defaults)
@@ -58,7 +58,7 @@ def show(
 
 def diff(a: Compared, b: Compared, as_json: JsonFlag = False) -> None:
     """List the settings that differ between two configs or runs."""
-    from toolkit.params._diff import diff
+    from toolkit.params._api import diff
 
     differences = diff(a, b)
     if as_json:

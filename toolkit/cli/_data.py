@@ -11,7 +11,7 @@ from toolkit.cli._output import print_json
 
 if TYPE_CHECKING:
     from toolkit.datasets import Dataset
-    from toolkit.datasets._inspection._selection import Selection
+    from toolkit.datasets._api import Selection
 
 
 BAD_DATA = 1
@@ -43,7 +43,7 @@ def info(
     """Show keys, types, counts, lengths and examples; for a loader, batches and padding."""
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
-    from toolkit.datasets._inspection._info import describe_dataset, describe_loader
+    from toolkit.datasets._api import describe_dataset, describe_loader
 
     source = Source(file, more or [])
     with output.progress("Measuring", None) as tick:
@@ -68,7 +68,7 @@ def check(
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
     from toolkit.datasets import DataError
-    from toolkit.datasets._inspection import _check
+    from toolkit.datasets._api import _check
 
     try:
         selection = _select(Source(file, more or []).dataset(), epoch, epoch is None, limit)
@@ -98,7 +98,7 @@ def stats(
     """Show the mean, variance and range of each feature, over one pass."""
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
-    from toolkit.datasets._inspection._stats import measure
+    from toolkit.datasets._api import measure
 
     selection = _select(Source(file, more or []).dataset(), epoch, everything, limit)
     with output.progress("Measuring", selection.count) as tick:
@@ -130,8 +130,8 @@ def dump(
     """Write one pass over any dataset to an HDF file."""
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
-    from toolkit.datasets._inspection._dump import dump as write
-    from toolkit.datasets._inspection._recognize import is_hdf_name
+    from toolkit.datasets._api import dump as write
+    from toolkit.datasets._api import is_hdf_name
 
     words = list(more or [])
     if out is None:
@@ -149,7 +149,7 @@ def _select(
     dataset: "Dataset", epoch: int | None, everything: bool, limit: int | None
 ) -> "Selection":
     from toolkit.cli._data_output import say
-    from toolkit.datasets._inspection._selection import Selection, stored_rows
+    from toolkit.datasets._api import Selection, stored_rows
 
     if everything and epoch:
         raise ToolkitValueError("Give --all or --epoch, not both.")

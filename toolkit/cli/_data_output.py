@@ -9,10 +9,7 @@ import numpy as np
 from rich.progress import MofNCompleteColumn, Progress
 
 from toolkit.cli._output import console, print_table, printable
-from toolkit.datasets._inspection._check import Findings
-from toolkit.datasets._inspection._info import Info, Lengths, LoaderInfo
-from toolkit.datasets._inspection._selection import Tick
-from toolkit.datasets._inspection._stats import KeyStats
+from toolkit.datasets._api import Findings, Info, KeyStats, Lengths, LoaderInfo, Tick
 
 _BAR_WIDTH = 40
 _SECONDS_BETWEEN_LINES = 30

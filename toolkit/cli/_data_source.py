@@ -10,8 +10,7 @@ from toolkit import params
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.cli._output import printable
 from toolkit.datasets import Dataset, Loader
-from toolkit.datasets._dataset import as_dataset
-from toolkit.datasets._inspection._recognize import dataset_options
+from toolkit.datasets._api import as_dataset, dataset_options
 from toolkit.registry import DATASETS
 
 

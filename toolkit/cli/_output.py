@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from toolkit import ToolkitError, diagnostics
-from toolkit.diagnostics import _text
-from toolkit.diagnostics._output import print_report
-from toolkit.diagnostics._stack import library_of
+from toolkit.diagnostics._api import _text, library_of, print_report
 
 if TYPE_CHECKING:
     from rich.console import Console

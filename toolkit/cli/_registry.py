@@ -23,8 +23,8 @@ def registry(
     as_json: JsonFlag = False,
 ) -> None:
     """List what is registered, where, and with which arguments."""
-    from toolkit.params._load import import_config
-    from toolkit.registry._listing import list_entries
+    from toolkit.params._api import import_config
+    from toolkit.registry._api import list_entries
 
     if config is not None:
         import_config(config)

@@ -15,7 +15,7 @@ from toolkit.cli._arguments import JsonFlag, RunArgument
 from toolkit.cli._output import console, print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from toolkit.runs._summary import RunSummary
+    from toolkit.runs._api import RunSummary
 
 
 def runs(
@@ -25,9 +25,7 @@ def runs(
     as_json: JsonFlag = False,
 ) -> None:
     """List runs, with the settings that differ between them."""
-    from toolkit.runs._folder import find_runs
-    from toolkit.runs._opening import RUNS
-    from toolkit.runs._summary import summarize
+    from toolkit.runs._api import RUNS, find_runs, summarize
 
     if dir is not None and not dir.is_dir():
         raise ToolkitFileNotFoundError(f"There is no folder {str(dir)!r}.")
@@ -41,8 +39,7 @@ def runs(
 
 
 def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) -> None:
-    from toolkit.runs import _metrics, _report
-    from toolkit.runs._summary import distinguishing_settings, format_duration
+    from toolkit.runs._api import _metrics, _report, distinguishing_settings, format_duration
 
     if as_json:
         print_json([_report.as_json(summary) for summary in summaries])
@@ -73,9 +70,7 @@ def report(
 ) -> None:
     """Show what a run was, how far it came, and how it failed."""
     from toolkit._files import write_atomically
-    from toolkit.runs import _page, _report
-    from toolkit.runs._folder import RunFolder
-    from toolkit.runs._summary import summarize
+    from toolkit.runs._api import RunFolder, _page, _report, summarize
 
     summary = summarize(RunFolder.existing(run))
     if html is not None:
@@ -90,8 +85,8 @@ def report(
 
 
 def _print_report(summary: "RunSummary") -> None:
-    from toolkit.diagnostics._output import print_report
-    from toolkit.runs import _report
+    from toolkit.diagnostics._api import print_report
+    from toolkit.runs._api import _report
 
     out = console()
     out.print(printable(_report.title(summary)), style="bold", soft_wrap=True)

@@ -35,8 +35,7 @@ def run(
 
     Exits 0 when it is done, 1 after a crash, and 2 for a bad config, before anything is built.
     """
-    from toolkit.runs._launch import run_config
-    from toolkit.runs._opening import Request
+    from toolkit.runs._api import Request, run_config
 
     request = Request(dir, seed, resume, tensorboard, overrides=tuple(overrides or ()))
     raise typer.Exit(run_config(config, request))
@@ -47,8 +46,7 @@ def resume(run: RunArgument, overrides: Overrides = None) -> None:
 
     The values come from the run's saved config, and the code from today's files.
     """
-    from toolkit.runs._folder import RunFolder
-    from toolkit.runs._launch import resume_run
+    from toolkit.runs._api import RunFolder, resume_run
 
     raise typer.Exit(resume_run(RunFolder.existing(run), overrides or ()))
 
@@ -68,8 +66,7 @@ def replay(
 
     Exits 1 if it crashes again and 0 if not. The run's folder is not changed.
     """
-    from toolkit.runs import _replay
-    from toolkit.runs._folder import RunFolder
+    from toolkit.runs._api import RunFolder, _replay
 
     crashed = _replay.replay(RunFolder.existing(run), _say, last=last, isolate=isolate, pdb=pdb)
     raise typer.Exit(int(crashed))
@@ -115,8 +112,7 @@ def sweep(
     """
     import functools
 
-    from toolkit.runs import _sweep
-    from toolkit.runs._summary import summarize
+    from toolkit.runs._api import _sweep, summarize
 
     if (minutes or sbatch) and not slurm:
         raise ToolkitValueError("--minutes and --sbatch need --slurm.")

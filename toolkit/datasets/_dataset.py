@@ -20,8 +20,7 @@ from toolkit.datasets._tag_files import LengthTable, TagFilter
 from toolkit.datasets._views import Selected
 from toolkit.datasets._window import Window
 from toolkit.registry import DATASETS
-from toolkit.registry._arguments import describe_unknown
-from toolkit.registry._signature import full_signature
+from toolkit.registry._api import describe_unknown, full_signature
 
 _REFUSED_OPTIONS = {
     "chunking": "chunks are cut in batching, so pass it as Loader(chunking=...)",

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from toolkit.params._tree import Params
-from toolkit.params._values import UNSET
+from toolkit.params._params import Params
+from toolkit.params._tree._values import UNSET
 
 Destination = TypeVar("Destination", bound=Params)
 

@@ -17,7 +17,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_text
 from toolkit.datasets._options import warn_no_effect, whole_number
 from toolkit.datasets._spec import Array, Spec
-from toolkit.registry._arguments import check_arguments
+from toolkit.registry._api import check_arguments
 
 _Statistic: TypeAlias = float | Array | FilePath | None
 

@@ -10,8 +10,7 @@ from toolkit.datasets._loading._prefetching import Prefetching, prefetch
 from toolkit.datasets._loading._source import BatchSource, make_batch
 from toolkit.datasets._loading._state import Position
 from toolkit.datasets._loading._supervision import Place, Stage
-from toolkit.diagnostics._context import loop_context
-from toolkit.diagnostics._layers import mark_progress
+from toolkit.diagnostics._api import loop_context, mark_progress
 
 Report = Callable[[Place, Stage, Callable[[], Sequence[str]]], None]
 

@@ -30,8 +30,8 @@ from toolkit.datasets._loading._rules import Batching, Rules
 from toolkit.datasets._loading._source import BatchSource
 from toolkit.datasets._loading._state import Position
 from toolkit.datasets._loading._supervision import Place, Supervisor, supervisor
-from toolkit.diagnostics._context import loop_context
-from toolkit.registry._arguments import check_arguments
+from toolkit.diagnostics._api import loop_context
+from toolkit.registry._api import check_arguments
 
 
 class Loader:

@@ -24,7 +24,7 @@ from toolkit.datasets._loading import _wire
 from toolkit.datasets._loading._epoch import Epoch, Step, Steps
 from toolkit.datasets._loading._supervision import Place
 from toolkit.datasets._loading._worker import Failed, Message, Task, work
-from toolkit.diagnostics._transport import unpack_error
+from toolkit.diagnostics._api import unpack_error
 
 _POLL_SECONDS = 0.5
 

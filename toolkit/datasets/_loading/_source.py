@@ -12,7 +12,7 @@ from toolkit.datasets._loading._streamed import StreamedEpoch
 from toolkit.datasets._loading._supervision import Place
 from toolkit.datasets._options import warn
 from toolkit.datasets._rows import Stream, count_of
-from toolkit.diagnostics._context import loop_context
+from toolkit.diagnostics._api import loop_context
 
 _EPOCHS_KEPT = 2
 

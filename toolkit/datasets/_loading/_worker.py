@@ -20,7 +20,7 @@ import numpy as np
 from toolkit.datasets._loading import _wire
 from toolkit.datasets._loading._epoch import Epoch, Losses, Step
 from toolkit.datasets._loading._supervision import Place
-from toolkit.diagnostics._transport import pack_error
+from toolkit.diagnostics._api import pack_error
 
 _PARENT_POLL_SECONDS = 0.25
 

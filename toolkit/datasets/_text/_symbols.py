@@ -10,7 +10,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, read_literal
 from toolkit.datasets._text._label_files import read_symbol_list, read_symbol_map
 from toolkit.datasets._text._vocabulary import Ids, Vocabulary
-from toolkit.registry._arguments import check_arguments
+from toolkit.registry._api import check_arguments
 
 _BRACKET = re.compile(r"[][]")
 _WHITESPACE = re.compile(r"\s")

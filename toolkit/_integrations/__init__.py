@@ -1,0 +1,1 @@
+"""One module for each outside library whose loop or format the toolkit joins."""

@@ -1,0 +1,1 @@
+"""From live exceptions and frames to plain data."""

@@ -1,0 +1,211 @@
+"""The values that a statement uses, without those that tell a reader nothing."""
+
+from __future__ import annotations
+
+import os
+import types
+
+from toolkit._secrets import HIDDEN
+from toolkit.diagnostics._capture._expressions import Chain, Formula
+from toolkit.diagnostics._capture._source import CO_OPTIMIZED
+from toolkit.diagnostics._model._options import Options
+from toolkit.diagnostics._values import _static as static
+from toolkit.diagnostics._values._static import MISSING
+from toolkit.diagnostics._values._summary import Summarizer
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from toolkit.diagnostics._model._schema import Variable
+
+    Found = tuple[Variable, int]  # With the identity of the value.
+
+_MOST_VARIABLES = 60
+_INNER_SCOPES = ("<lambda>", "<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
+_PLAIN_DATA = (int, float, str, bool, bytes, list, tuple, dict, type(None))
+_FUNCTION_TYPES = (
+    "builtins.function",
+    "builtins.builtin_function_or_method",
+    "builtins.method_descriptor",
+    "builtins.wrapper_descriptor",
+    "builtins.cython_function_or_method",
+    "numpy.ufunc",
+    "numpy._ArrayFunctionDispatcher",
+    "jax.ufunc",
+    "jaxlib.PjitFunction",
+)
+
+
+class Scope:
+    """The variables of one frame."""
+
+    def __init__(self, frame: types.FrameType, summarizer: Summarizer, options: Options) -> None:
+        self._frame, self._code = frame, frame.f_code
+        self._summarizer, self._options = summarizer, options
+        self._locals = _locals_of(frame)
+
+    def learn_secrets(self) -> None:
+        """A variable that the statement does not use may still be quoted in the message."""
+        self._summarizer.redactor.search(self._locals or self._frame.f_globals, depth=2)
+
+    def used_by(self, chains: list[Chain], line: int) -> list[Found]:
+        """Describe a statement's chains; of very many, those nearest to the failing `line`."""
+        if len(chains) > _MOST_VARIABLES:
+            chains = sorted(chains, key=lambda chain: abs(chain.position[0] - line))
+        found: dict[str, Found] = {}
+        for chain in chains:
+            for variable, identity in self._describe(chain):
+                found.setdefault(variable["name"], (variable, identity))
+            if len(found) >= _MOST_VARIABLES:
+                break
+        return list(found.values())
+
+    def without_source(self) -> list[Found]:
+        """With no statement to go by, describe the names that the code mentions."""
+        code = self._code
+        found = []
+        for name in dict.fromkeys([*code.co_varnames, *code.co_freevars, *code.co_names]):
+            scope, value = self._look_up(name)
+            if scope in ("local", "global") and not self._is_noise(name, value, scope, MISSING):
+                text = self._summarizer.named(name, value)
+                found.append((_variable(name, scope, text), id(value)))
+            if len(found) == 12:
+                break
+        return found
+
+    def _look_up(self, name: str) -> tuple[str, Any]:
+        code = self._code
+        if name in self._locals:
+            return "local", self._locals[name]
+        is_unbound = code.co_flags & CO_OPTIMIZED and name in code.co_varnames + code.co_cellvars
+        # From a lambda, the enclosing function's variable would be mistaken for a global.
+        is_out_of_sight = code.co_name in _INNER_SCOPES and name not in code.co_names
+        if not is_unbound and not is_out_of_sight:
+            frame = self._frame
+            for scope, names in (("global", frame.f_globals), ("builtin", frame.f_builtins)):
+                if (value := dict.get(names, name, MISSING)) is not MISSING:
+                    return scope, value
+        return "unknown", MISSING
+
+    def _follow(self, chain: Chain) -> tuple[str, list[tuple[Any, Any]]]:
+        """Return the scope, and the key and value of each link as far as they can be known."""
+        scope, value = self._look_up(chain.name)
+        if chain.is_inner and (scope != "local" or self._code.co_name not in _INNER_SCOPES):
+            return "inner", []
+        links: list[tuple[Any, Any]] = [] if value is MISSING else [(chain.root, value)]
+        for step in chain.steps if links else ():
+            try:
+                key = self._key(step.key)
+                read: Any = static.attribute if step.is_attribute else static.item
+                value = read(value, key)
+            except Exception:
+                break
+            if value is MISSING:
+                break
+            links.append((key, value))
+        return scope, links
+
+    def _key(self, key: object) -> Any:
+        """Return a subscript's value, or MISSING."""
+        if isinstance(key, Formula):
+            operands = [self._key(one) for one in key.operands]
+            is_safe = not key.takes or all(static.is_exactly(one, key.takes) for one in operands)
+            return key.function(*operands) if is_safe else MISSING
+        if not isinstance(key, Chain):
+            return key
+        links = self._follow(key)[1]
+        value = links[-1][1] if len(links) > len(key.steps) else MISSING
+        is_numpy = static.module_of(type(value)) == "numpy"
+        if is_numpy and static.derives_from(value, "numpy.integer", "numpy.str_"):
+            return value.item()
+        # A slice that the program made may hold objects with an `__index__` of their own.
+        parts = value if type(value) is tuple else [value]
+        return MISSING if any(type(part) is slice for part in parts) else value
+
+    def _describe(self, chain: Chain) -> Iterator[Found]:
+        scope, links = self._follow(chain)
+        if scope == "unknown" and self._options.show_unknown_names:
+            yield _variable(chain.root, scope, "<not found>"), 0
+        if scope == "builtin" and not self._options.show_builtins:
+            return
+        owners = [MISSING, *(value for _, value in links)]
+        worth_showing = [
+            index
+            for index, (key, value) in enumerate(links)
+            if not self._is_noise(key, value, scope, owners[index])
+        ]
+        is_secret = False
+        for index, (key, value) in enumerate(links):
+            if index not in worth_showing:
+                continue
+            # All that is inside `credentials` is hidden with it.
+            is_secret = self._summarizer.redactor.hides(key, value) or is_secret
+            is_on_the_way = index != worth_showing[-1] and not static.is_a(value, types.ModuleType)
+            if is_on_the_way and (
+                value is os.environ or not self._summarizer.has_own_summary(value)
+            ):
+                continue
+            name = chain.text(index)
+            text = (
+                HIDDEN if is_secret else self._summarizer.variable(value, fold=self._options.fold)
+            )
+            if text != name:  # As for `torch.float32`.
+                yield _variable(name, scope, text), id(value)
+
+    def _is_noise(self, name: object, value: Any, scope: str, owner: Any) -> bool:
+        options = self._options
+        if static.is_exactly(value, _PLAIN_DATA) or (scope == "builtin" and owner is MISSING):
+            return False
+        if static.is_a(value, types.ModuleType):
+            return not options.show_modules
+        is_class = static.is_a(value, type)
+        if not (is_class or type(value) is types.MethodType or _is_function(value)):
+            return False
+        is_global = static.is_a(owner, types.ModuleType) or (owner is MISSING and scope == "global")
+        if not is_global and not is_class and _is_method(name, value, owner):
+            return not options.show_bound_methods
+        # `activation = relu` tells which function was chosen; `relu = relu` does not.
+        own_name = _qualified_name(value)
+        name = name if type(name) is str else None
+        is_named_so = name == own_name.rpartition(".")[2]
+        is_top_level = (is_named_so or "<" not in own_name) if is_global else name == own_name
+        return is_top_level and not (options.show_classes if is_class else options.show_functions)
+
+
+def _variable(name: str, scope: str, value: str) -> Variable:
+    return {"name": name, "scope": scope, "value": value, "same_as": ""}
+
+
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    names = frame.f_locals
+    if names is frame.f_globals:
+        return {}
+    if static.is_a(names, dict):
+        return dict(dict.items(names))
+    # Since 3.13 a function's is a proxy. Any other mapping is the program's own.
+    return dict(names) if static.module_of(type(names)) == "builtins" else {}
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and (
+        static.short_name(type(value)) in _FUNCTION_TYPES
+        or "__wrapped__" in static.instance_dict(value)
+    )
+
+
+def _is_method(name: object, value: Any, owner: Any) -> bool:
+    if type(value) is types.BuiltinFunctionType:
+        bound_to = value.__self__
+        return bound_to is not None and not static.is_a(bound_to, (types.ModuleType, type))
+    if type(value) is types.MethodType or static.is_a(owner, type):
+        return True
+    return type(name) is str and static.defined_by(type(owner), name) is not None
+
+
+def _qualified_name(value: Any) -> str:
+    if static.is_a(value, type):
+        return str(static.type_field(value, "__qualname__"))
+    is_plain = static.is_exactly(value, (types.FunctionType, types.BuiltinFunctionType))
+    return str(value.__qualname__) if is_plain else ""

@@ -1,0 +1,140 @@
+"""A crash as plain data, and its stored form."""
+
+from __future__ import annotations
+
+from toolkit._errors import ToolkitValueError
+from toolkit.diagnostics._render._text import render_chain
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from toolkit.diagnostics._model._failure import Failure
+    from toolkit.diagnostics._model._schema import Chain, Error, Frame
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """An exception with its frames, values and context.
+
+    It holds only text, so it keeps none of the program's objects alive.
+    """
+
+    __module__ = "toolkit.diagnostics"
+
+    def __init__(self, chain: Chain) -> None:
+        self._chain = chain
+
+    def text(self, color: bool = False) -> str:
+        """Return the report for a log or, with `color`, for a terminal."""
+        return "".join(render_chain(self._chain, color))
+
+    def html(self) -> str:
+        """Return one page that needs no other file and no network."""
+        from toolkit.diagnostics._render._html import page, render_fragment
+
+        return page(self._headline(), render_fragment(self))
+
+    def to_json(self) -> str:
+        """Return JSON from which `from_json` makes an equal report."""
+        import json
+
+        return json.dumps({"version": FORMAT_VERSION, "exceptions": self._chain})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Report:
+        """Read what `to_json` wrote, in this release or an earlier one."""
+        import json
+
+        from toolkit.diagnostics._model._schema import Chain, check
+
+        try:
+            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            version = data.get("version") if isinstance(data, dict) else None
+            if type(version) is not int or version < 1 or not data.get("exceptions", True):
+                raise ValueError("it lacks a format version or an exception")
+        except (ValueError, RecursionError) as error:
+            raise ToolkitValueError(
+                f"This is not a crash report: {error}. Pass the text that Report.to_json() wrote."
+            ) from None
+        if version > FORMAT_VERSION:
+            raise ToolkitValueError(
+                f"The crash report has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade the toolkit."
+            )
+        check(data.get("exceptions"), Chain, "exceptions")
+        return cls(data["exceptions"])
+
+    def _headline(self) -> str:
+        last = self._chain[-1]
+        summary = last["message"].strip().partition("\n")[0][:100]
+        return f"{last['type']}: {summary}" if summary else last["type"]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self._chain == other._chain
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return f"<Report of {self._headline()!r}>"
+
+
+class WorkerText(str):
+    """A worker's report where other code expects a traceback's text, with its data attached."""
+
+    origin: str
+    notes_sent: int
+    report: Report
+
+    def chain(self) -> Chain:
+        """Return a copy of the data, for the parent's report to build on."""
+        import copy
+
+        return copy.deepcopy(self.report._chain)
+
+
+def failure_of(report: Report) -> Failure:
+    """Return what was raised and where, to compare one crash with another."""
+    from toolkit.diagnostics._model._failure import Failure
+
+    error = report._chain[-1]
+    frames = [entry for entry in error["stack"] if entry["kind"] == "frame"]
+    frame = frames[-1] if frames else blank_frame("", 0, "")
+    texts = [line["text"] for line in frame["source"]]
+    for index, line in enumerate(frame["source"]):
+        # Whether a `raise` is shown under its `if` depends on the values, so that is left out.
+        if line["number"] == frame["line"] and line["text"].lstrip().startswith("raise"):
+            indent = line["text"].index("raise")
+            texts = [text.removeprefix(" " * indent) for text in texts[index:]]
+    statement = "\n".join(texts)
+    return Failure(
+        error["type"], error["message"], frame["file"], frame["function"], frame["line"], statement
+    )
+
+
+def blank_error() -> Error:
+    return {
+        "link": "",
+        "omitted_before": 0,
+        "stack": [],
+        "context": [],
+        "type": "",
+        "message": "",
+        "hint": "",
+        "notes": [],
+        "members": [],
+        "omitted_members": 0,
+    }
+
+
+def blank_frame(file: str, line: int, function: str) -> Frame:
+    return {
+        "kind": "frame",
+        "file": file,
+        "line": line,
+        "function": function,
+        "library": False,
+        "source": [],
+        "remark": "",
+        "variables": [],
+    }

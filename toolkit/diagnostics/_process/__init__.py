@@ -1,0 +1,1 @@
+"""Reports for every way that a process or its workers can fail."""

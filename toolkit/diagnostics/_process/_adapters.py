@@ -1,0 +1,165 @@
+"""Reports from the libraries that catch an exception themselves, to log it or send it elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+
+from toolkit.diagnostics._model import _options
+from toolkit.diagnostics._process import _hooks
+from toolkit.diagnostics._process._patches import Patches
+from toolkit.diagnostics._process._workers import WorkerTraceback, worker_text
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def _wrap(patches: Patches, owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function with the decorated one, which gets the original as its first argument."""
+    original = getattr(owner, name)
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        patches.replace(owner, name, replacement)
+
+    return replace
+
+
+def adapt_asyncio(module: Any, patches: Patches) -> None:
+    """A task that nobody awaits, or a callback, fails into the "asyncio" logger."""
+    _log_reports(module.logger, patches)
+
+
+def adapt_futures(module: Any, patches: Patches) -> None:
+    """An executor's initializer and a future's callback fail into a logger too."""
+    _log_reports(module.LOGGER, patches)
+
+
+def _log_reports(logger: Any, patches: Patches) -> None:
+    from toolkit.diagnostics._process._logging import add_report
+
+    logger.addFilter(add_report)
+    patches.on_undo(lambda: logger.removeFilter(add_report))
+
+
+def adapt_pool(module: Any, patches: Patches) -> None:
+    _send_report(module.ExceptionWithTraceback, patches)
+
+
+def adapt_executor(module: Any, patches: Patches) -> None:
+    _send_report(module._ExceptionWithTraceback, patches)
+
+
+def _send_report(carrier: type, patches: Patches) -> None:
+    @_wrap(patches, carrier, "__init__")
+    def initialise(original: Any, self: Any, error: BaseException, traceback: Any) -> None:
+        text = None
+        with contextlib.suppress(Exception):
+            text = worker_text(error, traceback)
+            if not _survives_pickling(error):  # The parent will get another error, or hang.
+                heading = f"Process {os.getpid()} cannot send this exception to its parent:\n"
+                _hooks.report(error, traceback, heading)
+        original(self, error, traceback)
+        self.tb = text or self.tb
+
+
+def _survives_pickling(error: BaseException) -> bool:
+    import pickle
+
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return False
+    return True
+
+
+def adapt_process(module: Any, patches: Patches) -> None:
+    """A `Process` prints its own traceback, and never calls `sys.excepthook`."""
+
+    @_wrap(patches, module.BaseProcess, "_bootstrap")
+    def bootstrap(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
+        run = process.run
+
+        def run_and_report() -> None:
+            try:
+                run()
+            except SystemExit:
+                raise
+            except BaseException as error:
+                _report_from_callee(error, f"Process {process.name}:\n")
+                raise SystemExit(1) from None
+
+        process.run = run_and_report
+        return original(process, *args, **kwargs)
+
+
+def _report_from_callee(error: BaseException, heading: str) -> None:
+    _hooks.report(error, error.__traceback__ and error.__traceback__.tb_next, heading)
+
+
+class _InstallOnArrival:
+    """Unpickling this installs reports, so a spawned worker has them before the user's code."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        options = {**_options.installed, "post_mortem": False}
+        # The child has the parent's `sys.path` only after it has unpickled this.
+        code = (
+            "import sys\n"
+            "path, sys.path[:] = sys.path[:], parent_path\n"
+            "try:\n"
+            "    from toolkit.diagnostics._process._hooks import install_with\n"
+            "    install_with(options, is_worker=True)\n"
+            "except ImportError:\n"
+            "    pass\n"
+            "sys.path[:] = path\n"
+        )
+        return exec, (code, {"parent_path": list(sys.path), "options": options})
+
+
+def adapt_spawn(module: Any, patches: Patches) -> None:
+    @_wrap(patches, module, "get_preparation_data")
+    def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return {**original(*args, **kwargs), "toolkit_diagnostics": _InstallOnArrival()}
+
+
+def adapt_torch_workers(module: Any, patches: Patches) -> None:
+    """A `DataLoader` worker sends only text, from which the parent makes a new exception."""
+
+    @_wrap(patches, module.ExceptionWrapper, "__init__")
+    def initialise(original: Any, self: Any, exc_info: Any = None, *args: Any, **more: Any) -> None:
+        original(self, exc_info, *args, **more)
+        with contextlib.suppress(Exception):
+            exc_info = exc_info or sys.exc_info()
+            self.toolkit_text = worker_text(exc_info[1], exc_info[2], self.where)
+            self.toolkit_text.notes_sent = 0
+
+    @_wrap(patches, module.ExceptionWrapper, "reraise")
+    def reraise(original: Any, self: Any) -> None:
+        try:
+            original(self)
+        except BaseException as error:
+            if text := getattr(self, "toolkit_text", None):
+                error.__cause__ = WorkerTraceback(text)
+            raise
+
+
+def adapt_torch_spawn(module: Any, patches: Patches) -> None:
+    """`torch.multiprocessing.spawn` passes on a plain traceback, so a rank prints its report."""
+
+    @_wrap(patches, module, "_wrap")
+    def run_rank(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_and_report(rank: int, *arguments: Any) -> None:
+            try:
+                function(rank, *arguments)
+            except Exception as error:
+                _report_from_callee(error, f"Process {rank}:\n")
+                raise
+
+        return original(run_and_report, *args, **kwargs)

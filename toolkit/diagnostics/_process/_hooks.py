@@ -1,0 +1,160 @@
+"""Installing reports for every way that a process can die."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+
+from toolkit._secrets import hide_secrets
+from toolkit.diagnostics._capture._capture import capture_error
+from toolkit.diagnostics._model import _options
+from toolkit.diagnostics._model._options import Options
+from toolkit.diagnostics._model._report import Report
+from toolkit.diagnostics._process import _signals
+from toolkit.diagnostics._process._patches import Patches
+from toolkit.diagnostics._render._output import is_terminal, write
+from toolkit.diagnostics._render._text import printable
+from toolkit.diagnostics._values._guard import Guard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType, TracebackType
+
+# The libraries that catch an exception before any hook sees it, and their adapters.
+_ADAPTERS = {
+    "asyncio.log": "adapt_asyncio",
+    "concurrent.futures._base": "adapt_futures",
+    "concurrent.futures.process": "adapt_executor",
+    "multiprocessing.pool": "adapt_pool",
+    "multiprocessing.process": "adapt_process",
+    "multiprocessing.spawn": "adapt_spawn",
+    "torch._utils": "adapt_torch_workers",
+    "torch.multiprocessing.spawn": "adapt_torch_spawn",
+}
+_RESERVE_BYTES = 4 << 20
+
+_patches: Patches | None = None
+_reserve: list[bytes] = []
+
+
+def install(**options: object) -> None:
+    """Report every uncaught exception, fatal signal and failing worker from now on.
+
+    The options also become the defaults of `capture` and the printing functions. A second call
+    only updates them.
+    """
+    install_with(options, is_worker=False)
+
+
+def install_with(options: dict[str, object], *, is_worker: bool) -> None:
+    global _patches
+    _options.installed.update(vars(Options(options)))
+    if _patches is not None:
+        return
+    _patches = Patches()
+    _patches.replace(sys, "excepthook", _on_uncaught)
+    _patches.replace(sys, "unraisablehook", _on_unraisable)
+    _patches.replace(threading, "excepthook", _on_thread_error)
+    _patches.on_import(_ADAPTERS, _adapt)
+    _signals.install(is_worker=is_worker)
+    # Room for the report of a MemoryError. The pages are never touched, so they cost no RAM.
+    _reserve.append(bytes(_RESERVE_BYTES))
+
+
+def uninstall() -> None:
+    """Put back everything that `install` changed."""
+    global _patches
+    if _patches is not None:
+        _patches.undo()
+        _patches = None
+        _signals.uninstall()
+        _options.installed.clear()
+        _reserve.clear()
+
+
+def is_installed() -> bool:
+    return _patches is not None
+
+
+def report(
+    error: BaseException, traceback: TracebackType | None, heading: str = "", *, fatal: bool = False
+) -> None:
+    """Print a report to stderr or, if that fails, Python's own."""
+    if issubclass(type(error), MemoryError):
+        _reserve.clear()
+    try:
+        captured = capture_fatal(error, traceback, exits=fatal)
+        write(lambda color: printable(heading) + captured.text(color), None, Options({}).with_color)
+    except BaseException:
+        sys.__excepthook__(type(error), error, traceback)
+
+
+def capture_fatal(
+    error: BaseException,
+    traceback: TracebackType | None,
+    keep_draft: Callable[[Report], None] = lambda draft: None,
+    *,
+    exits: bool = True,
+) -> Report:
+    """Have a draft ready before any of the program's code gets the chance to block the report.
+
+    If it does, the draft is printed, and with `exits` the process ends.
+    """
+    options = Options({"clear_frames": False})
+    guard = Guard(calls_program=False)
+    captured = capture_error(error, traceback, options, guard)
+    if not guard.has_skipped:
+        return captured
+    keep_draft(captured)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(Exception):  # At shutdown, or out of memory or processes.
+            from toolkit.diagnostics._process._standby import standing_by
+
+            stack.enter_context(standing_by(captured.text(), exits=exits))
+        return capture_error(error, traceback, options)
+
+
+def _adapt(module: ModuleType) -> None:
+    # A release of the library that lacks what an adapter changes keeps its own tracebacks.
+    with contextlib.suppress(AttributeError):
+        from toolkit.diagnostics._process import _adapters
+
+        if _patches is not None:
+            getattr(_adapters, _ADAPTERS[module.__name__])(module, _patches)
+
+
+def _on_uncaught(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    # Python sets `last_value` before it calls the hook; a program that calls it itself goes on.
+    is_fatal = getattr(sys, "last_value", None) is error and not hasattr(sys, "ps1")
+    report(error, traceback, fatal=is_fatal)
+    if not is_fatal:
+        return
+    if kind is KeyboardInterrupt:
+        # Python must die by SIGINT, but forgets that after any `exec` of a string, as in imports.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+    elif traceback and Options({}).post_mortem and all(map(is_terminal, (sys.stdin, sys.stdout))):
+        import pdb
+
+        pdb.post_mortem(traceback)
+
+
+def _on_thread_error(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_value is not None and failure.exc_type is not SystemExit:
+        name = failure.thread.name if failure.thread else threading.get_ident()
+        report(failure.exc_value, failure.exc_traceback, f"Exception in thread {name}:\n")
+
+
+def _on_unraisable(failure: sys.UnraisableHookArgs) -> None:
+    """Report an exception in a `__del__`, an `atexit` function or a callback."""
+    if failure.exc_value is None or failure.exc_traceback is None:
+        sys.__unraisablehook__(failure)
+        return
+    heading = hide_secrets(failure.err_msg or "Exception ignored in")
+    if failure.object is not None:
+        heading += f": {failure.exc_traceback.tb_frame.f_code.co_qualname}"
+    report(failure.exc_value, failure.exc_traceback, heading + "\n")

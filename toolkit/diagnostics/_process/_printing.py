@@ -1,0 +1,135 @@
+"""Counterparts of the `traceback` module's functions, with variables."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import types
+
+from toolkit._errors import ToolkitTypeError
+from toolkit.diagnostics._capture._capture import capture_error, capture_stacks, traceback_of
+from toolkit.diagnostics._capture._stack import places_of_stack, places_of_traceback
+from toolkit.diagnostics._model._options import Options
+from toolkit.diagnostics._model._report import blank_error
+from toolkit.diagnostics._render._output import write
+from toolkit.diagnostics._render._text import printable, render_chain, render_stack
+from toolkit.diagnostics._values._static import MISSING
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+    from typing import TextIO
+
+    from toolkit.diagnostics._model._schema import Chain, Error
+
+Stack = types.TracebackType | types.FrameType | None
+
+
+def format_tb(tb: Stack = None, limit: int | None = None, **options: object) -> list[str]:
+    """Return one string per frame of a traceback, of a frame's stack, or of the current stack."""
+    settings = _settings(options, limit)
+    return render_stack(_stack(tb or sys._getframe(1), settings), bool(settings.with_color))
+
+
+def print_tb(
+    tb: Stack = None, limit: int | None = None, file: TextIO | None = None, **options: object
+) -> None:
+    """Write what `format_tb` returns to `file` or stderr."""
+    settings = _settings(options, limit)
+    record = _stack(tb or sys._getframe(1), settings)
+    write(lambda color: "".join(render_stack(record, color)), file, settings.with_color)
+
+
+def format_exception(
+    exc: BaseException | type[BaseException] | None,
+    /,
+    value: BaseException | None = MISSING,
+    tb: types.TracebackType | None = MISSING,
+    limit: int | None = None,
+    chain: bool = True,
+    **options: object,
+) -> list[str]:
+    """Return the report of an exception, or of `*sys.exc_info()`, as strings to join."""
+    settings = _settings(options, limit, chain)
+    return render_chain(_chain(exc, value, tb, settings), bool(settings.with_color))
+
+
+def print_exception(
+    exc: BaseException | type[BaseException] | None,
+    /,
+    value: BaseException | None = MISSING,
+    tb: types.TracebackType | None = MISSING,
+    limit: int | None = None,
+    file: TextIO | None = None,
+    chain: bool = True,
+    **options: object,
+) -> None:
+    """Write what `format_exception` returns to `file` or stderr."""
+    settings = _settings(options, limit, chain)
+    records = _chain(exc, value, tb, settings)
+    write(lambda color: "".join(render_chain(records, color)), file, settings.with_color)
+
+
+def dump_threads(file: TextIO | None = None, **options: object) -> None:
+    """Write the stack and context of every thread to `file` or stderr, the main thread last."""
+    frames = {**sys._current_frames(), threading.get_ident(): sys._getframe(1)}
+    print_threads(frames, "", file, Options(options))
+
+
+def print_threads(
+    frames: dict[int, types.FrameType], heading: str, file: TextIO | None, options: Options
+) -> None:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    main = threading.main_thread().ident
+    idents: Collection[int] = sorted(frames, key=lambda ident: ident != main)
+    if options.limit:
+        options.limit *= -1
+    records = capture_stacks(
+        [(ident, places_of_stack(frames[ident])) for ident in idents], options, fold=options.fold
+    )
+
+    def render(color: bool) -> str:
+        parts = [heading]
+        for ident, record in reversed(list(zip(idents, records, strict=True))):
+            name = printable(names.get(ident, hex(ident)))
+            parts += [f"Thread {name} (most recent call last):\n", *render_stack(record, color)]
+        return "".join(parts)
+
+    write(render, file, options.with_color)
+
+
+def _settings(options: dict[str, object], limit: int | None, chain: bool = True) -> Options:
+    """Leave the arguments that were not given to the options of `install`."""
+    if limit is not None:
+        options["limit"] = limit
+    if not chain:
+        options["chain"] = False
+    return Options(options)
+
+
+def _stack(start: Stack, options: Options) -> Error:
+    if isinstance(start, types.FrameType):
+        places = places_of_stack(start)
+        if options.limit:  # As in `traceback.format_stack`, it counts from the innermost frame.
+            options.limit *= -1
+    elif isinstance(start, types.TracebackType):
+        places = places_of_traceback(start)
+    else:
+        raise ToolkitTypeError(
+            f"Expected a traceback, a frame or None, found {type(start).__name__}. "
+            "For an exception, use format_exception or print_exception."
+        )
+    return capture_stacks([(None, places)], options, fold=False)[0]
+
+
+def _chain(
+    exc: object, value: BaseException | None, tb: types.TracebackType | None, options: Options
+) -> Chain:
+    error = exc if value is MISSING else value
+    if error is None:
+        return [{**blank_error(), "type": "NoneType", "message": "None"}]
+    if not isinstance(error, BaseException):
+        raise ToolkitTypeError(
+            f"Expected an exception or the three values of sys.exc_info(), found {error!r}."
+        )
+    return capture_error(error, traceback_of(error) if tb is MISSING else tb, options)._chain

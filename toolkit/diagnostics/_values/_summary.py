@@ -1,0 +1,119 @@
+"""One line of text for any value, in bounded time and space."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from toolkit._secrets import HIDDEN
+from toolkit.diagnostics._values import _static as static
+from toolkit.diagnostics._values._arrays import Reading
+from toolkit.diagnostics._values._containers import LEAST_ROOM
+from toolkit.diagnostics._values._guard import Guard, Unavailable
+from toolkit.diagnostics._values._handlers import (
+    SCALARS,
+    attributes,
+    handler_for,
+    is_informative,
+)
+from toolkit.diagnostics._values._redaction import Redactor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from typing import Any
+
+    from toolkit.diagnostics._values._handlers import Handler
+
+WIDTH = 400
+_NARROW, _ROOM_FOR_LONG_VALUES = 60, 6000
+
+
+class Summarizer:
+    """Summarises the values of one report."""
+
+    def __init__(self, guard: Guard, redactor: Redactor) -> None:
+        self.guard, self.redactor = guard, redactor
+        self.reading = Reading(guard)
+        self._handlers: dict[int, Handler] = {}
+        self._done: dict[tuple[int, int, bool], tuple[object, str]] = {}
+        self._open: set[int] = set()
+        self._long: dict[int, int] = {}  # The length of each long variable so far, by identity.
+
+    @property
+    def depth(self) -> int:
+        return len(self._open)
+
+    def named(self, name: object, value: object, room: int = WIDTH) -> str:
+        return HIDDEN if self.redactor.hides(name, value) else self.text(value, room)
+
+    def variable(self, value: object, *, fold: bool) -> str:
+        """Describe a variable; briefly, once the report has had its fill of long ones."""
+        is_full = id(value) not in self._long and sum(self._long.values()) > _ROOM_FOR_LONG_VALUES
+        if fold and is_full:
+            return self.text(value, _NARROW)
+        text = self.text(value)
+        if len(text) > 2 * _NARROW:
+            self._long[id(value)] = len(text)
+        return text
+
+    def text(self, value: object, room: int = WIDTH) -> str:
+        """Describe a value in about `room` characters."""
+        if static.is_exactly(value, SCALARS):
+            return repr(value)
+        if id(value) in self._open:
+            return "..."
+        key = id(value), room, False
+        if key not in self._done:  # What was read in full also serves an outer frame.
+            key = id(value), room, self.reading.in_outer_frame
+        if key not in self._done:
+            self._open.add(id(value))
+            try:
+                text = self._handler(type(value))(self, value, room)
+            except Exception:
+                text = f"<{static.class_name(value)}>"
+            self._open.discard(id(value))
+            self._done[key] = value, text
+        return self._done[key][1]
+
+    def has_own_summary(self, value: object) -> bool:
+        return is_informative(self._handler(type(value)))
+
+    def holds_nan(self, value: Any) -> bool:
+        if static.is_a(value, float):
+            return math.isnan(value)
+        is_array = static.derives_from(value, "numpy.ndarray", "torch.Tensor", "jaxlib.ArrayImpl")
+        return is_array and " NaN" in self.text(value)
+
+    def foreign(self, function: Callable[[Any], object], value: object, room: int) -> str:
+        """Ask the program's own code; if it fails, show what the object stores."""
+        self.redactor.search(static.fields(value))
+        try:
+            text = self.guard.ask(function, value)
+        except Unavailable as reason:
+            return f"{attributes(self, value, room)} (repr {reason})"
+        text = self.redactor.by_form(text[: room + 1000])
+        text = re.sub(r" at 0x[0-9a-fA-F]{8,}", "", re.sub(r"\s*\n\s*", " ", text))
+        return _cut(static.without_private(text), max(room, 80))
+
+    def listing(self, pairs: Iterable[tuple[str, object, object]], count: int, room: int) -> str:
+        """Join (label, name, value) items until the room is used up."""
+        parts: list[str] = []
+        left = room
+        # Each level gets less room than the last, which bounds the depth.
+        share = room * 2 // 3 if count > 1 else room - LEAST_ROOM
+        for label, name, value in pairs if room >= LEAST_ROOM else ():
+            parts.append(label + self.named(name, value, share))
+            left -= len(parts[-1]) + 2
+            if left <= 0 or (count > 50 and len(parts) == 10 and room <= WIDTH):
+                break
+        return ", ".join([*parts, "..."] if len(parts) < count else parts)
+
+    def _handler(self, cls: type) -> Handler:
+        if id(cls) not in self._handlers:
+            self._handlers[id(cls)] = handler_for(cls)
+        return self._handlers[id(cls)]
+
+
+def _cut(text: str, room: int) -> str:
+    return text if len(text) <= room else text[:room] + "..."

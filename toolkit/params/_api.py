@@ -1,0 +1,24 @@
+"""What the toolkit's other packages may use of `params`, beside its public names."""
+
+from toolkit.params._calls._build import building_path
+from toolkit.params._calls._check import check
+from toolkit.params._files._load import import_config
+from toolkit.params._files._save import fill_unsaved, save_what_can_be, unsaved_keys
+from toolkit.params._files._sources import split_config
+from toolkit.params._views._diff import diff
+from toolkit.params._views._inspection import check_file, describe_settings
+from toolkit.params._views._settings import list_settings
+
+__all__ = [
+    "building_path",
+    "check",
+    "check_file",
+    "describe_settings",
+    "diff",
+    "fill_unsaved",
+    "import_config",
+    "list_settings",
+    "save_what_can_be",
+    "split_config",
+    "unsaved_keys",
+]

@@ -1,0 +1,1 @@
+"""Nodes that stand for a call: their schema, checks, overrides and building."""

@@ -1,0 +1,158 @@
+"""Finding every fault of a tree before anything is built."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from toolkit._errors import ToolkitError, ToolkitTypeError
+from toolkit._suggest import did_you_mean
+from toolkit.params._calls._binding import bind, conform, unknown_argument
+from toolkit.params._tree._node import CALLS, OF, PLAIN, Node
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._tree._reading import BrokenReferenceError, Reader, prefixed
+from toolkit.params._tree._values import ATOMS, UNSET, Tree, leaves
+
+
+def check(tree: Tree, given: Mapping[str, Any] | None = None) -> None:
+    """Resolve placeholders, and raise one error that lists all faults. Builds nothing.
+
+    Args:
+        tree: The config.
+        given: Arguments that the root will get besides its settings.
+    """
+    raise_faults(find_faults(tree, given))
+
+
+def find_faults(tree: Tree, given: Mapping[str, Any] | None = None) -> list[Exception]:
+    checker = _Checker(tree._node, given or {})
+    # Targets first: a reference may lead to a default, and a type check to a child's class.
+    for _, node in tree._node.walk():
+        if node.kind in CALLS:
+            checker.attempt(bind, node)
+    checker.visit(tree._node, will_be_built=True)
+    return list(checker.faults.values())
+
+
+def check_placeholders(tree: Tree) -> None:
+    """The check for Lingvo's kind of node, whose class decides what it needs."""
+    checker = _Checker(tree._node, {})
+    for _, node in tree._node.walk():
+        for name, value in list(node.values.items()):
+            if type(value) not in ATOMS:
+                checker.attempt(_require_resolved, node, name, value)
+    raise_faults(list(checker.faults.values()))
+
+
+def raise_faults(faults: list[Exception]) -> None:
+    if faults:
+        raise as_one_error(faults)
+
+
+def as_one_error(faults: list[Exception]) -> Exception:
+    """Return an error that lists the faults, of the built-in kind of the first."""
+    messages = dict.fromkeys(map(str, faults))
+    if len(messages) == 1:
+        return faults[0]
+    listed = "".join(f"\n  - {message}" for message in messages)
+    return type(faults[0])(f"The config has {len(messages)} faults:{listed}")
+
+
+class _Checker:
+    def __init__(self, root: Node, given: Mapping[str, Any]) -> None:
+        self.faults: dict[object, Exception] = {}
+        self._root, self._given = root, given
+        self._reader = Reader(given=(root, given))
+        self._done: set[Node] = set()
+        self._trail: list[tuple[Node, str]] = []
+
+    def attempt(self, action: Callable[..., object], *args: Any) -> None:
+        try:
+            action(*args)
+        except ToolkitError as error:
+            self.faults.setdefault(_cause_of(str(error)), error)
+
+    def visit(self, node: Node, *, will_be_built: bool) -> None:
+        """Check a node. One that a target receives unbuilt may still get arguments from it."""
+        waiting = [owner for owner, _ in self._trail]
+        if node in waiting:
+            keys = [owner.key(name) for owner, name in self._trail[waiting.index(node) :]]
+            raise BrokenReferenceError(
+                f"References form a cycle: {' -> '.join(keys)} -> {node.key() or 'the root'}, "
+                "which would have to be built before itself."
+            )
+        if node in self._done:
+            return
+        self._done.add(node)
+        if node.kind in CALLS:
+            self.attempt(bind, node)
+        given = self._given if node is self._root else {}
+        for name in given:
+            self.attempt(_require_known, node, name)
+        for name in list(node.values):
+            if name not in given:
+                self._trail.append((node, name))
+                self.attempt(self._check_setting, node, name, will_be_built)
+                self._trail.pop()
+
+    def _check_setting(self, node: Node, name: str, will_be_built: bool) -> None:
+        if name == "cls" and node.kind in CALLS:
+            return
+        self.attempt(_require_known, node, name)
+        if node.values[name] is UNSET:
+            if will_be_built:
+                _require_optional(node, name)
+            return
+        passes_on = node.kind in CALLS or (node.kind == PLAIN and not _is_argument(node))
+        for _, child in node.children(name):
+            self.attempt(lambda c=child: self.visit(c, will_be_built=will_be_built and passes_on))
+        value = self._reader.setting(node, name)
+        _require_resolved(node, name, value)
+        if node.kind in CALLS:
+            for _, leaf in leaves(value):
+                if isinstance(leaf, Tree) and leaf._node.kind != PLAIN:
+                    self.visit(leaf._node, will_be_built=will_be_built)
+        if node.schema is not None and not node.was_never_set(name):
+            conform(node, name, value, node.history[name][1])
+
+
+def _cause_of(message: str) -> object:
+    """Return what two messages share if they report one fault from different places."""
+    if "Cannot import" in message:  # Every node meets a module that its file imports.
+        return message[message.index("Cannot import") :]
+    if message.startswith("References form a cycle"):  # Every key of a cycle meets it.
+        return frozenset(message.rstrip(".").split())
+    return message
+
+
+def _is_argument(node: Node) -> bool:
+    return any(above.kind != PLAIN for above in node.lineage())
+
+
+def _require_known(node: Node, name: str) -> None:
+    if node.schema is not None and name != "cls" and not node.schema.accepts(name):
+        place = node.history[name][1] if name in node.history else None
+        raise unknown_argument(node, node.schema, name, place)
+
+
+def _require_optional(node: Node, name: str) -> None:
+    schema = node.schema
+    argument = schema.arguments.get(name) if schema else None
+    was_asked_for = not node.was_never_set(name)  # With `???` in a file.
+    if not was_asked_for and not (node.kind == OF and argument and argument.required):
+        return
+    message = f"{node.key(name)} is required and has no value."
+    if schema is not None:
+        message += f" {schema.label} ({node.where('cls')}) needs it{schema.aside(name)}."
+        spare = [key for key in node.values if key not in schema.arguments and key != "cls"]
+        if typo := next((key for key in spare if did_you_mean(key, [name])), None):
+            message += f" Is {typo!r} a typo for it?"
+    advice = " Or use params.partial, to pass it later." if node.kind == OF and node.parent else ""
+    raise ToolkitTypeError(f"{message} Set it in the config, or as {node.key(name)}=VALUE.{advice}")
+
+
+def _require_resolved(node: Node, name: str, value: Any) -> None:
+    for _, leaf in leaves(value):
+        if isinstance(leaf, Placeholder):
+            try:
+                leaf.resolve()
+            except ToolkitError as error:
+                raise prefixed(error, node.describe(name)) from None

@@ -1,0 +1,1 @@
+"""One value as a line of Python-like text."""

@@ -1,0 +1,325 @@
+"""`Params`, with Lingvo's methods under Lingvo's names.
+
+What needs a slow import, or this module itself, is imported by the method that uses it.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+from toolkit._errors import (
+    ToolkitAssertionError,
+    ToolkitAttributeError,
+    ToolkitError,
+    ToolkitValueError,
+)
+from toolkit.params._formats._lingvo import _writer as _lingvo_writer
+from toolkit.params._tree import _compare, _pickling
+from toolkit.params._tree._editing import Edit, locate, set_at, set_setting
+from toolkit.params._tree._keys import split_key
+from toolkit.params._tree._node import (
+    CALLS,
+    DEEPLY_FROZEN,
+    FROZEN,
+    INSTANTIABLE,
+    PLAIN,
+    RESERVED,
+    Node,
+)
+from toolkit.params._tree._origins import Origin, calling_place, unchain
+from toolkit.params._tree._reading import Reader, read, require_setting
+from toolkit.params._tree._values import ATOMS, UNSET, Tree, is_simple
+
+Built = TypeVar("Built")
+Visitor = Callable[[str, Any], Any]
+
+# CamelCase is kept for methods, present and future.
+_is_name = re.compile(r"(?![A-Z][a-z])[A-Za-z_][A-Za-z0-9_]*").fullmatch
+
+
+class Params(Tree):
+    """A tree of named settings, read and set as attributes."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        Node(self, PLAIN)
+
+    def Define(self, name: str, default_value: Any, description: str) -> None:
+        """Add a setting, which takes values of any type."""
+        node = self._node
+        if not isinstance(name, str):
+            raise ToolkitAssertionError(f"A setting's name is a string; found {name!r}.")
+        is_name = (name.isidentifier() and name.islower() and name.isascii()) or _is_name(name)
+        if node.frozen or name in node.values or name in RESERVED or not is_name:
+            _refuse_definition(node, name)
+        frame = sys._getframe(1)
+        place = (frame.f_code, frame.f_lasti)
+        if type(default_value) in ATOMS:
+            node.values[name] = node.ready[name] = default_value
+            node.history[name] = (default_value, place, True, None)
+        elif is_simple(default_value) and node.kind not in CALLS:
+            node.values[name] = node.ready[name] = default_value
+            node.history[name] = (type(default_value)(default_value), place, True, None)
+        else:
+            node.assign(name, default_value, place, default=True)
+        node.help[name] = description
+
+    def Set(self, /, **kwargs: Any) -> Self:
+        """Set several settings, all or none. Keys may have dots and indices."""
+        place = calling_place()
+        with Edit() as edit:
+            for key, value in kwargs.items():
+                self._node.require_thawed(key)
+                spot = locate(self._node, split_key(key))
+                if len(kwargs) > 1:  # One assignment alone cannot fail halfway.
+                    edit.touch(spot.node)
+                set_at(spot, value, place)
+        return self
+
+    def Get(self, name: str) -> Any:
+        """Return the value at a key, which may have dots and indices."""
+        *path, last = split_key(name)
+        owner = Reader().at(self._node, path) if path else self
+        if isinstance(owner, Tree):
+            return read(owner._node, last)
+        return Reader().at(self._node, [*path, last])
+
+    def ParamIsSet(self, key: str) -> bool:
+        """Tell whether a key has a value other than None."""
+        *path, last = split_key(key)
+        owner = Reader().at(self._node, path)
+        is_unset = isinstance(owner, Tree) and owner._node.values.get(last) is UNSET
+        return not is_unset and self.Get(key) is not None
+
+    def Delete(self, *args: str) -> Self:
+        """Remove settings, all or none. An argument of a target goes back to its default."""
+        with Edit() as edit:
+            for key in args:
+                self._node.require_thawed(key)
+                node, name, indices = locate(self._node, split_key(key))
+                node.require_thawed(name)
+                require_setting(node, name)
+                if indices or (name == "cls" and node.kind in CALLS):
+                    raise ToolkitAttributeError(f"{key} is not a setting that can be deleted.")
+                edit.touch(node)
+                node.remove(name)
+                if node.schema is not None:
+                    from toolkit.params._calls._binding import add_defaults
+
+                    add_defaults(node, node.schema)
+        return self
+
+    def IterParams(self) -> Iterator[tuple[str, Any]]:
+        """Yield the name and value of each setting of this node that has a value."""
+        node = self._node
+        for name in list(node.values):
+            if node.values.get(name, UNSET) is not UNSET:
+                try:
+                    value = read(node, name)
+                except ToolkitError:  # Code that is missing, or a reference that leads nowhere yet.
+                    value = node.values[name]
+                yield name, value
+
+    def GetKeys(self) -> list[str]:
+        """Return the names of this node's settings, in their order."""
+        return list(self._node.values)
+
+    def Copy(self) -> Self:
+        """Return a deep copy, with the origins. The copy of a frozen tree is frozen."""
+        twin: Self = self._node.copy()
+        return twin
+
+    def Freeze(self, deep: bool = False) -> None:
+        """Refuse changes to this node; with `deep`, also to its children, lists and dicts."""
+        self._node.frozen = max(self._node.frozen, FROZEN)
+        for _, node in self._node.walk() if deep else ():
+            node.frozen = DEEPLY_FROZEN
+
+    def IsImmutable(self) -> bool:
+        """Tell whether this node is frozen."""
+        return bool(self._node.frozen)
+
+    def MergeCommonKeysFrom(self, other: "Params") -> Self:
+        """Take from `other` the settings that both nodes have."""
+        from toolkit.params._copying import CopyFieldsTo
+
+        return CopyFieldsTo(other, self, ignore_unknown_keys=True)
+
+    def Visit(
+        self, visit_fn: Visitor, enter_fn: Visitor | None = None, exit_fn: Visitor | None = None
+    ) -> None:
+        """Call `visit_fn(key, value)` on each leaf, and on whatever `enter_fn` declines."""
+        _lingvo_writer.visit("", self, visit_fn, enter_fn, exit_fn)
+
+    def Override(self, *items: str) -> Self:
+        """Apply `"key=value"` strings, all or none, reading each by its setting's type."""
+        if items:
+            from toolkit.params._calls._override import override
+
+            override(self._node, items)
+        return self
+
+    def Origins(self, path: str) -> list[Origin]:
+        """Return every assignment to a setting, oldest first."""
+        node, name, _ = locate(self._node, split_key(path))
+        require_setting(node, name)
+        return [Origin(v, where) for v, where, _ in unchain(node.history[name]) if v is not UNSET]
+
+    def ToDict(self, flat: bool = False) -> dict[str, Any]:
+        """Return the values as JSON can hold them; `flat` gives one entry for each key."""
+        from toolkit.params._views._export import to_dict
+
+        return to_dict(self._node, flat=flat)
+
+    @overload
+    def ToText(
+        self, include_types: Literal[False] = False, separator: str = ":", *, lossless: bool = False
+    ) -> str: ...
+    @overload
+    def ToText(
+        self, include_types: Literal[True], separator: str = ":"
+    ) -> tuple[str, dict[str, str]]: ...
+    def ToText(
+        self, include_types: bool = False, separator: str = ":", *, lossless: bool = False
+    ) -> Any:
+        """Return one line for each key: Lingvo's text, or with `lossless` one that reads back."""
+        if not lossless:
+            return _lingvo_writer.to_text(self._node, include_types, separator)
+        if include_types or separator != ":":
+            raise ToolkitValueError("Lossless text has its own types and separator; pass neither.")
+        from toolkit.params._files._save import lossless_text
+
+        return lossless_text(self)
+
+    def FromText(self, text: str, type_overrides: Mapping[str, str] | None = None) -> Self:
+        """Set the keys that either kind of text names, all or none."""
+        from toolkit.params._formats._lingvo._merge import merge_text
+
+        merge_text(self._node, text, type_overrides or {}, calling_place())
+        return self
+
+    def ToTextWithTypes(self) -> str:
+        """Return `ToText()`, two empty lines, and the type of each key."""
+        text, types = self.ToText(include_types=True)
+        return text + "\n\n" + "".join(f"{key} : {name}\n" for key, name in sorted(types.items()))
+
+    def FromTextWithTypes(self, text: str) -> Self:
+        """Read what `ToTextWithTypes` wrote."""
+        from toolkit.params._formats._lingvo._merge import merge_text
+
+        merge_text(self._node, text, None, calling_place())
+        return self
+
+    def TextDiff(self, other: "Params") -> str:
+        """Return the differences: `>` marks this tree's values, and `<` the other's."""
+        return _compare.text_diff(self, other)
+
+    def ToProto(self) -> Any:
+        """Return a `Hyperparam` message that Lingvo reads, and `FromProto` reads exactly."""
+        from toolkit.params._files._save import lenient_proto
+
+        return lenient_proto(self)
+
+    @classmethod
+    def FromProto(cls, param_pb: Any) -> "Params":
+        """Return the tree in a `Hyperparam` message, ours or Lingvo's."""
+        from toolkit.params._formats._proto._reader import from_bytes
+
+        return from_bytes(param_pb.SerializeToString(), calling_place())
+
+    def __getattr__(self, name: str) -> Any:
+        # Tools probe for such names, and must not get a target imported by that.
+        if name == "_node" or (name.startswith("_") and name not in self._node.values):
+            raise ToolkitAttributeError(name)
+        return read(self._node, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        frame = sys._getframe(1)
+        set_setting(self._node, name, value, (frame.f_code, frame.f_lasti))
+
+    def __delattr__(self, name: str) -> None:
+        self.Delete(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted(self._node.values)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._node.values
+
+    def __len__(self) -> int:
+        return len(self._node.values)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tree) and _compare.is_equal(self, other)
+
+    def __str__(self) -> str:
+        return _lingvo_writer.to_block(self._node, 0)
+
+    def __repr__(self) -> str:
+        return _lingvo_writer.summary(self._node)
+
+    def __copy__(self) -> Self:
+        twin: Self = self._node.copy(deep=False)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.Copy()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _pickling.state_of(self._node)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _pickling.restore(self, state)
+
+
+class InstantiableParams(Params, Generic[Built]):
+    """Lingvo's kind of node: its class, `cls`, takes the node itself."""
+
+    __slots__ = ()
+
+    def __init__(self, cls: Callable[..., Built] | None = None) -> None:
+        node = Node(self, INSTANTIABLE)
+        node.assign("cls", cls, calling_place(), default=True)
+        node.help["cls"] = "The class that these settings are for."
+
+    def Instantiate(self, /, **kwargs: Any) -> Built:
+        """Build the object. `kwargs` go to the target as they are, and win over settings.
+
+        A node made by `of` is checked as a whole, builds its children, and calls its target with
+        plain values. Any other calls `cls(self, **kwargs)`.
+        """
+        built: Built
+        if self._node.kind in CALLS:
+            from toolkit.params._calls._build import Builder
+
+            built = Builder(self, kwargs).build(self._node)
+            return built
+        from toolkit.params._calls._check import check_placeholders
+
+        check_placeholders(self)
+        if self.cls is None:
+            raise ToolkitAssertionError(f"{self._node.key('cls')} is None: set a class to build.")
+        built = self.cls(self, **kwargs)
+        return built
+
+
+def new_node(kind: str) -> Node:
+    """Return the state of a new tree without settings."""
+    return Node(object.__new__(Params if kind == PLAIN else InstantiableParams), kind)
+
+
+def _refuse_definition(node: Node, name: str) -> None:
+    node.require_thawed(name)
+    if name in node.values:
+        raise ToolkitAttributeError(f"Parameter {name} is already defined")
+    raise ToolkitValueError(
+        f'Attribute name string invalid: "{name}". Use letters, digits and underscores; '
+        "names such as Copy, with a capital and then a small letter, are kept for methods."
+    )
+
+
+# Pickles and type names then hold the public name.
+Params.__module__ = InstantiableParams.__module__ = "toolkit.params"

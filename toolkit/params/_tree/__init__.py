@@ -1,0 +1,1 @@
+"""The tree's state: nodes, keys, references and origins."""

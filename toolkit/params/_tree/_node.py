@@ -1,0 +1,229 @@
+"""The state behind one `Params`: its values, their history, and its place in the tree."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from toolkit.params._tree._frozen import immutable, thawed
+from toolkit.params._tree._keys import child_key
+from toolkit.params._tree._origins import Assignment, Place, describe_place
+from toolkit.params._tree._values import (
+    ATOMS,
+    CONTAINERS,
+    Deferred,
+    Tree,
+    is_array,
+    is_dataclass_instance,
+    is_flat,
+    is_instance_of,
+    items_of,
+    leaves,
+    map_leaves,
+    snapshot,
+    with_items,
+)
+
+if TYPE_CHECKING:
+    from toolkit.params._calls._schema import Schema
+
+# The kinds of node, named as a saved file spells them.
+PLAIN, INSTANTIABLE, OF, PARTIAL = KINDS = ("Params", "InstantiableParams", "of", "partial")
+CALLS = (OF, PARTIAL)
+
+# A setting of such a name is read with `Get`: as an attribute, it would hide the method.
+RESERVED = frozenset(
+    """Copy Define Delete Freeze FromProto FromText FromTextWithTypes Get GetKeys Instantiate
+    IsImmutable IterParams MergeCommonKeysFrom Origins Override ParamIsSet Set TextDiff ToDict
+    ToProto ToText ToTextWithTypes Visit _node""".split()  # noqa: SIM905
+)
+THAWED, FROZEN, DEEPLY_FROZEN = range(3)
+_CHANGEABLE = (*CONTAINERS, set)
+
+
+class Node:
+    """The settings of one `Params`.
+
+    `values` holds them as they were set. Those that need no work to be read are also in `ready`,
+    the `__dict__` of the `Params`, where Python finds them without calling any code of ours.
+    """
+
+    __slots__ = (
+        "frozen",
+        "help",
+        "history",
+        "kind",
+        "parent",
+        "ready",
+        "schema",
+        "slot",
+        "tree",
+        "values",
+    )
+
+    def __init__(self, tree: Any, kind: str) -> None:
+        self.tree = tree
+        self.kind = kind
+        self.ready: dict[str, Any] = tree.__dict__
+        self.values: dict[str, Any] = {}
+        self.history: dict[str, Assignment] = {}
+        self.help: dict[str, str] = {}
+        self.frozen = THAWED
+        self.schema: Schema | None = None  # Of a call, once its target is imported.
+        # References start from `parent`. A copy keeps it, but is in no `slot` of it.
+        self.parent: Node | None = None
+        self.slot: str | None = None
+        object.__setattr__(tree, "_node", self)
+
+    def assign(self, name: str, value: Any, place: Place, *, default: bool = False) -> None:
+        """Store a value, and record where it came from."""
+        if type(value) in ATOMS and name in self.ready and type(self.ready[name]) in ATOMS:
+            self.values[name] = self.ready[name] = value
+        else:
+            self.store(name, value)
+            value = snapshot(self.values[name])
+        self.history[name] = (value, place, default, self.history.get(name))
+
+    def store(self, name: str, value: Any) -> None:
+        if type(self.values.get(name)) not in ATOMS:
+            self._release(name)
+        is_ready = name not in RESERVED
+        if type(value) not in ATOMS:
+            value, is_plain = self._adopt(name, thawed(value))
+            is_ready = is_ready and is_plain
+        self.values[name] = value
+        if is_ready:
+            self.ready[name] = value
+        else:
+            self.ready.pop(name, None)
+
+    def remove(self, name: str) -> None:
+        self._release(name)
+        for table in (self.values, self.ready, self.history, self.help):
+            table.pop(name, None)
+
+    def require_thawed(self, name: str) -> None:
+        if self.frozen:
+            raise immutable(self.key(name))
+
+    def was_never_set(self, name: str) -> bool:
+        return self.history[name][2]
+
+    def where(self, name: str) -> str:
+        return describe_place(self.history[name][1])
+
+    def describe(self, name: str) -> str:
+        """Return a setting's key and place, to start a message."""
+        return f"{self.key(name)} ({self.where(name)})" if name in self.history else self.key(name)
+
+    def key(self, name: str = "") -> str:
+        """Return the key from the root to this node, or to one of its settings."""
+        parts = [name] if name else []
+        node = self
+        while node.parent is not None and node.slot is not None:
+            siblings = leaves(node.parent.values.get(node.slot), node.slot)
+            parts.append(next((key for key, leaf in siblings if leaf is node.tree), node.slot))
+            node = node.parent
+        return ".".join(reversed(parts))
+
+    def lineage(self) -> list["Node"]:
+        """Return this node, its parent, and so on up to the root."""
+        nodes = [self]
+        while (parent := nodes[-1].parent) is not None:
+            nodes.append(parent)
+        return nodes
+
+    def children(self, name: str, key: str = "") -> list[tuple[str, "Node"]]:
+        """Return the nodes in one setting, and take in any that were appended to its list."""
+        value = self.values[name]
+        if type(value) in ATOMS:
+            return []
+        self.store(name, value)
+        found = leaves(self.values[name], key)
+        return [(at, leaf._node) for at, leaf in found if isinstance(leaf, Tree)]
+
+    def walk(self, key: str = "") -> Iterator[tuple[str, "Node"]]:
+        """Yield this node and all below it, with their keys."""
+        yield key, self
+        for name in list(self.values):
+            for at, child in self.children(name, child_key(key, name)):
+                yield from child.walk(at)
+
+    def take_in_appended(self) -> None:
+        """Become the parent of nodes that were appended to lists, at any depth."""
+        for _ in self.walk():
+            pass
+
+    def copy(self, *, deep: bool = True) -> Any:
+        twin = Node(object.__new__(type(self.tree)), self.kind)
+        twin.values = self.values.copy()
+        twin.history = self.history.copy()
+        twin.help = self.help.copy()
+        twin.ready.update(self.ready)
+        twin.frozen, twin.schema, twin.parent = self.frozen, self.schema, self.parent
+        if deep:
+            copies: dict[int, Any] = {}
+            for name, value in self.values.items():
+                if type(value) not in ATOMS:
+                    twin.values[name] = None
+                    twin.store(name, self._copy_value(value, copies))
+        return twin.tree
+
+    def _copy_value(self, value: Any, copies: dict[int, Any]) -> Any:
+        kind = type(value)
+        if kind in ATOMS or isinstance(value, Deferred):
+            return value
+        if isinstance(value, Tree):
+            if id(value) not in copies:  # As in Lingvo, one node in two places stays one.
+                copies[id(value)] = value.Copy()  # type: ignore[attr-defined]
+            return copies[id(value)]
+        if kind in CONTAINERS:
+            if is_flat(value):
+                return kind(value)
+            return with_items(value, [self._copy_value(x, copies) for _, x in items_of(value)])
+        # An argument may be a live object, such as a loaded corpus; only data is duplicated.
+        is_data = isinstance(value, (*CONTAINERS, set, bytearray)) or is_array(value)
+        if self.kind in CALLS and not (is_data or is_dataclass_instance(value)):
+            return value
+        if is_instance_of(value, "tensorflow", "Tensor"):
+            return value
+        import copy
+
+        return copy.deepcopy(value)
+
+    def _release(self, name: str) -> None:
+        for _, leaf in leaves(self.values.get(name)):
+            if isinstance(leaf, Tree) and leaf._node.parent is self and leaf._node.slot == name:
+                leaf._node.slot = None
+
+    def _adopt(self, name: str, value: Any) -> tuple[Any, bool]:
+        """Become the parent of the nodes in `value`. Also tell if it can be read as it is."""
+        if isinstance(value, Tree):
+            return self._adopt_node(name, value._node), True
+        is_container = isinstance(value, _CHANGEABLE)
+        is_plain = not (is_container and self.frozen == DEEPLY_FROZEN)
+        # A call's list of nodes may be appended to, which the next read has to notice.
+        watched = is_container and self.kind in CALLS
+        if watched and not value:
+            return value, False
+        if type(value) in CONTAINERS and is_flat(value):
+            return value, is_plain
+
+        def take(leaf: Any) -> Any:
+            nonlocal is_plain
+            if isinstance(leaf, Deferred):
+                is_plain = False
+            elif isinstance(leaf, Tree):
+                is_plain = is_plain and not watched
+                return self._adopt_node(name, leaf._node)
+            return leaf
+
+        return map_leaves(value, take), is_plain
+
+    def _adopt_node(self, name: str, child: "Node") -> Any:
+        is_above = child in self.lineage()
+        if (self.kind in CALLS or child.kind in CALLS) and (child.slot is not None or is_above):
+            # Each place has a call of its own, so that `layers[0].dim=8` changes one layer.
+            child = child.copy()._node
+        elif is_above:
+            return child.tree
+        child.parent, child.slot = self, name
+        return child.tree

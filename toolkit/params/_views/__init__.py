@@ -1,0 +1,1 @@
+"""A tree as it is shown, compared and exported."""

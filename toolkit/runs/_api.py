@@ -1,0 +1,33 @@
+"""What the toolkit's other packages may use of `runs`, beside its public names."""
+
+from toolkit.runs._launch import _sweep
+from toolkit.runs._launch._launch import resume_run, run_config
+from toolkit.runs._live._opening import RUNS, Request
+from toolkit.runs._replay import _replay
+from toolkit.runs._report import _page, _report
+from toolkit.runs._report._summary import (
+    RunSummary,
+    distinguishing_settings,
+    format_duration,
+    summarize,
+)
+from toolkit.runs._store import _metrics
+from toolkit.runs._store._folder import RunFolder, find_runs
+
+__all__ = [
+    "RUNS",
+    "Request",
+    "RunFolder",
+    "RunSummary",
+    "_metrics",
+    "_page",
+    "_replay",
+    "_report",
+    "_sweep",
+    "distinguishing_settings",
+    "find_runs",
+    "format_duration",
+    "resume_run",
+    "run_config",
+    "summarize",
+]

@@ -1,0 +1,1 @@
+"""Starting runs from configs: one, again, or a sweep."""

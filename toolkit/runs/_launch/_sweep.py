@@ -1,0 +1,195 @@
+"""One run per combination of values, through submitit."""
+
+import contextlib
+import itertools
+import math
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import (
+    ToolkitError,
+    ToolkitFileExistsError,
+    ToolkitRuntimeError,
+    ToolkitValueError,
+)
+from toolkit._extras import require
+from toolkit.params._api import split_config
+from toolkit.runs._launch._launch import checked_tree
+from toolkit.runs._live._opening import fresh_folder
+from toolkit.runs._report._summary import summarize
+from toolkit.runs._store._folder import RunFolder, find_runs
+from toolkit.runs._store._provenance import shown_argument
+
+MAX_RUNS = 1000
+_NO_TIME_LIMIT_MINUTES = 10_000_000
+_MAX_REQUEUES = 100
+_MAX_NAME_LENGTH = 80
+_POLL_SECONDS = 0.2
+_MAX_SLURM_POLL_SECONDS = 30
+_QUOTED_OR_ONE_CHARACTER = re.compile(r"""(?<![^,\s\[({:])(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run of a sweep."""
+
+    folder: RunFolder
+    command: list[str]
+
+
+def plan_sweep(
+    config: str, items: Sequence[str], dir: Path | None, options: Sequence[str]
+) -> tuple[Path, list[Member]]:
+    """Check every combination, then make the sweep's folder. `options` go to `toolkit run`."""
+    require("submitit", purpose="toolkit sweep")
+    axes = [_choices(item) for item in items]
+    if (count := math.prod(map(len, axes))) > MAX_RUNS:
+        raise ToolkitValueError(f"That is {count} runs; a sweep takes at most {MAX_RUNS}.")
+    combinations = list(itertools.product(*axes))
+    faults: dict[str, Sequence[str]] = {}
+    for overrides in combinations:
+        try:
+            checked_tree(config, overrides)
+        except ToolkitError as error:
+            faults.setdefault(str(error), overrides)
+    if faults:
+        lines = (f"With {' '.join(map(shown_argument, o))}: {text}" for text, o in faults.items())
+        raise ToolkitValueError("\n".join(["Nothing was run.", *lines]))
+    if dir is not None and find_runs(dir, depth=1):
+        raise ToolkitFileExistsError(f"{dir} already holds runs. Choose another folder.")
+
+    root = dir or fresh_folder(f"{split_config(config)[0].stem}-sweep")
+    members = []
+    for number, overrides in enumerate(combinations, 1):
+        varied = [item for item, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
+        label = re.sub(r"[^\w.=-]+", "_", "-".join(map(shown_argument, varied)))
+        name = f"{number:0{len(str(count))}}-{label}"[:_MAX_NAME_LENGTH].rstrip("-")
+        folder = RunFolder(root / name)
+        # With --resume, the same command serves a job that the scheduler has requeued.
+        run = ["run", "--dir", str(folder.path), "--resume", *options, "--", config, *overrides]
+        members.append(Member(folder, [sys.executable, "-m", "toolkit", *run]))
+    return root, members
+
+
+def run_locally(
+    root: Path, members: Sequence[Member], at_once: int, say: Callable[[str], None]
+) -> None:
+    executor = require("submitit", purpose="toolkit sweep").LocalExecutor(root / ".submitit")
+    executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MINUTES, stderr_to_stdout=True)
+    # The local executor hides every GPU from its jobs, unless it is told how to share them out.
+    gpus = os.getenv("CUDA_VISIBLE_DEVICES")
+    restore = ["-u", "CUDA_VISIBLE_DEVICES"] if gpus is None else [f"CUDA_VISIBLE_DEVICES={gpus}"]
+    waiting = list(members)
+    running: list[tuple[Member, Any]] = []
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                member = waiting.pop(0)
+                running.append((member, executor.submit(Job(["env", *restore, *member.command]))))
+            time.sleep(_POLL_SECONDS)
+            running = _still_running(running, {j.job_id for _, j in running if not j.done()}, say)
+    finally:
+        for _, job in running:
+            job.cancel()
+
+
+def run_on_slurm(
+    root: Path,
+    members: Sequence[Member],
+    at_once: int | None,
+    sbatch: Sequence[str],
+    minutes: int,
+    say: Callable[[str], None],
+) -> None:
+    submitit = require("submitit", purpose="toolkit sweep")
+    pairs = (option.lstrip("-").partition("=") for option in sbatch)
+    options = {name: value or True for name, _, value in pairs}
+    try:
+        executor = submitit.SlurmExecutor(root / ".submitit", max_num_timeout=_MAX_REQUEUES)
+        executor.update_parameters(
+            job_name=root.name,
+            time=minutes,
+            array_parallelism=at_once or len(members),
+            stderr_to_stdout=True,
+            additional_parameters=options,
+        )
+        with executor.batch():
+            running = [(member, executor.submit(Job(member.command))) for member in members]
+    except RuntimeError as error:
+        raise ToolkitRuntimeError(f"Cannot submit to Slurm: {error}") from None
+    array = running[0][1].job_id.partition("_")[0]
+    say(f"Slurm job {array}. Ctrl-C stops waiting; `scancel {array}` stops the runs.")
+    pause = 1.0
+    while running:
+        time.sleep(pause := min(pause * 1.1, _MAX_SLURM_POLL_SECONDS))
+        if (queued := _queued_jobs()) is not None:
+            running = _still_running(running, queued, say)
+
+
+def _queued_jobs() -> set[str] | None:
+    """Ask squeue; None if it has no answer just now.
+
+    submitit asks sacct, and without accounting would wait for a cancelled job for ever.
+    """
+    command = ["squeue", "--noheader", "--array", "--all", f"--user={os.getuid()}", "--format=%i"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return set(answer.stdout.split()) if answer.returncode == 0 else None
+
+
+class Job:
+    """What submitit runs: a command in a process of its own, so a segfault is just a result."""
+
+    def __init__(self, command: list[str]) -> None:
+        self.command = command
+
+    def __call__(self) -> int:
+        return subprocess.run(self.command, check=False).returncode
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at a time limit or a preemption, and requeues what it returns."""
+        return require("submitit", purpose="toolkit sweep").helpers.DelayedSubmission(self)
+
+
+def _still_running(
+    jobs: list[tuple[Member, Any]], live_ids: set[str], say: Callable[[str], None]
+) -> list[tuple[Member, Any]]:
+    left = []
+    for member, job in jobs:
+        if job.job_id in live_ids:
+            left.append((member, job))
+        elif member.folder.holds_run():
+            with contextlib.suppress(ToolkitError):
+                say(f"{summarize(member.folder).status}: {member.folder}")
+        else:
+            say(f"never started: {member.folder}; see {job.paths.stdout}")
+    return left
+
+
+def _choices(item: str) -> list[str]:
+    """Split `KEY=A,B` at the commas outside brackets and quotes."""
+    key, equals, text = item.partition("=")
+    if not equals:
+        raise ToolkitValueError(f"Expected KEY=A,B; found {item!r}.")
+    values, depth = [""], 0
+    for token in _QUOTED_OR_ONE_CHARACTER.findall(text):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if token == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += token
+    if len(values) > 1 and not all(value.strip() for value in values):
+        raise ToolkitValueError(f"{item!r} has an empty value. Remove the stray comma.")
+    return [f"{key}={_unquoted(value.strip())}" for value in values]
+
+
+def _unquoted(value: str) -> str:
+    """Quotes here only protect commas; an override takes a string verbatim."""
+    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if quoted else value

@@ -1,0 +1,222 @@
+"""Making a run's folder, or making an existing one ready to go on. Rank 0 does it for all."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitError, ToolkitFileExistsError, ToolkitRuntimeError
+from toolkit._files import write_atomically
+from toolkit.params import Params
+from toolkit.params._api import save_what_can_be
+from toolkit.runs._live import _ranks
+from toolkit.runs._store import _metrics, _provenance
+from toolkit.runs._store._checkpoints import latest_checkpoint, recover
+from toolkit.runs._store._folder import FORMAT_VERSION, RunFolder, find_runs
+from toolkit.runs._store._lock import locked
+
+RUNS = Path("runs")
+# Freed when the run ends, so that a full disk has room for the crash that it caused.
+_RESERVE_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to run, and where. `config` and `function` are None for a user's own script."""
+
+    dir: str | os.PathLike[str] | None = None
+    seed: int = 0
+    resume: bool = False
+    tensorboard: bool = False
+    config: Path | None = None
+    function: str | None = None
+    overrides: tuple[str, ...] = ()
+
+
+@contextlib.contextmanager
+def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterator[RunFolder]:
+    """Open the folder that all ranks share, and hold it."""
+    wanted = None if request.dir is None else RunFolder(request.dir).path
+    parent, name = (wanted.parent, wanted.name) if wanted else (RUNS.absolute(), "")
+    place = _ranks.meeting_place(parent, name)
+    if rank > 0:
+        answer = _ranks.ask(place, rank)
+        if "error" in answer:
+            raise ToolkitRuntimeError(f"Rank 0 could not open the run: {answer['error']}")
+        os.environ.update(answer["environment"])
+        yield RunFolder(answer["path"])
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = _open(tree, request, world_size, stack)
+        except ToolkitError as error:
+            if world_size > 1:
+                stack.enter_context(_ranks.answering(place, {"error": str(error)}, world_size))
+            raise
+        if world_size > 1:
+            environment = _ranks.store_environment(folder.read())
+            answer = {"path": str(folder.path), "environment": environment}
+            stack.enter_context(_ranks.answering(place, answer, world_size))
+            os.environ.update(environment)
+        stack.callback(folder.reserve.unlink, missing_ok=True)
+        with contextlib.suppress(OSError):
+            write_atomically(folder.reserve, os.urandom(_RESERVE_BYTES))
+        yield folder
+
+
+def fresh_folder(title: str) -> Path:
+    """Make a folder under `runs/` that no other process has, even in the same second."""
+    RUNS.mkdir(exist_ok=True)
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{title}"
+    for number in itertools.count(1):
+        path = RUNS / (stem if number == 1 else f"{stem}-{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def _open(
+    tree: Params, request: Request, world_size: int, stack: contextlib.ExitStack
+) -> RunFolder:
+    source = request.config or own_script()
+    try:
+        restarted = _restarted_run(request)
+        folder = restarted or RunFolder(
+            request.dir or fresh_folder(source.stem if source else "run")
+        )
+        may_resume = request.resume or restarted is not None
+        _check_free(folder, may_resume)
+        stack.enter_context(locked(folder))
+        _check_free(folder, may_resume)  # Another process may have come and gone meanwhile.
+        resumed = folder.holds_run()
+        record = _reopen(folder) if resumed else _new_record(folder, request, source)
+        if not resumed or (request.resume and (request.overrides or request.config is None)):
+            _save_config(tree, folder)
+        _record_attempt(folder, record, request, source, world_size)
+    except OSError as error:
+        if isinstance(error, ToolkitError):
+            raise
+        raise ToolkitRuntimeError(f"Cannot set up the run's folder: {error}") from error
+    return folder
+
+
+def _check_free(folder: RunFolder, may_resume: bool) -> None:
+    if folder.holds_run():
+        if not may_resume:
+            raise ToolkitFileExistsError(
+                f"{folder} already holds a run, which is never overwritten. Choose another "
+                "folder, or go on with that run: --resume, or resume=True in a script."
+            )
+    elif not folder.state.exists():  # With it, these are the remains of a start that was killed.
+        ours = [*folder.params, folder.metrics, folder.checkpoints, folder.config_copy]
+        ours += [folder.output(0), folder.git_diff, *folder.crash_files()]
+        if taken := [path.name for path in ours if path.exists()]:
+            raise ToolkitFileExistsError(
+                f"{folder} is not a run, but has {', '.join(taken)}, which a run would overwrite. "
+                "Choose another folder."
+            )
+
+
+def _restarted_run(request: Request) -> RunFolder | None:
+    if _ranks.launch_id() is None:
+        return None
+    candidates = find_runs(Path(request.dir), depth=0) if request.dir else find_runs(RUNS, depth=1)
+    for folder in reversed(candidates):
+        with contextlib.suppress(ToolkitError):
+            if _ranks.is_restart_of(folder.read()):
+                return folder
+    return None
+
+
+def own_script() -> Path | None:
+    """Return the user's own script. A notebook, a test runner or another tool is not one."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    if file is None or not os.path.isfile(file):
+        return None
+    script = Path(file).resolve()
+    installed = (Path(sysconfig.get_path(name)).resolve() for name in ("scripts", "stdlib"))
+    if "site-packages" in script.parts or any(script.is_relative_to(root) for root in installed):
+        return None
+    return script
+
+
+def _new_record(folder: RunFolder, request: Request, source: Path | None) -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "status": "running",
+        "dir": str(folder.path),
+        "config": str(request.config) if request.config else None,
+        "function": request.function,
+        "script": str(source) if source and not request.config else None,
+        "seed": request.seed,
+        "tensorboard": request.tensorboard,
+        "attempts": [],
+    }
+
+
+def _save_config(tree: Params, folder: RunFolder) -> None:
+    secrets = _provenance.environment_secrets()
+    for path in folder.params:
+        save_what_can_be(tree, path, withhold=lambda text: any(s in text for s in secrets))
+
+
+def _reopen(folder: RunFolder) -> dict[str, Any]:
+    """Move what the last attempt left after its checkpoint to `earlier/`. Nothing is deleted."""
+    record = folder.read()
+    recover(folder)
+    checkpoint = latest_checkpoint(folder)
+    last = record["attempts"][-1]
+    last.setdefault("ended", last_sign_of_life(folder, last))
+    earlier = folder.earlier / str(len(record["attempts"]))
+    earlier.mkdir(parents=True, exist_ok=True)
+    size = checkpoint.progress.metrics_bytes if checkpoint else 0
+    _metrics.set_aside(folder.metrics, size, earlier / folder.metrics.name)
+    for path in folder.params:
+        write_atomically(earlier / path.name, path.read_bytes())
+    for path in [*folder.crash_files(), folder.config_copy, folder.git_diff]:
+        if path.exists() and not (earlier / path.name).exists():
+            path.rename(earlier / path.name)
+    shutil.rmtree(folder.positions, ignore_errors=True)
+    return record
+
+
+def last_sign_of_life(folder: RunFolder, attempt: dict[str, Any]) -> float:
+    files = [folder.metrics, folder.output(0), *folder.positions.glob("*")]
+    return float(max([attempt["started"], *(f.stat().st_mtime for f in files if f.exists())]))
+
+
+def _record_attempt(
+    folder: RunFolder, record: dict[str, Any], request: Request, source: Path | None, ranks: int
+) -> None:
+    code_folder = source.parent if source else Path.cwd()
+    if source is not None and source.is_file():
+        folder.config_copy.mkdir(exist_ok=True)
+        text = _provenance.without_secrets(os.fsdecode(source.read_bytes()))
+        write_atomically(folder.config_copy / source.name, os.fsencode(text))
+    process = _provenance.describe_process(code_folder)
+    if process["git"] and process["git"]["dirty"]:
+        write_atomically(folder.git_diff, _provenance.uncommitted_diff(code_folder))
+    if not record["attempts"]:
+        record |= {key: process[key] for key in ("command", "cwd", "versions", "git")}
+    checkpoint = latest_checkpoint(folder)
+    folder.checkpoints.mkdir(exist_ok=True)
+    folder.metrics.touch()
+    attempt = {
+        **process,
+        "overrides": [_provenance.shown_argument(item) for item in request.overrides],
+        "checkpoint": checkpoint.path.name if checkpoint else None,
+        "world_size": ranks,
+        "distributed": ranks > 1 or "MASTER_ADDR" in os.environ,
+        "launch": _ranks.launch_id(),
+        "agent": _ranks.agent_id(),
+    }
+    # Written last: a folder with this file in it is complete.
+    folder.write({**record, "status": "running", "attempts": [*record["attempts"], attempt]})

@@ -1,0 +1,135 @@
+"""Recording what a run prints, including what C libraries and child processes print."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import termios
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from toolkit._secrets import HIDDEN
+from toolkit.runs._live import _tee
+from toolkit.runs._store._provenance import environment_secrets
+
+_OUTPUT_FLAGS = 1  # The index of `oflag` in a terminal's attributes.
+
+
+@contextlib.contextmanager
+def recorded_output(log: Path) -> Iterator[None]:
+    """Copy standard output and error to `log`. A terminal stays a terminal."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_descriptors_recorded(log))
+        for name in ("stdout", "stderr"):
+            stack.enter_context(_stream_recorded(name, log))
+        yield
+
+
+@contextlib.contextmanager
+def _descriptors_recorded(log: Path) -> Iterator[None]:
+    _flush()
+    originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    # One channel for one destination, so that the two streams stay in order.
+    groups = [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]
+    channels = [(group, *_channel(group[0])) for group in groups]
+    routes = [(source, originals[group[0]]) for group, source, _ in channels]
+    tee = subprocess.Popen(
+        [sys.executable, "-I", "-S", _tee.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        pass_fds=[descriptor for route in routes for descriptor in route],
+        start_new_session=True,
+        bufsize=0,
+    )
+    order = {"log": str(log), "routes": routes, "secrets": environment_secrets(), "hidden": HIDDEN}
+    listening = _ask(tee, json.dumps(order).encode() + b"\n")
+    for group, source, sink in channels:
+        for descriptor in group if listening else ():
+            os.dup2(sink, descriptor)
+        os.close(source)
+        os.close(sink)
+    try:
+        yield
+    finally:
+        _flush()
+        for descriptor, original in originals.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        _ask(tee, b".")
+        # It goes on copying for as long as a child of ours still has the other end.
+        threading.Thread(target=_reap, args=[tee], daemon=True).start()
+
+
+def _channel(descriptor: int) -> tuple[int, int]:
+    """Return the two ends of a stand-in for `descriptor`."""
+    if not os.isatty(descriptor):
+        return os.pipe()
+    source, sink = os.openpty()
+    attributes = termios.tcgetattr(sink)
+    attributes[_OUTPUT_FLAGS] &= ~termios.OPOST  # The real terminal converts line ends.
+    termios.tcsetattr(sink, termios.TCSANOW, attributes)
+    termios.tcsetwinsize(sink, termios.tcgetwinsize(descriptor))
+    return source, sink
+
+
+def _ask(tee: "subprocess.Popen[bytes]", request: bytes) -> bool:
+    with contextlib.suppress(BrokenPipeError):
+        return bool(tee.stdin and tee.stdout and tee.stdin.write(request) and tee.stdout.read(1))
+    return False
+
+
+def _reap(tee: "subprocess.Popen[bytes]") -> None:
+    with tee:
+        tee.wait()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+@contextlib.contextmanager
+def _stream_recorded(name: str, log: Path) -> Iterator[None]:
+    stream = getattr(sys, name)
+    if isinstance(stream, io.TextIOWrapper) and stream is getattr(sys, f"__{name}__"):
+        # Lines that wait in a buffer would be lost with a killed process.
+        buffering = stream.line_buffering
+        stream.reconfigure(line_buffering=True)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError, ValueError):
+                stream.reconfigure(line_buffering=buffering)
+    else:
+        with contextlib.closing(_Copying(stream, log)) as copying:
+            setattr(sys, name, copying)
+            try:
+                yield
+            finally:
+                setattr(sys, name, stream)
+
+
+class _Copying:
+    """Stands in for a stream that bypasses the process's descriptors, as a notebook's does."""
+
+    def __init__(self, stream: TextIO, log: Path) -> None:
+        self._stream = stream
+        self._log: _tee.LogWriter | None = _tee.LogWriter(str(log), environment_secrets(), HIDDEN)
+
+    def write(self, text: str) -> int:
+        if self._log is not None:
+            self._log.feed(text.encode("utf-8", "backslashreplace"))
+        return self._stream.write(text)
+
+    def close(self) -> None:
+        if self._log is not None:
+            self._log.close()
+            self._log = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -1,0 +1,161 @@
+"""Several ranks in one run: agreeing on a folder, and what torchrun expects of its workers."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitRuntimeError
+from toolkit._files import write_atomically
+from toolkit.runs._store._folder import read_json
+
+_POLL_SECONDS = 0.02
+_NOTICE_SECONDS = 30
+_JOIN_SECONDS = 600
+_LINGER_SECONDS = 30
+_SAME_ON_EVERY_RANK = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+
+
+def meeting_place(parent: Path, name: str) -> Path:
+    """Return a folder that all ranks of this launch can name without having talked."""
+    facts = [name, os.getenv("SLURM_STEP_ID"), *map(os.getenv, _SAME_ON_EVERY_RANK)]
+    return parent / f".ranks-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
+
+
+@contextlib.contextmanager
+def answering(place: Path, answer: dict[str, Any], world_size: int) -> Iterator[None]:
+    """As rank 0, tell every other rank `answer`, without holding up the block.
+
+    A rank asks with a file of a random name, and takes the answer away. So nothing that a killed
+    launch left behind can be mistaken for an answer, and no network connection is needed.
+    """
+    place.mkdir(parents=True, exist_ok=True)
+    give_up = threading.Event()
+
+    def serve() -> None:
+        answered: set[str] = set()
+        pause = _POLL_SECONDS
+        while not give_up.wait(pause):
+            pause = min(pause * 1.05, 1.0)
+            for question in place.glob("*.question"):
+                if question.stem not in answered:
+                    answered.add(question.stem)
+                    write_atomically(question.with_suffix(".answer"), json.dumps(answer))
+            if sum(not (place / f"{name}.answer").exists() for name in answered) >= world_size - 1:
+                break
+        for leftover in [*place.glob("*.question"), *place.glob("*.answer")]:
+            leftover.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            place.rmdir()
+
+    server = threading.Thread(target=serve, name="toolkit-ranks", daemon=True)
+    server.start()
+    try:
+        yield
+    finally:
+        server.join(_LINGER_SECONDS)
+        give_up.set()
+        server.join()
+
+
+def ask(place: Path, rank: int) -> dict[str, Any]:
+    """As another rank, wait for rank 0's answer."""
+    question = place / f"{rank}-{os.urandom(8).hex()}.question"
+    answer = question.with_suffix(".answer")
+    started, noticed = time.monotonic(), False
+    # Listing the folder, unlike a test for one name, is not answered from an NFS client's cache.
+    while answer not in place.glob("*.answer"):
+        with contextlib.suppress(FileNotFoundError):
+            place.mkdir(parents=True, exist_ok=True)
+            question.touch()
+        waited = time.monotonic() - started
+        if waited > _JOIN_SECONDS:
+            raise ToolkitRuntimeError(
+                f"Rank {rank} waited {_JOIN_SECONDS} s for rank 0 to open the run. All ranks need "
+                f"the same command and a shared {place.parent}. If the processes are separate "
+                "experiments, set RANK=0 and WORLD_SIZE=1 for each."
+            )
+        if waited > _NOTICE_SECONDS and not noticed:
+            print(f"Rank {rank} is waiting for rank 0 to open the run.", file=sys.stderr)
+            noticed = True
+        time.sleep(_POLL_SECONDS)
+    told = read_json(answer)
+    answer.unlink()
+    return told
+
+
+def agent_id() -> str | None:
+    """Name the torchrun process that started this one, and that restarts it."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    # Its log folder has a random name: <folder>/attempt_N/<rank>/error.json.
+    log_folder = os.getenv("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
+    return f"{socket.gethostname()}:{log_folder or os.getppid()}"
+
+
+def launch_id() -> str | None:
+    """Return what stays the same across torchrun's restarts of one launch."""
+    run_id = os.getenv("TORCHELASTIC_RUN_ID")
+    return agent_id() if run_id == "none" else run_id
+
+
+def is_restart() -> bool:
+    return os.getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
+def is_restart_of(record: dict[str, Any]) -> bool:
+    """Tell whether torchrun has stopped the recorded run, and started this process in its place."""
+    last = record["attempts"][-1]
+    if is_restart():
+        return bool(last["launch"] == launch_id())
+    # An agent does not count the restarts that a failure on another machine has caused.
+    same_agent = agent_id() is not None and last.get("agent") == agent_id()
+    return same_agent and record["status"] != "done" and last["pid"] != os.getpid()
+
+
+def store_environment(record: dict[str, Any]) -> dict[str, str]:
+    """After a restart, return the variables with which the ranks meet in a store of rank 0's own.
+
+    torchrun's store outlives a restart. `init_process_group` may then read the address of a rank
+    that is gone, and wait for it until it times out.
+    """
+    is_used = is_restart() or agent_id() in [a.get("agent") for a in record["attempts"][:-1]]
+    if not is_used or os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return {}
+    return {"TORCHELASTIC_USE_AGENT_STORE": "False", "MASTER_PORT": _free_port()}
+
+
+def tell_torchrun(headline: str, report: str, *, second: bool) -> None:
+    """Write the file from which torchrun's closing summary takes a worker's traceback.
+
+    It names the earliest as the root cause, in whole seconds. A `second` failure must not tie.
+    """
+    if path := os.getenv("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": report, "timestamp": str(int(time.time()) + second)}
+        message = {"message": {"message": headline, "extraInfo": details}}
+        write_atomically(Path(path), json.dumps(message))
+
+
+def one_rank_environment() -> dict[str, str]:
+    """Return the variables with which `init_process_group` works in a single process."""
+    return {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+        "LOCAL_WORLD_SIZE": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": _free_port(),
+    }
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])

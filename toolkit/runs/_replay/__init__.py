@@ -1,0 +1,1 @@
+"""Making a failure happen again, and finding its cause."""

@@ -1,0 +1,90 @@
+"""What a run's folder says about the run. Reading it imports and runs nothing of the user's."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit import ToolkitError, params
+from toolkit._secrets import HIDDEN, hide_secrets, is_secret
+from toolkit.params._api import list_settings
+from toolkit.runs._live._opening import last_sign_of_life
+from toolkit.runs._store import _metrics
+from toolkit.runs._store._crash import Ending, endings
+from toolkit.runs._store._folder import RunFolder, Status
+from toolkit.runs._store._lock import is_alive
+from toolkit.runs._store._positions import Cursor
+
+
+@dataclass(frozen=True)
+class ShownSetting:
+    text: str
+    where: str
+    is_default: bool
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    folder: RunFolder
+    record: dict[str, Any]
+    status: Status
+    seconds: float
+    metrics: _metrics.Row
+    settings: dict[str, ShownSetting]
+    endings: list[Ending]
+
+
+def summarize(folder: RunFolder) -> RunSummary:
+    # In this order, a run that ends in between is not taken for dead.
+    alive = is_alive(folder)
+    record = folder.read()
+    failed = endings(folder, record, alive=alive)
+    status: Status = record["status"]
+    if status in ("running", "done") and any(ending.report for ending in failed):
+        status = "crashed"
+    elif status == "running" and not alive:
+        status = "died"
+    now = time.time() if status == "running" else last_sign_of_life(folder, record["attempts"][-1])
+    seconds = sum(a.get("ended", now) - a["started"] for a in record["attempts"])
+    metrics = _metrics.last_values(folder.metrics)
+    return RunSummary(folder, record, status, seconds, metrics, _settings(folder), failed)
+
+
+def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, str]]:
+    """Return, for each run, the settings in which it differs from runs of the same experiment."""
+    values: dict[tuple[str, str], set[str]] = {}
+
+    def slots(summary: RunSummary) -> Iterator[tuple[tuple[str, str], str]]:
+        experiment = summary.settings["cls"].text if "cls" in summary.settings else ""
+        for key, setting in summary.settings.items():
+            yield ("" if key == "cls" else experiment, key), setting.text
+
+    for summary in summaries:
+        for slot, text in slots(summary):
+            values.setdefault(slot, set()).add(text)
+    return [{slot[1]: text for slot, text in slots(s) if len(values[slot]) > 1} for s in summaries]
+
+
+def describe_batch(cursor: Cursor) -> str:
+    place = cursor.place
+    rank = f" on rank {place.rank}" if place.world_size > 1 else ""
+    return f"epoch {place.epoch}, batch {place.batch} of the loader {cursor.loader!r}{rank}"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _settings(folder: RunFolder) -> dict[str, ShownSetting]:
+    settings = {}
+    # A damaged config file must not hide the crash that the user came to read.
+    with contextlib.suppress(ToolkitError):
+        for setting in list_settings(params.load(folder.path)):
+            secret = (
+                is_secret(setting.key.rpartition(".")[2], setting.text) and not setting.is_default
+            )
+            text = HIDDEN if secret else hide_secrets(setting.text)
+            settings[setting.key] = ShownSetting(text, setting.where, setting.is_default)
+    return settings

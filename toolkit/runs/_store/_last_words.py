@@ -1,0 +1,52 @@
+"""What the end of a log says about a process that died without an exception."""
+
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from toolkit.diagnostics._api import library_of
+
+_TAIL_BYTES = 100_000
+_MAX_LINES = 25
+# The lines of the stacks that Python's fault handler prints on a signal.
+_THREAD = re.compile(r"(Current thread|Thread) 0x|Stack \(most recent call first\)")
+_FRAME = re.compile(r'  File "(.*)", line \S+ in ')
+
+
+class LastWords(NamedTuple):
+    text: str = ""
+    cause: Literal["SIGTERM", "fatal signal", "unknown"] = "unknown"
+
+
+def last_words(log: Path) -> LastWords:
+    if not log.exists():
+        return LastWords()
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    if fatal := [at for at, line in enumerate(lines) if "Fatal Python error" in line]:
+        return LastWords(_folded(lines[fatal[-1] :]), "fatal signal")
+    start = len(lines)
+    while start and _is_in_stacks(lines[start - 1]):
+        start -= 1
+    # Stacks with no heading are the answer to SIGTERM. A watchdog's have one.
+    if any(map(_THREAD.match, lines[start:])) and not lines[start - 1].startswith("Timeout"):
+        return LastWords(_folded(lines[start:]), "SIGTERM")
+    return LastWords("\n".join(lines[-_MAX_LINES:]))
+
+
+def _is_in_stacks(line: str) -> bool:
+    return bool(_THREAD.match(line) or _FRAME.match(line)) or line.strip()[:1] in ("", ".", "<")
+
+
+def _folded(lines: list[str]) -> str:
+    """Keep each thread's innermost frame, and the user's own. The main thread comes last."""
+    kept = []
+    for previous, line in zip(["", *lines], lines, strict=False):
+        frame = _FRAME.match(line)
+        is_noise = frame and library_of(frame[1]) and not _THREAD.match(previous)
+        if not is_noise and not line.startswith("Extension modules"):
+            kept.append(line)
+    if len(kept) > _MAX_LINES:
+        kept[1:-_MAX_LINES] = ["..."]
+    return "\n".join(kept).strip()
