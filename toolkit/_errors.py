@@ -1,4 +1,22 @@
-"""Errors for a user's mistake: each is a `ToolkitError` and the built-in kind a caller expects."""
+"""Errors for a user's mistake: each is a `ToolkitError` and the built-in kind a caller expects.
+
+The user's own exception passes through as it is, even one that refuses new attributes, such as a
+frozen dataclass. `add_note` and `contextmanager` are the forms of Python's own that allow for that.
+"""
+
+from __future__ import annotations
+
+import functools
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Generator, Iterator
+    from contextlib import AbstractContextManager
+    from types import TracebackType
+    from typing import Any, ParamSpec, TypeVar
+
+    P = ParamSpec("P")
+    T = TypeVar("T")
 
 
 class ToolkitError(Exception):
@@ -48,3 +66,58 @@ class ToolkitFileNotFoundError(ToolkitError, FileNotFoundError):
 
 class ToolkitFileExistsError(ToolkitError, FileExistsError):
     """A file or folder that would be overwritten."""
+
+
+def attributes_of(error: BaseException) -> dict[str, Any]:
+    """Return an exception's own attributes, to read or change past any rule of its class."""
+    attributes: dict[str, Any] = vars(BaseException)["__dict__"].__get__(error)
+    return attributes
+
+
+def add_note(error: BaseException, text: str) -> None:
+    """Like `error.add_note(text)`, but it never raises."""
+    attributes = attributes_of(error)
+    notes = attributes.setdefault("__notes__", [])
+    if isinstance(notes, list):
+        list.append(notes, text)
+    else:
+        attributes["__notes__"] = [*notes, text] if type(notes) is tuple else [notes, text]
+
+
+def contextmanager(
+    function: Callable[P, Iterator[T]],
+) -> Callable[P, AbstractContextManager[T, bool]]:
+    """Like that of `contextlib`, which assigns to `__traceback__` and so fails on a frozen error."""
+
+    @functools.wraps(function)
+    def block(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return _Block(function(*args, **kwargs))
+
+    return block
+
+
+class _Block:
+    def __init__(self, generator: Any) -> None:
+        self._generator: Generator[Any, None, None] = generator
+
+    def __enter__(self) -> Any:
+        return next(self._generator)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        try:
+            if error is None:
+                next(self._generator)
+            else:
+                self._generator.throw(error)
+        except BaseException as raised:
+            # A generator turns a StopIteration that passes through it into a RuntimeError.
+            is_wrapped = isinstance(error, StopIteration) and raised.__cause__ is error
+            if error is not None and (raised is error or is_wrapped):
+                BaseException.with_traceback(error, traceback)
+                return False
+            if isinstance(raised, StopIteration):
+                return error is not None
+            raise
+        raise RuntimeError(f"{self._generator} has a second `yield`.")
