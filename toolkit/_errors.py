@@ -87,7 +87,7 @@ def add_note(error: BaseException, text: str) -> None:
 def contextmanager(
     function: Callable[P, Iterator[T]],
 ) -> Callable[P, AbstractContextManager[T, bool]]:
-    """Like that of `contextlib`, which assigns to `__traceback__` and so fails on a frozen error."""
+    """Like that of `contextlib`, which sets `__traceback__` and so fails on a frozen error."""
 
     @functools.wraps(function)
     def block(*args: P.args, **kwargs: P.kwargs) -> Any:

@@ -1,10 +1,20 @@
 """Recognising credentials, for everything that writes a user's values into a message or a file.
 
+A credential is recognised by its name (`api_key`) or by its form (a URL's password). Once seen
+that way, it is *known*, and can be hidden wherever else it turns up.
+
 This is best effort. The patterns are compiled at first use, which keeps the import cheap.
 """
 
+from __future__ import annotations
+
 import functools
+import os
 import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
 
 HIDDEN = "<hidden>"
 
@@ -22,12 +32,21 @@ _SECRET_NAME = (
     r"|(?:^|_)(?:creds|cookies?|\w+_pwd|(?:db|smtp|ftp|admin|user)_pass"
     rf"|(?:{_SERVICES})_?token|(?:{_KEY_OWNERS})_?keys?))(?![a-z])"
     # `password_file` and `api_key_name` only say where a credential is.
-    r"(?!.*_(?:file|path|dir|name|env|var|url|type|len|length|size|count|prompt|required)s?$)"
+    r"(?!.*_(?:file|path|dir|name|env|var|url|type|len|length|size|count|prompt|required"
+    r"|mode|backend|provider|source|enabled|policy|dim)s?$)"
 )
 # In ML code these are as often a piece of text, so the value decides.
 _DOUBTFUL_NAME = r"(?:^|_)(?:token|bearer|auth|pwd|pw|pass|sig|signature)[_\d]*$"
-_VOCABULARY_NAME = r"(?:^|_)(?:[be]os|pad|unk|sep|cls|mask|blank|start|end|stop|next|last)_token$"
-_KEY_NAME = r"(?:^|_)key$"
+_VOCABULARY_NAME = (
+    r"(?:^|_)(?:[bes]os|eo[dt]|pad|padding|unk|unknown|sep|separator|cls|mask|blank|start|end|stop"
+    r"|next|last|special|placeholder|prefix|suffix|image|audio|video|speaker|lang|language)_token$"
+)
+_KEY_NAME = r"(?:^|_)(?<!sort_)(?<!cache_)(?<!public_)key$"
+_SWITCH_NAME = r"^_*(?:use|no|with|without|enable|disable|require|ask|skip|has|is)_"
+_RANDOM_KEY = (
+    r"[A-Za-z\d]{32,200}|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}"
+    r"|[\w+/-]*?(?=(?:[A-Za-z]*\d){4})(?=\d*[A-Za-z])[A-Za-z\d]{16}[\w+/=-]*"
+)
 _RANDOM_WORD = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{10}|[A-Za-z\d]{24}"
 _MADE_UP_WORD = r"(?=.*[A-Za-z])(?=(?:.*?\d){3})[\w!#$%&*+.=@-]{7,}"  # Such as `hunter2-48`.
 _QUERY_NAMES = ("token", "key", "auth", "sig", "signature")
@@ -51,6 +70,13 @@ _KNOWN_FORMAT = (
 )
 _FORMAT_HINTS = r"hf_|sk-|gh[pousr]_|_pat_|glpat|xox|IA|AIza|eyJ|slack|-----|Bearer|Basic|Token"
 
+# What a setting holds when it is switched on or off, is left open, or says where to look.
+_NO_VALUE = r"(?i)|none|null|true|false|yes|no|on|off|-?\d{1,3}|\?\?\?|\$\{.*\}|<hidden>"
+_SHORTEST = 6  # A shorter credential would be found inside innocent text.
+_SHORTEST_MIXED = 4  # Letters with digits are rarer.
+
+_remembered: set[str] = set()
+
 
 @functools.lru_cache(maxsize=4096)
 def _name_matches(pattern: str, name: str) -> bool:
@@ -70,39 +96,79 @@ def is_secret(name: str, text: str) -> bool:
     if is_secret_name(name):
         return True
     if text and _name_matches(_DOUBTFUL_NAME, name[-80:]):
-        if text.startswith(("/", "<")) or _name_matches(_VOCABULARY_NAME, name[-80:]):
+        if text.startswith(("/", "<", "[")) or _name_matches(_VOCABULARY_NAME, name[-80:]):
             return False
         is_made_up = name.strip("-_").isalpha() and re.fullmatch(_MADE_UP_WORD, text[:60])
         return name in ("pwd", "pw") or bool(is_made_up or re.search(_RANDOM_WORD, text[:200]))
-    is_one_long_word = 32 <= len(text) <= 200 and text.isascii() and text.isalnum()
-    return is_one_long_word and _name_matches(_KEY_NAME, name[-80:])
+    return _name_matches(_KEY_NAME, name[-80:]) and bool(re.fullmatch(_RANDOM_KEY, text[:200]))
+
+
+def is_secret_setting(key: str, value: object) -> bool:
+    """Tell whether a setting, flag or environment variable is a credential as a whole.
+
+    `key` is as the user writes it: `db.password`, `db['password']` or `--api-key`. What is shown
+    as hidden here cannot be saved, so a switch, a small number or a file's path never counts.
+    """
+    if isinstance(value, bytes):
+        value = value.decode("latin-1")
+    if not isinstance(value, str | int):
+        return False
+    text = str(value)
+    *parents, name = re.findall(r"[\w-]+", key) or [""]
+    if re.fullmatch(_NO_VALUE, text):
+        return False
+    if _name_matches(_SWITCH_NAME, name):
+        name = "token"  # After `--use-auth-token` may come any word.
+    is_inside_credentials = has_letters_and_digits(text) and any(map(is_secret_name, parents))
+    if not (is_inside_credentials or is_secret(name, text)):
+        return False
+    return not (os.sep in text and os.path.exists(os.path.expanduser(text)))
+
+
+def has_letters_and_digits(text: str) -> bool:
+    return text.isalnum() and not (text.isalpha() or text.isdigit())
 
 
 def hide_secrets(text: str, *, is_code: bool = False) -> str:
-    """Replace the credentials that can be recognised in free text.
+    """Replace the credentials that can be recognised by their form in free text.
 
     In source code only a literal is a credential: `login(password=password)` stays.
     """
+    return _scan(text, is_code=is_code)[0]
+
+
+def _scan(text: str, *, is_code: bool = False) -> tuple[str, list[str]]:
+    """Return the text with its credentials hidden, and those credentials."""
+    found = []
+    for find in (_url_passwords, _known_formats, _assigned_secrets):
+        for start, end in reversed(list(find(text, is_code))):
+            found.append(text[start:end])
+            text = text[:start] + HIDDEN + text[end:]
+    return text, [secret for secret in found if secret != HIDDEN]
+
+
+def _url_passwords(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
     if "://" in text:
-        text = re.sub(_URL_PASSWORD, rf"\1\2{HIDDEN}", text)
+        for match in re.finditer(_URL_PASSWORD, text):
+            yield match.end(1 if match[1] else 2), match.end()
+
+
+def _known_formats(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
     if re.search(_FORMAT_HINTS, text):
-        text = re.sub(_AUTH_HEADER, rf"\1{HIDDEN}", re.sub(_KNOWN_FORMAT, HIDDEN, text))
-    if re.search(_HINTS, text.lower()):
-        text = _hide_assignments(text, is_code)
-    return text
+        for match in re.finditer(f"{_AUTH_HEADER}|{_KNOWN_FORMAT}", text):
+            yield match.end(1) if match[1] else match.start(), match.end()
 
 
-def _hide_assignments(text: str, is_code: bool) -> str:
-    pattern = re.compile(_ASSIGNMENT)
-    pieces, copied, position = [], 0, 0
+def _assigned_secrets(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
+    if not re.search(_HINTS, text.lower()):
+        return
+    pattern, position = re.compile(_ASSIGNMENT), 0
     while match := pattern.search(text, position):
         # A harmless value is searched too: it may be a URL with a credential in its query.
         position = match.end("name")
         if _assigns_secret(match, is_code):
             start, position = match.span("quoted" if match["quote"] else "bare")
-            pieces += [text[copied:start], HIDDEN]
-            copied = position
-    return "".join([*pieces, text[copied:]])
+            yield start, position
 
 
 def _assigns_secret(match: re.Match[str], is_code: bool) -> bool:
@@ -111,9 +177,101 @@ def _assigns_secret(match: re.Match[str], is_code: bool) -> bool:
         return False
     if match["bare"]:
         is_prose = sign.strip() == ":" and value.rstrip(".").isalpha() and len(value) < 12
-        if is_code or is_prose or value in ("None", "True", "False"):
+        before = match.string[: match.start()]
+        is_in_braces = before.rfind("{") > before.rfind("}")
+        if is_code or (is_prose and not is_in_braces) or value in ("None", "True", "False", "$"):
             return False
     is_in_query = sign == "=" and match.string.endswith(("?", "&"), 0, match.start())
     if is_code and "{" in value:
         return False
     return is_secret(name, value) or (is_in_query and name.lower() in _QUERY_NAMES)
+
+
+def secrets_in(key: str, value: object) -> list[str]:
+    """Return the credentials that a setting is or holds, such as the password in its URL."""
+    if is_secret_setting(key, value):
+        return [value.decode("latin-1") if isinstance(value, bytes) else str(value)]
+    return _scan(value)[1] if isinstance(value, str) else []
+
+
+def environment_secrets() -> list[str]:
+    """Return the credentials in the environment's variables."""
+    return [secret for item in os.environ.copy().items() for secret in _in_variable(*item)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_variable(name: str, value: str) -> list[str]:
+    # Scanning a long value, such as a shell function or LS_COLORS, would cost each report time.
+    return secrets_in(name, value) if len(value) < 1000 or is_secret_name(name) else []
+
+
+class MaskedArguments:
+    """A command line or a list of overrides, split into what may be recorded and what may not."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.shown: list[str] = []  # The arguments, with `HIDDEN` in place of each credential.
+        self.secrets: list[str] = []
+        self.names: dict[int, str] = {}  # By an argument's index: its key or flag, or "".
+        for index, argument in enumerate(arguments):
+            flag = arguments[index - 1] if index else ""
+            self._add(index, argument, flag if re.fullmatch(r"--?[A-Za-z][\w.-]*", flag) else "")
+        # A credential may be given a second time, under a name that does not tell.
+        known = spellings([*self.secrets, *known_secrets()])
+        for index, shown in enumerate(self.shown):
+            name, equals, value = shown.partition("=")
+            name, value = (name, value) if equals else ("", shown)
+            self.shown[index] = name + equals + hide_known(value, known)
+            if self.shown[index] != shown:
+                self.names.setdefault(index, name)
+
+    def _add(self, index: int, argument: str, flag: str) -> None:
+        assignment = re.fullmatch(r"(?s)([\w.+~@\[\]'\" -]+)=(.*)", argument)
+        if flag and not argument.startswith("--") and is_secret_setting(flag, argument):
+            name, shown, secrets = flag, HIDDEN, [argument]
+        elif assignment and is_secret_setting(assignment[1], assignment[2].strip("'\"")):
+            name, shown = assignment[1], f"{assignment[1]}={HIDDEN}"
+            # A sweep's choices, or a list's items, reach the program one by one.
+            parts = [assignment[2], *assignment[2].split(",")]
+            secrets = [part.strip("'\"[] ") for part in parts]
+        elif assignment and not re.search(r"\s", assignment[1]):
+            value, secrets = _scan(assignment[2])
+            name, shown = assignment[1], f"{assignment[1]}={value}"
+        else:
+            name, (shown, secrets) = flag, _scan(argument)
+        self.shown.append(shown)
+        if secrets:
+            self.names[index] = name
+            self.secrets += [secret for secret in dict.fromkeys(secrets) if secret]
+
+
+def remember(secrets: Iterable[str]) -> None:
+    """Make credentials known for the rest of this process, also to crash reports."""
+    _remembered.update(secrets)
+
+
+def known_secrets() -> list[str]:
+    """Return the `spellings` of the credentials that were remembered or are in the environment."""
+    return spellings([*_remembered, *environment_secrets()])
+
+
+def spellings(secrets: Iterable[str]) -> list[str]:
+    """Return each credential as it is, as in a `repr` and as in JSON, the longest first.
+
+    Those that are too short to be told from innocent text are left out.
+    """
+    found: set[str] = set()
+    for secret in secrets:
+        if len(secret) >= (_SHORTEST_MIXED if has_letters_and_digits(secret) else _SHORTEST):
+            found.update((secret, repr(secret)[1:-1]))
+            if not (secret.isascii() and secret.isprintable() and '"' not in secret):
+                import json
+
+                found.add(json.dumps(secret)[1:-1])
+    return sorted(found, key=lambda text: (-len(text), text))
+
+
+def hide_known(text: str, known: Sequence[str] | None = None) -> str:
+    """Replace the known credentials, and change nothing else. `known` is from `spellings`."""
+    for secret in known_secrets() if known is None else known:
+        text = HIDDEN.join(piece.replace(secret, HIDDEN) for piece in text.split(HIDDEN))
+    return text

@@ -6,7 +6,15 @@ import itertools
 import os
 import types
 
-from toolkit._secrets import HIDDEN, hide_secrets, is_secret
+from toolkit._secrets import (
+    HIDDEN,
+    has_letters_and_digits,
+    hide_known,
+    hide_secrets,
+    is_secret,
+    known_secrets,
+    spellings,
+)
 from toolkit.diagnostics._model._options import Options
 from toolkit.diagnostics._values._static import fields, is_a
 
@@ -17,8 +25,7 @@ if TYPE_CHECKING:
 
     from toolkit.diagnostics._model._schema import Chain, Frame, Line
 
-_SHORTEST = 6  # A shorter credential would be found inside innocent text.
-_SHORTEST_MIXED = 4  # Letters with digits are rarer.
+_TELLING_START = 6  # So many characters of a credential that was cut short are recognised.
 _MOST_ENTRIES = 300
 _MOST_OBJECTS = 2000
 _NO_FIELDS = (
@@ -43,10 +50,11 @@ class Redactor:
 
     def __init__(self, options: Options) -> None:
         self._names, self._forms = options.secret_names, options.secret_values
-        self._known: set[str] = set()
+        self._known = set(known_secrets())
         self._searched: set[int] = set()
-        for name, value in os.environ.copy().items():
-            self.hides(name, value)
+        for name, value in os.environ.copy().items() if self._names else ():
+            if any(pattern.search(name) for pattern in self._names):
+                self.hides(name, value)
 
     def hides(self, name: object, value: Any) -> bool:
         """Tell whether a value under this name is a credential, and if so remember it."""
@@ -59,9 +67,7 @@ class Redactor:
             name, text = "password", _text_of(value[1])
         if not (is_secret(name, text) or any(p.search(name) for p in self._names)):
             return False
-        for one in [text, *map(_text_of, _contents(value))]:
-            if len(one) >= (_SHORTEST_MIXED if _is_mixed(one) else _SHORTEST):
-                self._known.update((one, repr(one)[1:-1]))
+        self._known.update(spellings([text, *map(_text_of, _contents(value))]))
         return type(value) is not str or value != ""  # That it is empty may be the bug.
 
     def search(self, named: Mapping[Any, Any], depth: int = 2) -> None:
@@ -115,8 +121,8 @@ class Redactor:
 
     def _known_values(self, text: str) -> str:
         for secret in sorted(self._known, key=len, reverse=True):
-            if secret[:_SHORTEST] in text:
-                *cut_short, rest = text.replace(secret, HIDDEN).split("...")
+            if secret[:_TELLING_START] in text:
+                *cut_short, rest = hide_known(text, [secret]).split("...")
                 text = "...".join([*(_hide_tail(piece, secret) for piece in cut_short), rest])
         return text
 
@@ -131,17 +137,15 @@ def _contents(value: Any) -> list[Any]:
     """Return the items of `api_keys`; of a dict, those that look like no user name or host."""
     if type(value) is dict:
         return [
-            one for one in list(itertools.islice(value.values(), 20)) if _is_mixed(_text_of(one))
+            one
+            for one in list(itertools.islice(value.values(), 20))
+            if has_letters_and_digits(_text_of(one))
         ]
     return list(value[:20]) if type(value) is list else []
 
 
-def _is_mixed(text: str) -> bool:
-    return text.isalnum() and not (text.isalpha() or text.isdigit())
-
-
 def _hide_tail(piece: str, secret: str) -> str:
     """Hide the start of a credential at the end of a text that was cut short."""
-    start = piece.rfind(secret[:_SHORTEST])
+    start = piece.rfind(secret[:_TELLING_START])
     is_cut = start >= 0 and secret.startswith(piece[start:].rstrip("'\""))
     return piece[:start] + HIDDEN if is_cut else piece
