@@ -1,0 +1,273 @@
+"""The cache on disk: folders that are built once, and appear whole or not at all.
+
+An entry's name is a hash of all that its content depends on. So a changed source has another
+entry, and a stale one is never found.
+"""
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitValueError, add_note
+from toolkit.datasets._bytes import _locks as locks
+from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, shown
+from toolkit.datasets._options import warn
+
+_MANIFEST = "entry.json"
+_MANIFEST_VERSION = 1
+# Nothing else in a cache's folder is ever listed or removed: it may be the user's own.
+_NAME = re.compile(r"(?P<entry>[a-z]+-[0-9a-f]{32})(?:\.(?P<host>.*)\.[0-9a-f]{8}\.tmp)?")
+_SIZE = re.compile(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_QUIET_WAIT_SECONDS = 5
+_ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
+
+
+def cache_root(given: FilePath | None = None) -> Path:
+    """Return the folder of the cache, which need not exist yet."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = given or os.environ.get("TOOLKIT_CACHE_DIR") or os.path.join(home, "toolkit")
+    if is_url(root):
+        raise ToolkitValueError(f"A cache must be a local folder; found {shown(root)!r}.")
+    return Path(os.path.realpath(absolute(root)))
+
+
+class CacheEntry:
+    """One folder of a cache. It is not removed while this object lives. Can be pickled.
+
+    Args:
+        kind: One word in lower case, for `toolkit cache list`.
+        version: Of the format of its files.
+        key: All else that the content depends on, as JSON. Only its hash is stored.
+        about: What it was made from, for `toolkit cache list`.
+        root: The user's choice of a folder, if any.
+        keep: It is costly to make, so it is never removed to make room and does not count.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        version: int,
+        key: object,
+        *,
+        about: str,
+        root: FilePath | None = None,
+        keep: bool = False,
+    ) -> None:
+        text = json.dumps([_MANIFEST_VERSION, version, key], sort_keys=True)
+        self.folder = cache_root(root) / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        self._facts = {"kind": kind, "format": version, "about": about, "keep": keep}
+        self._used_by: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_used_by": None}
+
+    def exists(self) -> bool:
+        """Whether it is built, and each of its files still has the size that it had then."""
+        try:
+            sizes = _read_manifest(self.folder)["files"]
+            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+        except (OSError, ValueError):
+            return False
+
+    def get(self, build: Callable[[Path], object], *, size: int = 0) -> Path:
+        """Return the folder. If it is missing, one process calls `build` while the others wait.
+
+        Args:
+            build: Fills the empty folder that it is given, which is renamed afterwards.
+            size: About how many bytes that takes, to make room beforehand.
+        """
+        with self._explaining():
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+        if self._used_by != os.getpid():
+            locks.use(self.folder, self)
+            self._used_by = os.getpid()
+        if not self.exists():
+            with locks.changing(self.folder, self._waiting()):
+                if not self.exists():
+                    self._build(build, size)
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            os.utime(self.folder / _MANIFEST)
+        return self.folder
+
+    def _build(self, build: Callable[[Path], object], size: int) -> None:
+        root = self.folder.parent
+        for leftover in root.glob(f"{self.folder.name}.*.tmp"):
+            _remove_if_abandoned(leftover)
+        if not self._facts["keep"]:
+            _make_room(root, size)
+        draft = _draft_of(self.folder)
+        with self._explaining():
+            draft.mkdir()
+        try:
+            with self._explaining(only_full_disk=True):
+                build(draft)
+                _seal(draft, self._facts)
+            if not self.exists():  # Without locks, another process may have been faster.
+                shutil.rmtree(_set_aside(self.folder), ignore_errors=True)
+                try:
+                    draft.rename(self.folder)
+                except OSError:
+                    if not self.exists():
+                        raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _waiting(self) -> Callable[[], None]:
+        deadline = time.monotonic() + _QUIET_WAIT_SECONDS
+
+        def say_once() -> None:
+            nonlocal deadline
+            if time.monotonic() > deadline:
+                deadline = math.inf
+                about = self._facts["about"]
+                print(f"toolkit: waiting for another process to cache {about!r}", file=sys.stderr)
+
+        return say_once
+
+    @contextlib.contextmanager
+    def _explaining(self, *, only_full_disk: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if is_full_disk(error) or not only_full_disk:
+                add_note(
+                    error,
+                    f"While caching {self._facts['about']!r} in {self.folder.parent}. Make room "
+                    "with `toolkit cache clear`, or set TOOLKIT_CACHE_DIR to another folder.",
+                )
+            raise
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """What `toolkit cache list` shows of an entry."""
+
+    folder: Path
+    kind: str
+    about: str
+    size: int
+    last_used: float
+    keep: bool
+
+
+def list_entries(root: Path) -> list[Stored]:
+    """Return a cache's entries, the least recently used first."""
+    entries = []
+    for folder in _our_folders(root, drafts=False):
+        try:
+            manifest = _read_manifest(folder)
+            facts = manifest["about"], sum(manifest["files"].values())
+            used, keep = (folder / _MANIFEST).stat().st_mtime, manifest["keep"]
+        except (OSError, ValueError):
+            facts, used, keep = ("(damaged, or of a later release)", 0), 0.0, True
+        if folder.exists():
+            entries.append(Stored(folder, folder.name.partition("-")[0], *facts, used, keep))
+    return sorted(entries, key=lambda entry: entry.last_used)
+
+
+def remove_entry(folder: Path) -> bool:
+    """Remove an entry unless a running program uses it, and return whether it is gone."""
+    with locks.try_unused(folder) as unused:
+        if not unused:
+            return False
+        aside = _set_aside(folder)
+    shutil.rmtree(aside, ignore_errors=True)
+    return not folder.exists()
+
+
+def remove_leftovers(root: Path) -> None:
+    """Remove the drafts of builders that were killed."""
+    for draft in _our_folders(root, drafts=True):
+        with locks.try_changing(root / draft.name.partition(".")[0]) as nobody_builds:
+            if nobody_builds:
+                _remove_if_abandoned(draft)
+
+
+def size_limit(root: Path, used: int) -> int:
+    """Return how many bytes the entries may take that can be made again."""
+    text = os.environ.get("TOOLKIT_CACHE_LIMIT", "").strip()
+    if not text:
+        return (shutil.disk_usage(root).free + used) // 2
+    if not (match := _SIZE.fullmatch(text)):
+        raise ToolkitValueError(
+            f"TOOLKIT_CACHE_LIMIT must be a size, such as 500MB or 2TB; found {text!r}."
+        )
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _make_room(root: Path, needed: int) -> None:
+    remove_leftovers(root)
+    entries = [entry for entry in list_entries(root) if not entry.keep]
+    used = sum(entry.size for entry in entries)
+    limit = size_limit(root, used)
+    for entry in entries:
+        if used + needed > limit and remove_entry(entry.folder):
+            used -= entry.size
+    if used + needed > limit:
+        warn(
+            f"The files in use need more room than the cache in {root} may take, so it grows past "
+            "its limit. Raise TOOLKIT_CACHE_LIMIT, or open fewer files at a time with "
+            "DistributeFilesDataset."
+        )
+
+
+def _our_folders(root: Path, *, drafts: bool) -> list[Path]:
+    names = map(_NAME.fullmatch, os.listdir(root) if root.is_dir() else ())
+    return [root / name[0] for name in names if name and (name["host"] is not None) == drafts]
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    match manifest := json.loads((folder / _MANIFEST).read_bytes()):
+        case {"version": 1, "about": str(), "keep": bool(), "files": dict(sizes)}:
+            if all(isinstance(size, int) for size in sizes.values()):
+                return dict(manifest)
+    raise ValueError(f"{folder / _MANIFEST} is damaged")
+
+
+def _seal(draft: Path, facts: dict[str, Any]) -> None:
+    """List the files, and see that they are on the disk before the name says so."""
+    files = [path for path in draft.rglob("*") if path.is_file()]
+    sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
+    manifest = {"version": _MANIFEST_VERSION, **facts, "files": sizes}
+    (draft / _MANIFEST).write_text(json.dumps(manifest))
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _draft_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.{socket.gethostname()}.{os.urandom(4).hex()}.tmp")
+
+
+def _set_aside(folder: Path) -> Path:
+    """Rename a folder that is to be removed, so that nobody sees half of it."""
+    aside = _draft_of(folder.with_name(folder.name.partition(".")[0]))
+    with contextlib.suppress(OSError):
+        folder.rename(aside)
+    return aside
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    """Call it under the entry's lock. On some file systems that says nothing of other machines."""
+    name = _NAME.fullmatch(draft.name)
+    with contextlib.suppress(OSError):
+        old = time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS
+        if name and (old or name["host"] == socket.gethostname()):
+            shutil.rmtree(_set_aside(draft), ignore_errors=True)

@@ -1,0 +1,78 @@
+"""Paths and URLs as text. Nothing here touches a file or a server."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, cast
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._errors import MissingFileError
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+_WEB_URL = re.compile(r"https?://", re.IGNORECASE)
+_URL_AFTER_PATHLIB = re.compile(r"(s3|gs|hf|https?):/[^/]")
+_LOGIN = re.compile(r"(?<=://)[^/]*@")
+
+
+def as_paths(given: FilePath | Iterable[FilePath], option: str, *, dataset: str) -> list[FilePath]:
+    """Return an option that is one path, or several, as a list."""
+    several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    paths: list[Any] = list(cast(Iterable[Any], given)) if several else [given]
+    if not paths:
+        raise ToolkitValueError(
+            f"Dataset {dataset!r}: expected at least one path in `{option}`, found none. "
+            "If they come from a pattern, check that it matches."
+        )
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise ToolkitTypeError(
+            f"Dataset {dataset!r}: expected a path or a list of paths as `{option}`, "
+            f"found {given!r:.200}."
+        )
+    return paths
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and _URL.match(path) is not None
+
+
+def is_web_url(path: object) -> bool:
+    """Whether it is http or https, where "?" starts a query and nothing can be listed."""
+    return isinstance(path, str) and _WEB_URL.match(path) is not None
+
+
+def absolute(path: FilePath) -> str:
+    """Resolve `~`, which no shell has done in a config, and the working folder. A URL stays."""
+    if is_url(path):
+        return os.fspath(path)
+    # `abspath` would also fold `link/..`, which the system takes to be another folder.
+    return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+def shown(path: FilePath) -> str:
+    """Return a path for messages and tags: a URL loses its login and query, which may be secret."""
+    name = os.fspath(path)
+    if is_web_url(name):
+        name = name.partition("?")[0]
+    return _LOGIN.sub("", name, count=1) if is_url(name) else name
+
+
+def beside(path: FilePath, name: str) -> str:
+    """Return where `name` is, when the file at `path` mentions it."""
+    return name if is_url(name) else os.path.join(os.path.dirname(path), name)
+
+
+def has_suffix(path: FilePath, suffix: str) -> bool:
+    """Whether a file's name ends in `suffix`, in any letter case and before any ".gz"."""
+    name = shown(path) if isinstance(path, str | os.PathLike) else str(path)
+    return name.lower().removesuffix(".gz").endswith(suffix)
+
+
+def no_such_file(path: FilePath, *, dataset: str | None) -> MissingFileError:
+    hint = ""
+    if _URL_AFTER_PATHLIB.match(os.fspath(path)):
+        hint = " Give a URL as a string: pathlib drops one of its two slashes."
+    elif not os.path.isabs(path) and not is_url(path):
+        hint = f" It was looked for at {absolute(path)!r}."
+    return MissingFileError(f"there is no such file.{hint}", dataset=dataset, file=shown(path))

@@ -1,0 +1,191 @@
+"""A file, here or at a URL, that must stay as it was when a dataset was built."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._bytes import _remote as remote
+from toolkit.datasets._bytes._cache import CacheEntry
+from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, no_such_file, shown
+from toolkit.datasets._errors import DataError, MissingFileError
+
+_DOWNLOAD_FORMAT = 1
+_TOO_LATE = (
+    "after its index was read. A dataset's files must not change while it is in use: "
+    "restore the file, and build the dataset again."
+)
+
+
+class Stamp(NamedTuple):
+    """What tells one version of a local file from another."""
+
+    inode: int
+    size: int
+    modified: int
+
+
+class PinnedFile:
+    """Holds no descriptor between reads, so it can be pickled and forked, and there can be many.
+
+    Building it reads nothing. A URL's object is fetched into the cache when it is first read, and
+    stays there while this object lives. From then on it is read without the server.
+
+    Attributes:
+        name: The path as the user gave it, for messages.
+        location: The absolute path, since the working folder may change, or the URL.
+        identity: Changes whenever the content does: the key of what is cached about the file.
+    """
+
+    def __init__(self, path: FilePath, *, dataset: str | None) -> None:
+        require_path(path, dataset=dataset)
+        self.name = shown(path)
+        self.location = absolute(path)
+        self.dataset = dataset
+        self._path = self.location
+        self._stamp: Stamp | None = None
+        self._copy: CacheEntry | None = None
+        if is_url(path):
+            self._object = remote.describe(self.location, dataset=dataset)
+            if self._object.is_folder:
+                raise self.error("expected a readable file. Is a directory.")
+            self.identity: list[Any] = [self.name, self._object.size, self._object.version]
+            self._copy = CacheEntry("download", _DOWNLOAD_FORMAT, self.identity, about=self.name)
+            self._path = str(self._copy.folder / "content")
+            return
+        with explaining(path, dataset=dataset), open(self.location, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+        self._stamp = _stamp(status)
+        # The time of the last change also moves where a copy keeps the time of modification.
+        times = status.st_mtime_ns, status.st_ctime_ns
+        self.identity = [self.location, status.st_size, *times]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stamp": None} if self._copy else vars(self)
+
+    @property
+    def path(self) -> str:
+        """A local file with the content, for libraries that want to open it themselves."""
+        if self._copy:
+            self.check()
+        return self._path
+
+    @property
+    def stamp(self) -> Stamp:
+        """Of the local file."""
+        return self._stamp or self._fetch()
+
+    @property
+    def size(self) -> int:
+        """In bytes. This fetches nothing, unless the server does not tell."""
+        if self._copy and self._object.size is not None:
+            return self._object.size
+        return self.stamp.size
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        """Yield a descriptor for `read`, or raise a `DataError` if the file has changed."""
+        descriptor = self._open()
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def check(self) -> None:
+        """Raise a `DataError` if the file has changed."""
+        expected = self.stamp
+        try:
+            status = os.stat(self._path)
+        except OSError as error:
+            if not self._copy:
+                raise self._gone(error) from None
+        else:
+            if (status.st_ino, status.st_size, status.st_mtime_ns) == expected:
+                return
+            if not self._copy:
+                raise self._changed(status)
+        self._fetch()  # Somebody emptied the cache.
+
+    def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        """Return ranges that are known to lie inside the file."""
+        descriptor = self._open()
+        try:
+            contents = list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
+            if sum(map(len, contents)) < sum(sizes):
+                raise self._changed(os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+        return contents
+
+    def read(self, descriptor: int, start: int, size: int) -> bytes:
+        """Return exactly `size` bytes from `start` on."""
+        # The bounds come first: a damaged index could ask for more than memory holds.
+        inside = start >= 0 and size >= 0 and start + size <= self.size
+        content = os.pread(descriptor, size, start) if inside else b""
+        if not inside or len(content) < size:
+            raise self.error(
+                f"its index promises {size} bytes at offset {start}, but the file has "
+                f"{self.size} bytes. It is truncated or damaged."
+            )
+        return content
+
+    def error(self, problem: str) -> DataError:
+        """Return an error that names the dataset and this file."""
+        return DataError(problem, dataset=self.dataset, file=self.name)
+
+    def _fetch(self) -> Stamp:
+        def download(folder: Path) -> None:
+            remote.download(self.location, self._object, folder / "content", dataset=self.dataset)
+
+        if self._copy:
+            self._copy.get(download, size=self._object.size or 0)
+        self._stamp = _stamp(os.stat(self._path))
+        return self._stamp
+
+    def _open(self) -> int:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except MissingFileError:
+            raise
+        except FileNotFoundError as error:
+            raise self._gone(error) from None
+        status = os.fstat(descriptor)
+        if (status.st_ino, status.st_size, status.st_mtime_ns) != self._stamp:
+            os.close(descriptor)
+            raise self._changed(status)
+        return descriptor
+
+    def _gone(self, error: OSError) -> DataError:
+        problem = f"the file has gone ({error.strerror}) {_TOO_LATE}"
+        return MissingFileError(problem, dataset=self.dataset, file=self.name)
+
+    def _changed(self, status: os.stat_result) -> DataError:
+        if status.st_size >= self.size:
+            return self.error(f"the file was replaced or modified {_TOO_LATE}")
+        sizes = f"{status.st_size} of {self.size} bytes are left"
+        return self.error(f"the file was truncated or replaced ({sizes}) {_TOO_LATE}")
+
+
+def require_path(path: object, *, dataset: str | None) -> None:
+    if not isinstance(path, str | os.PathLike):
+        who = f"Dataset {dataset!r}: expected" if dataset else "Expected"
+        raise ToolkitTypeError(f"{who} the path of a file, found {path!r:.200}.")
+
+
+@contextlib.contextmanager
+def explaining(path: FilePath, *, dataset: str | None) -> Iterator[None]:
+    """Say why a local file cannot be opened."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise no_such_file(path, dataset=dataset) from None
+    except OSError as error:
+        problem = f"expected a readable file. {error.strerror}."
+        raise DataError(problem, dataset=dataset, file=path) from None
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
