@@ -32,6 +32,9 @@ _NAME = re.compile(r"(?P<entry>[a-z]+-[0-9a-f]{32})(?:\.(?P<host>.*)\.[0-9a-f]{8
 _SIZE = re.compile(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _QUIET_WAIT_SECONDS = 5
 _ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
+_RECOUNT_SECONDS = 5
+
+_spare_room: dict[Path, tuple[float, int]] = {}
 
 
 def cache_root(given: FilePath | None = None) -> Path:
@@ -105,7 +108,8 @@ class CacheEntry:
         root = self.folder.parent
         for leftover in root.glob(f"{self.folder.name}.*.tmp"):
             _remove_if_abandoned(leftover)
-        if not self._facts["keep"]:
+        bounded = not self._facts["keep"]
+        if bounded:
             _make_room(root, size)
         draft = _draft_of(self.folder)
         with self._explaining():
@@ -113,7 +117,9 @@ class CacheEntry:
         try:
             with self._explaining(only_full_disk=True):
                 build(draft)
-                _seal(draft, self._facts)
+                written = _seal(draft, self._facts)
+            if bounded and written > size:
+                _make_room(root, written)
             if not self.exists():  # Without locks, another process may have been faster.
                 shutil.rmtree(_set_aside(self.folder), ignore_errors=True)
                 try:
@@ -213,6 +219,12 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 def _make_room(root: Path, needed: int) -> None:
+    """Remove the least recently used entries until `needed` more bytes are within the limit."""
+    # Counting the whole cache for each of many small entries would take quadratic time.
+    counted, spare = _spare_room.get(root, (-math.inf, 0))
+    if needed < spare and time.monotonic() < counted + _RECOUNT_SECONDS:
+        _spare_room[root] = counted, spare - needed
+        return
     remove_leftovers(root)
     entries = [entry for entry in list_entries(root) if not entry.keep]
     used = sum(entry.size for entry in entries)
@@ -220,6 +232,8 @@ def _make_room(root: Path, needed: int) -> None:
     for entry in entries:
         if used + needed > limit and remove_entry(entry.folder):
             used -= entry.size
+    # Only a share of the room, since other processes are adding entries too.
+    _spare_room[root] = time.monotonic(), (limit - used - needed) // 64
     if used + needed > limit:
         warn(
             f"The files in use need more room than the cache in {root} may take, so it grows past "
@@ -241,8 +255,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     raise ValueError(f"{folder / _MANIFEST} is damaged")
 
 
-def _seal(draft: Path, facts: dict[str, Any]) -> None:
-    """List the files, and see that they are on the disk before the name says so."""
+def _seal(draft: Path, facts: dict[str, Any]) -> int:
+    """See that the files are on the disk before the name says so, and return their size."""
     files = [path for path in draft.rglob("*") if path.is_file()]
     sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
     manifest = {"version": _MANIFEST_VERSION, **facts, "files": sizes}
@@ -250,6 +264,7 @@ def _seal(draft: Path, facts: dict[str, Any]) -> None:
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())
+    return sum(sizes.values())
 
 
 def _draft_of(folder: Path) -> Path:

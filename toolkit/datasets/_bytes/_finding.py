@@ -110,12 +110,14 @@ def _count_out(path: FilePath, dataset: str) -> list[FilePath]:
 def _is_pattern(path: FilePath) -> bool:
     """A file that really has such a name wins."""
     if is_web_url(path):
-        return "*" in shown(path)
+        return False
     return glob.has_magic(os.fspath(path)) and not os.path.exists(os.path.expanduser(path))
 
 
 def _may_be_folder(path: FilePath, suffixes: Sequence[str]) -> bool:
     """Saves a request for each URL of a long list."""
+    if is_web_url(path):
+        return False
     return not is_url(path) or not shown(path).lower().endswith(tuple(suffixes))
 
 

@@ -1,6 +1,7 @@
 """A file, here or at a URL, that must stay as it was when a dataset was built."""
 
 import contextlib
+import copy
 import itertools
 import os
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._bytes import _remote as remote
 from toolkit.datasets._bytes._cache import CacheEntry
 from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, no_such_file, shown
+from toolkit.datasets._bytes._retrying import note_answer
 from toolkit.datasets._errors import DataError, MissingFileError
 
 _DOWNLOAD_FORMAT = 1
@@ -52,7 +54,7 @@ class PinnedFile:
             self._object = remote.describe(self.location, dataset=dataset)
             if self._object.is_folder:
                 raise self.error("expected a readable file. Is a directory.")
-            self.identity: list[Any] = [self.name, self._object.size, self._object.version]
+            self.identity: list[Any] = [self.location, self._object.size, self._object.version]
             self._copy = CacheEntry("download", _DOWNLOAD_FORMAT, self.identity, about=self.name)
             self._path = str(self._copy.folder / "content")
             return
@@ -64,7 +66,14 @@ class PinnedFile:
         self.identity = [self.location, status.st_size, *times]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stamp": None} if self._copy else vars(self)
+        # A copy does not keep the download in the cache until it reads it too.
+        fresh = {"_stamp": None, "_copy": copy.copy(self._copy)} if self._copy else {}
+        return {**vars(self), **fresh}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._copy:
+            note_answer(self.location)
 
     @property
     def path(self) -> str:
