@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath
 from toolkit.datasets._spec import TEXT_KINDS, Array, Spec
 
 Origin = Literal["source", "map_seq", "map_seq_stream", "writer"]

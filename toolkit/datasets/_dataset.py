@@ -10,13 +10,14 @@ import numpy as np
 
 from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._files import FilePath
+from toolkit.datasets._adapters import DATASET_ADAPTERS, adapter_for
+from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._options import warn_no_effect, whole_number
 from toolkit.datasets._order import Inherited, Order, OrderOption, Shard
+from toolkit.datasets._order._tag_files import LengthTable, TagFilter
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
 from toolkit.datasets._spec import Array, Indices, Seq, Spec, SpecsLike, as_specs
-from toolkit.datasets._tag_files import LengthTable, TagFilter
 from toolkit.datasets._views import Selected
 from toolkit.datasets._window import Window
 from toolkit.registry import DATASETS
@@ -157,7 +158,7 @@ class Dataset:
         """Every sequence's tag, in storage order."""
         if self._declared_tags is not None:
             return self._declared_tags
-        return self._source_rows.tags(np.arange(len(self)))
+        return self._corpus_with_overrides.tags(np.arange(len(self)))
 
     @tags.setter
     def tags(self, tags: Sequence[str] | None) -> None:
@@ -165,8 +166,10 @@ class Dataset:
 
     def lengths(self, key: str) -> Indices:
         """Return every sequence's length in `key`, in storage order."""
-        rows = self._plain_rows
+        rows = self._corpus_with_overrides
         self._spec_of(key)
+        if isinstance(rows, ItemRows) and self._overrides("__getitem__"):
+            return rows.measured_lengths(key).copy()  # A subclass's `lengths` may fall back on it.
         return rows.lengths(key).copy() if rows.exact_lengths else measure(rows)[key]
 
     def epoch(self, n: int) -> Iterator[Seq]:
@@ -174,7 +177,7 @@ class Dataset:
         return (seq for seq, _ in iterate(self._epoch(n)))
 
     def __len__(self) -> int:
-        return len(self._built_in_rows())
+        return len(self._require_corpus())
 
     def __bool__(self) -> bool:
         try:
@@ -183,7 +186,7 @@ class Dataset:
             return True
 
     def __getitem__(self, index: int) -> Mapping[str, Array]:
-        rows = self._built_in_rows()
+        rows = self._require_corpus()
         if not self._overrides("__getitem__"):
             rows = self._frame_window.rows(rows)
         if not -len(rows) <= operator.index(index) < len(rows):
@@ -245,12 +248,17 @@ class Dataset:
 
     # What the toolkit's own classes override.
 
+    @classmethod
+    def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
+        """Return the arguments with which `toolkit data` opens `paths`; None to decline them."""
+        return {next(iter(inspect.signature(cls).parameters)): paths}
+
     def _unwindowed_spec(self) -> Mapping[str, Spec]:
-        return self._declared_spec or self._source_rows.spec
+        return self._declared_spec or self._corpus_with_overrides.spec
 
     def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
         """Return the corpus as `epoch` sees it. Only its arrays may depend on the epoch."""
-        return self._source_rows
+        return self._corpus_with_overrides
 
     def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
         rows = order.select(self._rows_in_epoch(epoch, order), epoch, self._order_memo)
@@ -260,9 +268,9 @@ class Dataset:
         return rows
 
     def _data_fingerprint(self) -> Fingerprint:
-        return self._source_rows.fingerprint()
+        return self._corpus_with_overrides.fingerprint()
 
-    def _built_in_rows(self) -> Rows:
+    def _require_corpus(self) -> Rows:
         corpus = getattr(self, "_corpus", None)
         if not isinstance(corpus, Rows):
             raise ToolkitTypeError(
@@ -285,19 +293,13 @@ class Dataset:
         return {}
 
     @functools.cached_property
-    def _source_rows(self) -> Rows:
-        return self._user_rows(own_lengths=self._overrides("lengths"))
+    def _corpus_with_overrides(self) -> Rows:
+        """`_corpus` or, if a subclass defines `__getitem__`, the sequences that it gives."""
+        return (
+            self._overriding_corpus() if self._overrides("__getitem__") else self._require_corpus()
+        )
 
-    @functools.cached_property
-    def _plain_rows(self) -> Rows:
-        """The rows without a subclass's `lengths`, which may fall back on ours."""
-        if self._overrides("lengths"):
-            return self._user_rows(own_lengths=False)
-        return self._source_rows
-
-    def _user_rows(self, *, own_lengths: bool) -> Rows:
-        if not self._overrides("__getitem__"):
-            return self._built_in_rows()
+    def _overriding_corpus(self) -> ItemRows:
         tags = self.tags if self._overrides("tags") else self._declared_tags
         if tags is None and isinstance(corpus := vars(self).get("_corpus"), Rows):
             tags = corpus.tags(np.arange(len(corpus))) if len(corpus) == len(self) else None
@@ -307,7 +309,7 @@ class Dataset:
             dataset=self.name,
             spec=self._own_spec(),
             tags=tags,
-            known_lengths=self.lengths if own_lengths else None,
+            known_lengths=self.lengths if self._overrides("lengths") else None,
         )
 
     def _own_spec(self) -> Mapping[str, Spec] | None:
@@ -332,6 +334,8 @@ def as_dataset(dataset: DatasetLike) -> Dataset:
         return as_dataset(found)
     if inspect.isroutine(found) or isinstance(found, functools.partial):
         return as_dataset(found())
+    if adopt := adapter_for(found, DATASET_ADAPTERS):
+        return as_dataset(adopt(found))
     advice = ""
     if isinstance(found, str):
         advice = " A string is never evaluated: write the dict itself."

@@ -1,11 +1,12 @@
 """The descriptive assertion, and telling where one arose when its raiser cannot know."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from toolkit._errors import ToolkitError
+from toolkit._errors import ToolkitError, add_note, attributes_of, contextmanager
+
+_TAG_BEING_READ = "toolkit_tag_being_read"
 
 
 class DataError(ToolkitError, AssertionError):
@@ -51,6 +52,17 @@ class MissingFileError(DataError, FileNotFoundError):
     """A data file that does not exist."""
 
 
+def note_tag(error: BaseException, tag: str) -> None:
+    """Record which sequence was being read. The last caller wins: the loop knows its tags."""
+    attributes_of(error)[_TAG_BEING_READ] = tag
+
+
+def tag_being_read(error: BaseException) -> str | None:
+    """Return the tag of the sequence that a dataset was reading when `error` was raised."""
+    tag: str | None = attributes_of(error).get(_TAG_BEING_READ)
+    return error.tag if tag is None and isinstance(error, DataError) else tag
+
+
 def blame(error: Exception, **place: Any) -> None:
     """Complete a `DataError` with its dataset, file, line, tag or key. Others get a note."""
     known = {
@@ -60,14 +72,16 @@ def blame(error: Exception, **place: Any) -> None:
     }
     if not isinstance(error, DataError):
         where = ", ".join(f"{name} {value!r}" for name, value in known.items())
-        error.add_note(f"While reading {where}")
+        add_note(error, f"While reading {where}")
+        if "tag" in known:
+            note_tag(error, known["tag"])
         return
     for name, value in known.items():
         if getattr(error, name) is None:
             setattr(error, name, value)
 
 
-@contextlib.contextmanager
+@contextmanager
 def blaming(**place: Any) -> Iterator[None]:
     """Apply `blame` to whatever is raised inside."""
     try:

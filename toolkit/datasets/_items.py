@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from toolkit._errors import add_note
 from toolkit.datasets._checks import check_seq, infer_spec
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, note_tag
 from toolkit.datasets._rows import Fingerprint, Rows, digest, measure, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 
@@ -17,7 +18,8 @@ def fetch_item(fetch: Callable[[int], object], index: int, tag: str, dataset: st
     try:
         return fetch(index)
     except Exception as error:
-        error.add_note(f"While reading sequence {tag!r} (index {index}) of dataset {dataset!r}")
+        add_note(error, f"While reading sequence {tag!r} (index {index}) of dataset {dataset!r}")
+        note_tag(error, tag)
         raise
 
 
@@ -74,10 +76,14 @@ class ItemRows(Rows):
         return [self._tag(index) for index in indices.tolist()]
 
     def lengths(self, key: str) -> Indices:
+        declared = self._declared(key) if self.spec[key].has_time else None
+        return self.measured_lengths(key) if declared is None else declared
+
+    def measured_lengths(self, key: str) -> Indices:
+        """Return the lengths without asking `known_lengths`."""
         if not self.spec[key].has_time:
             return np.ones(self._count, np.int64)
-        declared = self._declared(key)
-        return self._measured_lengths[key] if declared is None else declared
+        return self._measured_lengths[key]
 
     def _declared(self, key: str) -> Indices | None:
         if key not in self._declared_lengths:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._errors import note_tag
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
 from toolkit.datasets._tags import encode_tags
 
@@ -27,6 +28,20 @@ class Padded(NamedTuple):
 
     values: Array
     lengths: Indices
+
+
+class Location(NamedTuple):
+    """Where a sequence lies: as in "a.parquet, row 7" or "a.txt, line 8", or just a file.
+
+    Rows count from 0 and lines from 1, as the tools that show them do.
+    """
+
+    file: str
+    number: int | None = None
+    unit: str = "row"
+
+    def __str__(self) -> str:
+        return self.file if self.number is None else f"{self.file}, {self.unit} {self.number}"
 
 
 class Rows(ABC):
@@ -64,14 +79,18 @@ class Rows(ABC):
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         """Fetch the keys in `pad_values` of several sequences, each padded to its longest."""
-        seqs = [self.read(index) for index in indices.tolist()]
+        seqs = [read_noting_tag(self, index) for index in indices.tolist()]
         return {
             key: pad([seq[key] for seq in seqs], self.spec[key], value)
             for key, value in pad_values.items()
         }
 
-    def positions(self, indices: Indices) -> Indices:
-        """Return the places of some sequences in the unsharded order, which seed their `rng`."""
+    def locate(self, index: int) -> list[Location]:
+        """Say where a sequence lies, for a person; in several places if it is put together."""
+        return []
+
+    def rng_keys(self, indices: Indices) -> Indices:
+        """Return what seeds each sequence's `rng`: its place in the unsharded order."""
         return indices
 
     def identities(self, indices: Indices) -> Indices:
@@ -113,6 +132,15 @@ def pad(arrays: Sequence[Array], spec: Spec, value: Any) -> Padded:
     return Padded(values, lengths)
 
 
+def read_noting_tag(rows: Rows, index: int) -> dict[str, Array]:
+    """Read a sequence. Whatever that raises gets its tag, for `tag_being_read`."""
+    try:
+        return rows.read(index)
+    except Exception as error:
+        note_tag(error, rows.tags(np.array([index]))[0])
+        raise
+
+
 def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
     """Read an epoch in order, as `Stream.open` does."""
     if isinstance(epoch, Stream):
@@ -120,7 +148,7 @@ def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
         return
     count = len(epoch)
     for index, tag in enumerate(each_tag(epoch)):
-        yield Seq(tag, epoch.read(index)), (index + 1) / count
+        yield Seq(tag, read_noting_tag(epoch, index)), (index + 1) / count
 
 
 def each_tag(rows: Rows) -> Iterator[str]:
@@ -138,7 +166,7 @@ def measure(rows: Rows) -> dict[str, Indices]:
     lengths = {key: np.ones(len(rows), np.int64) for key in rows.spec}
     timed = [key for key, spec in rows.spec.items() if spec.has_time]
     for index in range(len(rows) if timed else 0):
-        seq = rows.read(index)
+        seq = read_noting_tag(rows, index)
         for key in timed:
             lengths[key][index] = len(seq[key])
     return lengths

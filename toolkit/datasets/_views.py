@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._rows import Padded, Rows
+from toolkit.datasets._rows import Location, Padded, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
 
 
@@ -37,8 +37,11 @@ class View(Rows):
     def sort_lengths(self) -> Indices:
         return self.source.sort_lengths()
 
-    def positions(self, indices: Indices) -> Indices:
-        return self.source.positions(indices)
+    def locate(self, index: int) -> list[Location]:
+        return self.source.locate(index)
+
+    def rng_keys(self, indices: Indices) -> Indices:
+        return self.source.rng_keys(indices)
 
     def identities(self, indices: Indices) -> Indices:
         return self.source.identities(indices)
@@ -47,12 +50,12 @@ class View(Rows):
 class Selected(Rows):
     """Some of `source`'s rows, in any order; they may repeat."""
 
-    def __init__(self, source: Rows, indices: Indices, positions: Indices | None = None) -> None:
+    def __init__(self, source: Rows, indices: Indices, rng_keys: Indices | None = None) -> None:
         self.spec = source.spec
         self.exact_lengths = source.exact_lengths
         self.source = source
         self.indices = indices
-        self._positions = positions
+        self._rng_keys = rng_keys
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -77,15 +80,18 @@ class Selected(Rows):
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         return self.source.gather(self.indices[indices], pad_values)
 
-    def positions(self, indices: Indices) -> Indices:
-        return indices if self._positions is None else self._positions[indices]
+    def locate(self, index: int) -> list[Location]:
+        return self.source.locate(int(self.indices[index]))
+
+    def rng_keys(self, indices: Indices) -> Indices:
+        return indices if self._rng_keys is None else self._rng_keys[indices]
 
     def identities(self, indices: Indices) -> Indices:
         return self.source.identities(self.indices[indices])
 
     def keep(self, indices: Indices) -> "Selected":
-        """Return some of these rows, each with the position that it has now."""
-        return Selected(self.source, self.indices[indices], self.positions(indices))
+        """Return some of these rows, each with the `rng` that it has now."""
+        return Selected(self.source, self.indices[indices], self.rng_keys(indices))
 
 
 class Chained(Rows):
@@ -120,8 +126,12 @@ class Chained(Rows):
     def sort_lengths(self) -> Indices:
         return np.concatenate([part.sort_lengths() for part in self.parts])
 
-    def positions(self, indices: Indices) -> Indices:
-        return self._interleave(indices, lambda part, own: part.positions(own))
+    def locate(self, index: int) -> list[Location]:
+        number = self._part_of(index)
+        return self.parts[number].locate(index - self.starts[number])
+
+    def rng_keys(self, indices: Indices) -> Indices:
+        return self._interleave(indices, lambda part, own: part.rng_keys(own))
 
     def identities(self, indices: Indices) -> Indices:
         return self._interleave(indices, lambda part, own: part.identities(own))

@@ -1,43 +1,17 @@
 """The toolkit's own registries. Their entries are lazy, so this imports no dataset."""
 
+from toolkit import _catalog
 from toolkit.registry._registry import Registry
 
-_DATASET_CLASSES = (
-    "CachedDataset",
-    "CombinedDataset",
-    "ConcatDataset",
-    "ConcatSeqsDataset",
-    "DistributeFilesDataset",
-    "DummyDataset",
-    "DummyDatasetMultipleDataKeys",
-    "HDFDataset",
-    "LibriSpeechCorpus",
-    "LmDataset",
-    "MapDataset",
-    "MetaDataset",
-    "OggZipDataset",
-    "PostprocessingDataset",
-    "SprintCacheDataset",
-    "StaticDataset",
-    "Task12AXDataset",
-    "TranslationDataset",
-    "TranslationFactorsDataset",
-)
-_VOCABULARY_CLASSES = (
-    "BytePairEncoding",
-    "CharacterTargets",
-    "HuggingFaceTokenizer",
-    "SentencePieces",
-    "Utf8ByteTargets",
-    "Vocabulary",
-)
 
-DATASETS = Registry(
-    {name: f"toolkit.datasets:{name}" for name in _DATASET_CLASSES}, name="datasets"
-)
+def _paths(rows: tuple[_catalog.Row, ...]) -> dict[str, str]:
+    return {row.name: f"toolkit.datasets:{row.name}" for row in sorted(rows)}
+
+
+_RETURNN = {name: f"toolkit._integrations._returnn:{name}" for name in _catalog.RETURNN_DATASETS}
+
+DATASETS = Registry(_paths(_catalog.DATASETS) | _RETURNN, name="datasets")
 MODELS = Registry(name="models")
 # Lets a config say `class: Loader`.
 _LOADERS = Registry({"Loader": "toolkit.datasets:Loader"}, name="loaders")
-VOCABULARIES = Registry(
-    {name: f"toolkit.datasets:{name}" for name in _VOCABULARY_CLASSES}, name="vocabularies"
-)
+VOCABULARIES = Registry(_paths(_catalog.VOCABULARIES), name="vocabularies")

@@ -10,9 +10,9 @@ from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio._clips import Archive, Folder, Store
 from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, random_subset
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._epoch_filter import EpochWiseFilter
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._files import FilePath, as_paths, parse_literal, read_literal, read_tag_list
+from toolkit.datasets._order._epoch_filter import EpochWiseFilter
 from toolkit.datasets._tags import sample_tags
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._vocabulary import Vocabulary
@@ -48,6 +48,10 @@ class OggZipDataset(Dataset):
     paths: list[FilePath]
     targets: Vocabulary | None
     vocabularies: Mapping[str, Vocabulary]
+
+    @classmethod
+    def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
+        return {"path": paths, "audio": {"features": "raw"}, "targets": None}
 
     def __init__(
         self,

@@ -30,6 +30,10 @@ class SprintCacheDataset(Dataset):
 
     files: Mapping[str, FilePath]
 
+    @classmethod
+    def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
+        return {"data": {"data": {"filename": paths[0]}}} if len(paths) == 1 else None
+
     def __init__(self, data: Mapping[str, Mapping[str, Any]], **options: Any) -> None:
         super().__init__(**options)
         if not isinstance(data, Mapping) or "data" not in data:

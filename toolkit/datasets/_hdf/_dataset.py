@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from toolkit.datasets._bytes import FilePath, as_paths
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._files import FilePath, as_paths
 from toolkit.datasets._hdf._rows import HDFRows
 
 

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from toolkit.datasets._bytes import PinnedFile, open_file
 from toolkit.datasets._errors import DataError, blame
-from toolkit.datasets._files import open_file
-from toolkit.datasets._pinned import PinnedFile
 
 if TYPE_CHECKING:
     import h5py

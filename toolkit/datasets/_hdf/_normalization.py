@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._bytes import FilePath, read_lines
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
 from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._files import FilePath, read_lines
 from toolkit.datasets._hdf._draft import drafted, prepare_target
 from toolkit.datasets._hdf._handles import DataFile
 from toolkit.datasets._hdf._layout import check_version, stamp_version

@@ -12,7 +12,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._index import Index, Part
 from toolkit.datasets._hdf._scattered import ScatteredBatch
 from toolkit.datasets._hdf._storage import largest
-from toolkit.datasets._rows import Padded, Rows
+from toolkit.datasets._rows import Location, Padded, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
 
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -46,6 +46,12 @@ class HDFRows(Rows):
 
     def sort_lengths(self) -> Indices:
         return self.lengths(self._index.sort_key) if self.spec else np.empty(0, np.int64)
+
+    def locate(self, index: int) -> list[Location]:
+        number = self._index.firsts.searchsorted(index, "right") - 1
+        return [
+            Location(self._index.parts[number].file.name, index - self._index.firsts.item(number))
+        ]
 
     def read(self, index: int) -> dict[str, Array]:
         return self._read(index, list(self.spec))

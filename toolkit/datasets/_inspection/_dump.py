@@ -1,6 +1,6 @@
 """Any dataset as an HDF file."""
 
-from toolkit.datasets._files import FilePath
+from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._hdf._writer import HDFWriter
 from toolkit.datasets._inspection._selection import Selection, Tick
 

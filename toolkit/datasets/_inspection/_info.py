@@ -1,17 +1,17 @@
 """A first look at a dataset: from its index where it has one, else from a sample."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._inspection._readable import readable
 from toolkit.datasets._inspection._selection import Selection, Tick, stored_rows
 from toolkit.datasets._loading._loader import Loader
 from toolkit.datasets._rows import Rows, Stream, count_of
-from toolkit.datasets._spec import Array, Indices, Seq, describe
+from toolkit.datasets._spec import Indices, Seq
 
 _BINS = 10
 _SAMPLE = 1000
@@ -137,24 +137,5 @@ def _summarize(lengths: Indices) -> Lengths:
 
 
 def _decode(seq: Seq, dataset: Dataset) -> Example:
-    return Example(seq.tag, {key: _show(seq[key], key, dataset) for key in seq})
-
-
-def _show(array: Array, key: str, dataset: Dataset) -> str:
-    vocabularies = getattr(dataset, "vocabularies", None)
-    spec = dataset.spec[key]
-    if array.dtype.hasobject:
-        text = repr(array.tolist())
-    elif isinstance(vocabularies, Mapping) and key in vocabularies and array.ndim == 1:
-        text = repr(vocabularies[key].decode(array))
-    elif spec.labels and spec.num_classes and array.ndim <= 1:
-        gap = "" if np.median([len(label) for label in spec.labels]) <= 1 else " "
-        text = repr(gap.join(spec.labels[label] for label in array.ravel().tolist()))
-    else:
-        start = array.ravel()[:_NUMBERS_SHOWN].tolist()
-        text = " ".join(
-            f"{number:.4g}" if type(number) is float else str(number) for number in start
-        )
-        text += " ..." * (array.size > len(start))
-    cut = text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
-    return f"{describe(array)} {cut}"
+    limits = {"numbers": _NUMBERS_SHOWN, "characters": _CHARACTERS_SHOWN}
+    return Example(seq.tag, {key: readable(seq[key], key, dataset, **limits) for key in seq})

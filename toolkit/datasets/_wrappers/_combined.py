@@ -115,6 +115,11 @@ class CombinedDataset(Wrapper):
                     dataset=self.name,
                 )
 
+    def _origins_of(self, key: str) -> list[tuple[Dataset, str]]:
+        return [
+            (self.datasets[label], own) for (label, own), new in self.data_map.items() if new == key
+        ]
+
     def _data_fingerprint(self) -> Fingerprint:
         return {
             "data_map": str(self.data_map),
@@ -145,7 +150,7 @@ class CombinedDataset(Wrapper):
             return order.select(pool, epoch)
         indices = mixing.indices_of_turns(self._turns(list(map(len, rows)), ordering, epoch, order))
         if ordering == "interleave":
-            return Selected(pool, indices, pool.positions(indices))
+            return Selected(pool, indices, pool.rng_keys(indices))
         return order.cut(pool, indices, epoch, {})
 
     def _parts(self, epoch: int, order: Order, *, shard: bool) -> dict[str, Epoch]:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._bytes import FilePath, read_tag_list
 from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._epoch_filter import EpochWiseFilter
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_tag_list
 from toolkit.datasets._options import whole_number
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Fingerprint, Rows, digest
+from toolkit.datasets._order._epoch_filter import EpochWiseFilter
+from toolkit.datasets._order._tag_files import LengthTable
+from toolkit.datasets._rows import Fingerprint, Location, Rows, digest
 from toolkit.datasets._spec import Array, Indices, Spec
-from toolkit.datasets._tag_files import LengthTable
 from toolkit.datasets._tags import decode_tags, encode_tags
 from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._lookup import Lookup
@@ -213,6 +213,10 @@ class _ConcatenatedRows(Rows):
 
     def tags(self, indices: Indices) -> list[str]:
         return decode_tags(self._plan.tags[indices])
+
+    def locate(self, index: int) -> list[Location]:
+        parts = self._plan.parts[self._plan.starts[index] : self._plan.starts[index + 1]]
+        return [found for part in parts.tolist() for found in self._source.locate(part)]
 
     def tag_array(self) -> Array:
         return self._plan.tags

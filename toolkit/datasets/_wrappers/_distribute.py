@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitTypeError, ToolkitValueError, add_note
+from toolkit.datasets._bytes import FilePath, has_suffix, no_such_file, read_lines, read_literal
 from toolkit.datasets._checks import spec_difference
 from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, has_suffix, no_such_file, read_lines, read_literal
 from toolkit.datasets._loading._ranks import choose_rank
 from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Inherited, Order, Shard
@@ -131,7 +131,7 @@ class DistributeFilesDataset(Wrapper):
         if isinstance(rows, Stream) or order.shard.total == 1:
             return rows
         every = np.arange(len(rows))
-        return Selected(rows, every, rows.positions(every) * order.shard.total + order.shard.number)
+        return Selected(rows, every, rows.rng_keys(every) * order.shard.total + order.shard.number)
 
     def _entries(self, epoch: int, order: Order) -> list[int]:
         """Return which entries of `files` an epoch has."""
@@ -163,7 +163,7 @@ class DistributeFilesDataset(Wrapper):
             try:
                 described = self.get_sub_epoch_dataset(files)
             except Exception as error:
-                error.add_note(f"While dataset {self.name!r} called it with {len(files)} files")
+                add_note(error, f"While dataset {self.name!r} called it with {len(files)} files")
                 raise
             dataset = self._build_child("what get_sub_epoch_dataset returned", described)
             self._check_order(described, dataset)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._rows import Padded, Rows
+from toolkit.datasets._errors import note_tag, tag_being_read
+from toolkit.datasets._rows import Location, Padded, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._views import View
 
@@ -88,6 +89,9 @@ class Joined(View):
     def lengths(self, key: str) -> Indices:
         return next(part for part in self._parts if key in part.spec).lengths(key)
 
+    def locate(self, index: int) -> list[Location]:
+        return list(dict.fromkeys(found for part in self._parts for found in part.locate(index)))
+
     def identities(self, indices: Indices) -> Indices:
         if self._identities is None:
             return super().identities(indices)
@@ -97,5 +101,11 @@ class Joined(View):
         padded = {}
         for part in self._parts:
             if wanted := {key: value for key, value in pad_values.items() if key in part.spec}:
-                padded.update(part.gather(indices, wanted))
+                try:
+                    padded.update(part.gather(indices, wanted))
+                except Exception as error:  # The part's tags may differ from the join's.
+                    tags = dict(zip(part.tags(indices), self.tags(indices), strict=True))
+                    if (tag := tag_being_read(error)) in tags:
+                        note_tag(error, tags[tag])
+                    raise
         return {key: padded[key] for key in pad_values}

@@ -2,9 +2,9 @@
 
 import functools
 
-from toolkit._errors import ToolkitError
+from toolkit._errors import ToolkitError, add_note
+from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._files import FilePath
 from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._tags import TagIndex
 
@@ -32,7 +32,7 @@ class Lookup:
         try:
             return self._source._stored_rows().tag_array()
         except ToolkitError as error:
-            error.add_note(f"Dataset {self._dataset!r} needs to look up tags in {self._place}")
+            add_note(error, f"Dataset {self._dataset!r} needs to look up tags in {self._place}")
             raise
 
     @functools.cached_property

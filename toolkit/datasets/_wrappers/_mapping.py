@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from toolkit._errors import add_note
 from toolkit.datasets._checks import Origin, check_seq
-from toolkit.datasets._errors import DataError, blame
+from toolkit.datasets._errors import DataError, blame, note_tag, tag_being_read
 from toolkit.datasets._options import accepted_keywords
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Rows, Stream, count_of, iterate, measure
@@ -37,20 +38,21 @@ class Stage:
     def _takes(self) -> list[str]:
         return accepted_keywords(self.function, KEYWORDS)
 
-    def keywords(self, position: int, shard: int, **more: int) -> dict[str, Any]:
+    def keywords(self, rng_key: int, shard: int, **more: int) -> dict[str, Any]:
         offered: dict[str, Any] = {"epoch": self.epoch, **more}
         if "rng" in self._takes:
-            offered["rng"] = self.order.rng(self.epoch, position, self.depth, shard)
+            offered["rng"] = self.order.rng(self.epoch, rng_key, self.depth, shard)
         return {name: value for name, value in offered.items() if name in self._takes}
 
-    def map_seq(self, seq: Seq, index: int, position: int, shard: int = 0) -> dict[str, Array]:
+    def map_seq(self, seq: Seq, index: int, rng_key: int, shard: int = 0) -> dict[str, Array]:
         tag = seq.tag
         try:
-            result = self.function(seq, **self.keywords(position, shard, seq_idx=index))
+            result = self.function(seq, **self.keywords(rng_key, shard, seq_idx=index))
         except Exception as error:
             if isinstance(error, DataError):
                 blame(error, dataset=self.order.dataset, tag=tag)
-            error.add_note(f"While map_seq of {self.describe()} ran on sequence {tag!r}")
+            add_note(error, f"While map_seq of {self.describe()} ran on sequence {tag!r}")
+            note_tag(error, tag)
             raise
         arrays = self.check(result, tag, "map_seq")
         fail = functools.partial(DataError, dataset=self.order.dataset, tag=tag)
@@ -89,7 +91,7 @@ class MappedRows(View):
     def read(self, index: int) -> dict[str, Array]:
         indices = np.array([index])
         seq = Seq(self.source.tags(indices)[0], self.source.read(index))
-        return self._stage.map_seq(seq, index, int(self.source.positions(indices)[0]))
+        return self._stage.map_seq(seq, index, int(self.source.rng_keys(indices)[0]))
 
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:
@@ -180,7 +182,9 @@ def _noting(stage: Stage, feed: _Feed, step: Callable[[], Any]) -> Any:
         if isinstance(error, DataError):
             blame(error, dataset=stage.order.dataset)
         last = "no sequence" if feed.tag is None else f"up to sequence {feed.tag!r}"
-        error.add_note(f"While map_seq_stream of {stage.describe()} had read {last}")
+        add_note(error, f"While map_seq_stream of {stage.describe()} had read {last}")
+        if feed.tag is not None and tag_being_read(error) is None:
+            note_tag(error, feed.tag)
         raise
 
 

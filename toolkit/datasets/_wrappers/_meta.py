@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._bytes import FilePath, has_suffix, read_plain_pickle, read_tag_list
 from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, has_suffix, read_plain_pickle, read_tag_list
 from toolkit.datasets._order import Order
+from toolkit.datasets._order._tag_files import LengthTable
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
-from toolkit.datasets._tag_files import LengthTable
 from toolkit.datasets._tags import MISSING, encode_tags
 from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._keys import Joined, Renamed, rename
@@ -87,11 +87,15 @@ class MetaDataset(Wrapper):
             table = LengthTable(seq_lens_file, self.name, key="data")
             self._order_options = dataclasses.replace(order, length_table=table)
         if not control and order.tag_filter is None:
-            self._built_in_rows()  # Every tag will be needed, so a missing one is reported now.
+            self._require_corpus()  # Every tag will be needed, so a missing one is reported now.
 
     @property
     def _ordering_children(self) -> Iterable[Dataset]:
         return [self.datasets[self._main]] if self.seq_order_control_dataset else []
+
+    def _origins_of(self, key: str) -> list[tuple[Dataset, str]]:
+        label, own = self.data_map[key]
+        return [(self.datasets[label], own)]
 
     def _data_fingerprint(self) -> Fingerprint:
         lists = {f"{label}.listed": digest(each.tags) for label, each in self._lists.items()}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._orderings import stable_argsort
+from toolkit.datasets._order._orderings import stable_argsort
 from toolkit.datasets._rows import Rows, Stream, count_of, iterate
 from toolkit.datasets._spec import Indices, Seq, Spec
 from toolkit.datasets._views import Chained

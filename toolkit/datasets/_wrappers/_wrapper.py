@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from toolkit._errors import ToolkitKeyError, ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitKeyError, ToolkitTypeError, ToolkitValueError, add_note
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._checks import spec_difference
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
@@ -49,11 +49,20 @@ class Wrapper(Dataset):
             for field, value in child._fingerprint().items()
         }
 
+    def _origins_of(self, key: str) -> list[tuple[Dataset, str]]:
+        """Return the children that a key's values come from, each with its own name for it."""
+        spec = self.spec[key]
+        return [
+            (child, key)
+            for child in self._children.values()
+            if key in child.spec and child.spec[key].num_classes == spec.num_classes
+        ]
+
     def _build_child(self, label: str, child: DatasetLike) -> Dataset:
         try:
             return as_dataset(child)
         except Exception as error:
-            error.add_note(f"While building {label!r}, a part of dataset {self.name!r}")
+            add_note(error, f"While building {label!r}, a part of dataset {self.name!r}")
             raise
 
     def _build_named(

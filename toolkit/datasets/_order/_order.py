@@ -11,10 +11,10 @@ import numpy as np
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._options import function_name, warn_no_effect, whole_number
-from toolkit.datasets._orderings import Ordering
+from toolkit.datasets._order._orderings import Ordering
+from toolkit.datasets._order._tag_files import LengthTable, TagFilter
 from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._tag_files import LengthTable, TagFilter
 from toolkit.datasets._tags import TagIndex, sample_tags
 from toolkit.datasets._views import Selected
 
@@ -150,10 +150,10 @@ class Order:
             return self.fixed_random_seed % _SEEDS
         return ((epoch - 1) // self.partition_epoch // hold + 1 + self.offset) % _SEEDS
 
-    def rng(self, epoch: int, position: int, *more: int) -> np.random.Generator:
+    def rng(self, epoch: int, rng_key: int, *more: int) -> np.random.Generator:
         """Return one sequence's own generator. A `fixed_random_seed` makes all epochs alike."""
         varying = epoch if self.fixed_random_seed is None else 0
-        return np.random.default_rng([self.seed(epoch), varying, position, self.salt, *more])
+        return np.random.default_rng([self.seed(epoch), varying, rng_key, self.salt, *more])
 
     def select(self, rows: Rows, epoch: int, memo: dict[str, Array] | None = None) -> Selected:
         """Order `rows` for an epoch. `memo` keeps what was looked up, if they are always alike."""
@@ -174,12 +174,12 @@ class Order:
         stop = start + size + (part < larger)
         if stop - start == count and self.repeat_epoch == 1 and self.tag_filter is None:
             return Selected(rows, indices)
-        positions = (np.arange(self.repeat_epoch)[:, None] * count + np.arange(start, stop)).ravel()
+        rng_keys = (np.arange(self.repeat_epoch)[:, None] * count + np.arange(start, stop)).ravel()
         indices = np.tile(indices[start:stop], self.repeat_epoch)
         if self.tag_filter is not None and len(indices):
             kept = self._kept(self.tag_filter, rows, indices, epoch, memo)
-            indices, positions = indices[kept], positions[kept]
-        return Selected(rows, indices, positions)
+            indices, rng_keys = indices[kept], rng_keys[kept]
+        return Selected(rows, indices, rng_keys)
 
     def fingerprint(self) -> Fingerprint:
         """The shard's number is left out, since all ranks resume from one rank's state."""

@@ -4,8 +4,8 @@ from numbers import Real
 
 import numpy as np
 
+from toolkit.datasets._bytes import FilePath, read_literal, read_tag_list
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_literal, read_tag_list
 from toolkit.datasets._spec import Array
 from toolkit.datasets._tags import MISSING, TagIndex, encode_tags
 

@@ -1,0 +1,64 @@
+"""The table of datasets, vocabularies and other classes in `toolkit.datasets`.
+
+A row exports its class, registers it by name, and tells `toolkit data` which files it reads.
+Rows are only text, so that a registry can list them without importing NumPy.
+"""
+
+from typing import NamedTuple
+
+FOLDER = "/"
+
+
+class Row(NamedTuple):
+    """A class, and its module below `toolkit.datasets`.
+
+    Attributes:
+        suffixes: Of the files that it reads, in lower case and without ".gz"; or `FOLDER`. Where
+            rows share one, the first whose `_options_for_files` takes the files gets them.
+        magic: How such a file starts, whatever its name.
+    """
+
+    name: str
+    module: str
+    suffixes: tuple[str, ...] = ()
+    magic: bytes | None = None
+
+
+DATASETS = (
+    # Files
+    Row("HDFDataset", "_hdf._dataset", (".hdf", ".hdf5", ".h5"), magic=b"\x89HDF"),
+    # Speech
+    Row("LibriSpeechCorpus", "_audio._librispeech"),
+    Row("OggZipDataset", "_audio._ogg_zip", (".zip",)),
+    Row("SprintCacheDataset", "_audio._sprint", (".bundle",), magic=b"SP_ARC1"),
+    # Text
+    Row("LmDataset", "_text._lm"),
+    Row("TranslationDataset", "_text._translation"),
+    Row("TranslationFactorsDataset", "_text._translation"),
+    # Memory
+    Row("DummyDataset", "_memory._dummy"),
+    Row("DummyDatasetMultipleDataKeys", "_memory._dummy"),
+    Row("MapDataset", "_memory._map"),
+    Row("StaticDataset", "_memory._static"),
+    Row("Task12AXDataset", "_memory._task12ax"),
+    # Wrappers
+    Row("CachedDataset", "_wrappers._cached"),
+    Row("CombinedDataset", "_wrappers._combined"),
+    Row("ConcatDataset", "_wrappers._concat"),
+    Row("ConcatSeqsDataset", "_wrappers._concat_seqs"),
+    Row("DistributeFilesDataset", "_wrappers._distribute"),
+    Row("MetaDataset", "_wrappers._meta"),
+    Row("PostprocessingDataset", "_wrappers._postprocessing"),
+)
+
+VOCABULARIES = (
+    Row("BytePairEncoding", "_text._bpe"),
+    Row("CharacterTargets", "_text._characters"),
+    Row("HuggingFaceTokenizer", "_text._hugging_face"),
+    Row("SentencePieces", "_text._sentence_pieces"),
+    Row("Utf8ByteTargets", "_text._characters"),
+    Row("Vocabulary", "_text._vocabulary"),
+)
+
+# Registered but not exported: RETURNN builds them, through `toolkit._integrations._returnn`.
+RETURNN_DATASETS: tuple[str, ...] = ()

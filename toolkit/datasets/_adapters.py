@@ -1,0 +1,22 @@
+"""Other libraries' objects, known by the name of their class, and who adapts each."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# `adapter(dataset) -> Dataset`, wherever a dataset is expected.
+DATASET_ADAPTERS = {
+    "returnn.datasets.basic.Dataset": "toolkit._integrations._returnn:adopt",
+}
+# `adapter(source, *, dataset, keys, spec, tag) -> Rows | None`, for `MapDataset`. With None, the
+# source is read item by item, like any other.
+SOURCE_ADAPTERS: dict[str, str] = {}
+
+
+def adapter_for(value: object, table: Mapping[str, str]) -> Callable[..., Any] | None:
+    """Import the adapter of `value`'s class or of its nearest base, if `table` has one."""
+    for kind in type(value).__mro__:
+        if path := table.get(f"{kind.__module__}.{kind.__qualname__}"):
+            adapter: Callable[..., Any] = pkgutil.resolve_name(path)
+            return adapter
+    return None

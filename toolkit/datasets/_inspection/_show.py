@@ -1,0 +1,112 @@
+"""Sequences as a person reads them, and what sets each apart from the rest of its batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._inspection._readable import readable
+from toolkit.datasets._inspection._selection import stored_rows
+from toolkit.datasets._rows import Location
+from toolkit.datasets._spec import Array, Seq
+from toolkit.datasets._tags import encode_tags
+
+_MAX_SEQUENCES = 64
+_MAX_KEYS = 16
+_MAX_LOCATIONS = 4
+# Of content for each key, shared among the sequences that are shown.
+_CHARACTERS = 4000
+_LEAST_CHARACTERS = 160
+
+
+def show_sequences(dataset: Dataset | None, batch: Sequence[Seq], picked: Sequence[int]) -> str:
+    """Describe `batch[i]` for each `i` in `picked`. `dataset` gives files and vocabularies."""
+    shown = list(picked[:_MAX_SEQUENCES])
+    characters = max(_CHARACTERS // max(len(shown), 1), _LEAST_CHARACTERS)
+    traits = [{key: _Traits.of(np.asarray(seq[key])) for key in seq} for seq in batch]
+    locations = _locate(dataset, [batch[at].tag for at in shown])
+    lines = []
+    for at in shown:
+        seq = batch[at]
+        lines.append(f"Sequence {seq.tag!r}")
+        lines += [f"  in {_escaped(str(found))}" for found in locations.get(seq.tag, ())]
+        for key in list(seq)[:_MAX_KEYS]:
+            array = np.asarray(seq[key])
+            text = readable(array, key, dataset, numbers=characters // 40, characters=characters)
+            others = [each[key] for i, each in enumerate(traits) if i != at and key in each]
+            lines.append(f"  {_escaped(key)}: {text}")
+            if remarks := "; ".join(_remarks(traits[at][key], others)):
+                lines.append(f"    {remarks}")
+        if len(seq) > _MAX_KEYS:
+            lines.append(f"  ... and {len(seq) - _MAX_KEYS} more keys")
+    if len(picked) > len(shown):
+        lines.append(f"... and {len(picked) - len(shown):,} more sequences")
+    return "\n".join(lines)
+
+
+class _Traits(NamedTuple):
+    """Of one array. `low` and `high` are over its finite numbers, if it has any."""
+
+    length: int | None
+    nans: int = 0
+    infinities: int = 0
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def of(cls, array: Array) -> "_Traits":
+        length = len(array) if array.ndim else None
+        if array.dtype.kind not in "iuf":
+            return cls(length)
+        finite, nans = array[np.isfinite(array)], int(np.isnan(array).sum())
+        bounds = (finite.min().item(), finite.max().item()) if finite.size else ()
+        return cls(length, nans, array.size - finite.size - nans, *bounds)
+
+
+def _remarks(own: _Traits, others: Sequence[_Traits]) -> Iterator[str]:
+    """Say what is not finite, and where the sequence lies outside the range of the others."""
+    for kind, count, elsewhere in (
+        ("NaN", own.nans, sum(bool(each.nans) for each in others)),
+        ("infinite", own.infinities, sum(bool(each.infinities) for each in others)),
+    ):
+        if count:
+            among = f" ({elsewhere or 'none'} of the {len(others)} others have any)"
+            yield f"{count:,} {kind}{among if others else ''}"
+    lengths = [each.length for each in others if each.length is not None]
+    if own.length is not None and lengths and not min(lengths) <= own.length <= max(lengths):
+        word = "longest" if own.length > max(lengths) else "shortest"
+        yield f"the {word}, with length {own.length:,} (others: {_span(lengths)})"
+    if own.low is None or own.high is None:
+        return
+    bounds = [bound for each in others for bound in (each.low, each.high) if bound is not None]
+    if bounds and (own.low < min(bounds) or own.high > max(bounds)):
+        yield f"values {_span([own.low, own.high])} (others: {_span(bounds)})"
+    elif not others and own.length is not None:
+        yield f"values {_span([own.low, own.high])}"
+
+
+def _span(numbers: Sequence[float]) -> str:
+    low, high = (
+        f"{number:.4g}" if isinstance(number, float) else str(number)
+        for number in (min(numbers), max(numbers))
+    )
+    return low if low == high else f"{low} to {high}"
+
+
+def _locate(dataset: Dataset | None, tags: Sequence[str]) -> dict[str, list[Location]]:
+    """Say where the tags lie. One that several sequences have could be any, so it is left out."""
+    if dataset is None or (rows := stored_rows(dataset)) is None:
+        return {}
+    known, wanted = rows.tag_array(), encode_tags(tags)
+    candidates = np.flatnonzero(np.isin(known, wanted))
+    indices = (candidates[known[candidates] == tag] for tag in wanted)
+    return {
+        tag: rows.locate(found.item())[:_MAX_LOCATIONS]
+        for tag, found in zip(tags, indices, strict=True)
+        if len(found) == 1
+    }
+
+
+def _escaped(name: str) -> str:
+    return name if name.isprintable() else repr(name)
