@@ -5,8 +5,10 @@ from toolkit.params._calls._check import check
 from toolkit.params._files._load import import_config
 from toolkit.params._files._save import fill_unsaved, save_what_can_be, unsaved_keys
 from toolkit.params._files._sources import split_config
+from toolkit.params._files._withholding import secrets_of
 from toolkit.params._views._diff import diff
 from toolkit.params._views._inspection import check_file, describe_settings
+from toolkit.params._views._objects import tree_of, write_back
 from toolkit.params._views._settings import list_settings
 
 __all__ = [
@@ -19,6 +21,9 @@ __all__ = [
     "import_config",
     "list_settings",
     "save_what_can_be",
+    "secrets_of",
     "split_config",
+    "tree_of",
     "unsaved_keys",
+    "write_back",
 ]

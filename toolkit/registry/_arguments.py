@@ -6,7 +6,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError
-from toolkit._secrets import HIDDEN, hide_secrets, is_secret_name
+from toolkit._secrets import HIDDEN, hide_known, hide_secrets, is_secret_name, is_secret_setting
 from toolkit._suggest import did_you_mean
 from toolkit.registry._signature import full_signature
 
@@ -27,6 +27,7 @@ def check_arguments(
     wrapped = hasattr(initializer, "__wrapped__")
     parameters = signature.parameters.values()
     names = [p.name for p in parameters if p.kind not in _VARIADIC]
+    kwargs = {k: v for k, v in kwargs.items() if k in names or not is_idle_option(builder, k, v)}
     takes_any = any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
     unknown = [] if takes_any else [key for key in kwargs if key not in names]
     faults = [describe_unknown(builder, key, names) for key in unknown]
@@ -48,11 +49,22 @@ def check_arguments(
         )
 
 
-def describe_unknown(builder: object, key: str, names: Sequence[str]) -> str:
-    """Say that `key` is not an argument. A class's `_refused_options` can say why not."""
+def is_idle_option(builder: object, key: str, value: object) -> bool:
+    """Tell whether a builder drops an option that it lacks, since this value would do nothing."""
+    is_idle = getattr(builder, "_is_idle_option", None)
+    return is_idle is not None and bool(is_idle(key, value))
+
+
+def describe_unknown(
+    builder: object, key: str, names: Sequence[str], *, subject: str = "It", otherwise: str = ""
+) -> str:
+    """Say that `key` is not an argument. A class's `_refused_options` can say why not.
+
+    `otherwise` ends the message if no argument has a name like `key`.
+    """
     if reason := getattr(builder, "_refused_options", {}).get(key):
         return f"The option {key!r} is not supported: {reason}."
-    return f"It has no argument {key!r}.{did_you_mean(key, names)}"
+    return f"{subject} has no argument {key!r}.{did_you_mean(key, names) or otherwise}"
 
 
 def describe_arguments(
@@ -63,14 +75,18 @@ def describe_arguments(
     brief.maxstring = brief.maxother = 80
 
     def spell(name: str, value: object) -> str:
-        return HIDDEN if is_secret_name(name) else " ".join(brief.repr(value).split())
+        if is_secret_name(name) or is_secret_setting(name, value):
+            return HIDDEN
+        if isinstance(value, str):  # Before it is cut short, which could leave half a credential.
+            value = hide_known(hide_secrets(value))
+        return " ".join(brief.repr(value).split())
 
     signature = full_signature(builder)
     parameters = signature.parameters.values() if signature else ()
     names = [p.name for p in parameters if p.kind <= Parameter.POSITIONAL_OR_KEYWORD]
     described = list(map(spell, names + [""] * len(args), args))
     described += [f"{key}={spell(str(key), value)}" for key, value in kwargs.items()]
-    return hide_secrets(", ".join(described)) or "no arguments"
+    return hide_known(hide_secrets(", ".join(described))) or "no arguments"
 
 
 def list_arguments(signature: Signature) -> list[str]:

@@ -25,15 +25,20 @@ class Entry:
 
 def list_entries(wanted: str | None = None) -> list[Entry]:
     """Describe all entries, or those that `wanted` names: `registry`, `entry` or both with `/`."""
-    registries = named_registries()
-    pairs = [(title, name) for title in sorted(registries) for name in sorted(registries[title])]
+    registries = sorted(named_registries(), key=lambda named: named[0])
+    titles = [title for title, _ in registries]
+    rows = [(one, title, name) for title, one in registries for name in sorted(one)]
     if wanted is not None:
-        known = {*registries, *(name for _, name in pairs)}
-        pairs = [pair for pair in pairs if wanted in (*pair, "/".join(pair))]
-        if not pairs and wanted not in registries:
+        known = {*titles, *(name for _, _, name in rows)}
+        rows = [
+            (one, title, name)
+            for one, title, name in rows
+            if wanted in (title, name, f"{title}/{name}")
+        ]
+        if not rows and wanted not in titles:
             hint = did_you_mean(wanted, known) or " For your own entries, add --config FILE."
             raise ToolkitKeyError(f"No registry or entry is called {wanted!r}.{hint}")
-    return [_describe(registries[title], title, name) for title, name in pairs]
+    return [_describe(*row) for row in rows]
 
 
 def _describe(registry: Registry, title: str, name: str) -> Entry:

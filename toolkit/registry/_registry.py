@@ -1,12 +1,18 @@
 """The registry: a dict of builders that knows where each came from."""
 
-import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from toolkit._errors import ToolkitAssertionError, ToolkitKeyError, ToolkitTypeError
+from toolkit._errors import (
+    ToolkitAssertionError,
+    ToolkitKeyError,
+    ToolkitTypeError,
+    ToolkitValueError,
+    add_note,
+    contextmanager,
+)
 from toolkit._suggest import did_you_mean
 from toolkit.registry._lazy import Contested, Lazy, entry_points
 from toolkit.registry._site import Site, calling_site, is_redefinition
@@ -17,6 +23,8 @@ _NO_DEFAULT: Any = object()
 _MAX_NAMES_LISTED = 20
 _ALL: "weakref.WeakValueDictionary[int, Registry]" = weakref.WeakValueDictionary()
 _NAMED: "weakref.WeakValueDictionary[str, Registry]" = weakref.WeakValueDictionary()
+# Apart from `_NAMED`, so that a user's registry of the same name stands beside ours.
+_BUILT_IN: "dict[str, Registry]" = {}
 
 
 class Registry(dict[str, Any]):
@@ -26,6 +34,7 @@ class Registry(dict[str, Any]):
         entries: Builders, or `"pkg.mod:attr"` paths, to start with.
         name: Lets configs find the entries, and installed packages add to them through the
             entry-point group `toolkit.<name>`.
+        **more: Further entries, as for a `dict`.
     """
 
     # dict's own methods would pass lazy entries and plug-ins by.
@@ -39,11 +48,15 @@ class Registry(dict[str, Any]):
         entries: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None,
         *,
         name: str | None = None,
+        **more: Any,
     ) -> None:
+        if callable(name):
+            more, name = {**more, "name": name}, None
         self.name = name
         self._sites: dict[str, Site] = {}
+        self._replaceable: set[str] = set()
         self._plugins_pending = name is not None
-        self.update(entries or {})
+        self.update(entries or {}, **more)
         _ALL[id(self)] = self
         if name is not None:
             _NAMED[name] = self
@@ -80,13 +93,20 @@ class Registry(dict[str, Any]):
 
         return add if module is None else add(module)
 
-    def build(self, name: str | Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    def build(
+        self, name: str | Mapping[str, Any] = _NO_DEFAULT, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Check the arguments against the builder's signature, then call it.
 
-        `name` may also be a dict, `{"class": name, **kwargs}`, which is left unchanged.
+        `name` may also be a dict, `{"class": name, **kwargs}`, which is left unchanged. As in
+        DI-engine, it may be given as `obj_type=`.
         """
         from toolkit.registry._arguments import check_arguments, describe_arguments
 
+        if name is _NO_DEFAULT:
+            if "obj_type" not in kwargs:
+                raise ToolkitTypeError("build() takes the name to build first, or as obj_type=.")
+            name = kwargs.pop("obj_type")
         if isinstance(name, Mapping):
             kwargs = {**name, **kwargs}
             if "class" not in kwargs:
@@ -100,11 +120,9 @@ class Registry(dict[str, Any]):
         try:
             return builder(*args, **kwargs)
         except BaseException as error:
-            place = f", registered at {self._sites[name]}" if name in self._sites else ""
+            site = f", registered at {self._sites[name]}" if name in self._sites else ""
             given = describe_arguments(builder, args, kwargs)
-            # A frozen dataclass takes no note, and must still come out as itself.
-            with contextlib.suppress(AttributeError):
-                error.add_note(f"While building {name!r} from {self._title}{place}, with {given}")
+            add_note(error, f"While building {name!r} from {self._title}{site}, with {given}")
             raise
 
     def get(self, module_name: str, default: Any = _NO_DEFAULT) -> Any:
@@ -132,11 +150,12 @@ class Registry(dict[str, Any]):
         return Registry(self)
 
     def update(self, entries: Any = (), /, **more: Any) -> None:
-        """Add or replace entries. Those of another registry stay lazy, and keep their places."""
+        """Add or replace entries. Those of another registry stay lazy, and keep their sites."""
         if isinstance(entries, Registry):
             entries._find_plugins()
             dict.update(self, dict.items(entries))
             self._sites.update(entries._sites)
+            self._replaceable = (self._replaceable - entries._sites.keys()) | entries._replaceable
             entries = ()
         MutableMapping.update(self, entries, **more)
 
@@ -153,6 +172,7 @@ class Registry(dict[str, Any]):
     def clear(self) -> None:
         self._plugins_pending = False
         self._sites.clear()
+        self._replaceable.clear()
         dict.clear(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,9 +195,10 @@ class Registry(dict[str, Any]):
         self._require(name)
         dict.__delitem__(self, name)
         del self._sites[name]
+        self._replaceable.discard(name)
 
     def __contains__(self, name: object) -> bool:
-        if name not in self._sites:
+        if name not in self._sites or name in self._replaceable:
             self._find_plugins()
         return name in self._sites
 
@@ -211,10 +232,13 @@ class Registry(dict[str, Any]):
             raise conflict
         dict.__setitem__(self, name, builder)
         self._sites[name] = site
+        self._replaceable.discard(name)
 
     def _conflict(self, name: str, builder: object, site: Site) -> Exception | None:
         first = self._sites.get(name)
-        if first is None or is_redefinition(dict.__getitem__(self, name), first, builder, site):
+        if first is None or name in self._replaceable:
+            return None
+        if is_redefinition(dict.__getitem__(self, name), first, builder, site):
             return None
         return ToolkitAssertionError(
             f"{name!r} is registered twice in {self._title}: first at {first}, then at {site}. "
@@ -226,7 +250,7 @@ class Registry(dict[str, Any]):
         if not self._plugins_pending:
             return
         self._plugins_pending = False
-        registered = set(self._sites)
+        registered = self._sites.keys() - self._replaceable
         for name, lazy, file, line in entry_points(f"toolkit.{self.name}"):
             site = Site(file, line)
             conflict = self._conflict(name, lazy, site)
@@ -255,35 +279,89 @@ class Registry(dict[str, Any]):
 
 def _elsewhere(name: str) -> str:
     """Say which registries have `name`. One without a name is known by where it got the entry."""
-    if named := [title for title, other in named_registries().items() if name in other]:
+    if named := [title for title, other in named_registries() if name in other]:
         return "".join(f" The registry {title!r} has it." for title in named)
     sites = [other._sites[name] for other in list(_ALL.values()) if name in other._sites]
     return f" Another registry has it, registered at {sites[-1]}." if sites else ""
 
 
-def named_registries() -> dict[str, Registry]:
-    """Return the registries in which configs can find entries, by name."""
-    return dict(_NAMED)
+def built_in(
+    name: str, entries: Mapping[str, str] | None = None, *, replaceable: Iterable[str] = ()
+) -> Registry:
+    """Make one of the toolkit's own registries.
+
+    A user's entry or a plug-in takes the place of a `replaceable` one without a conflict. That is
+    for names which the toolkit added after programs may have come to use them.
+    """
+    registry = _BUILT_IN[name] = Registry(entries, name=name)
+    registry._replaceable = set(replaceable) & registry._sites.keys()
+    del _NAMED[name]
+    return registry
 
 
-@contextlib.contextmanager
+def named_registries() -> list[tuple[str, Registry]]:
+    """Return the registries in which configs can find entries. Two may have one name."""
+    return [*_BUILT_IN.items(), *_NAMED.items()]
+
+
+def registry_with(name: str) -> tuple[Registry, str] | None:
+    """Return the registry and the entry that a config means by `entry` or `registry/entry`."""
+    prefix, _, entry = name.partition("/")
+    candidates = [(title, one) for title, one in named_registries() if entry and title == prefix]
+    owners = [(title, one) for title, one in candidates if entry in one] or candidates[:1]
+    if not candidates:
+        entry = name
+        owners = [(title, one) for title, one in named_registries() if name in one]
+    owners = [(title, one) for title, one in owners if entry not in one._replaceable] or owners
+    titles = sorted({title for title, _ in owners})
+    if len(titles) > 1:
+        choices = " or ".join(repr(f"{title}/{name}") for title in titles)
+        raise ToolkitValueError(f"{name!r} is in several registries. Write {choices}.")
+    if len(owners) > 1 and owners[0][1][entry] is not owners[1][1][entry]:
+        ours, theirs = (one._sites[entry] for _, one in owners)
+        raise ToolkitValueError(
+            f"{entry!r} is in two registries that are called {titles[0]!r}: the toolkit's own "
+            f"({ours}), and another ({theirs}). Give that registry another name."
+        )
+    return (owners[0][1], entry) if owners else None
+
+
+def registered_path(name: str) -> Any:
+    """Return what a name is registered as, without importing it: a builder, a path, or None."""
+    registry, entry = registry_with(name) or ({}, name)
+    builder = dict.get(registry, entry)
+    return builder.path if isinstance(builder, Lazy) else builder
+
+
+def registered_name(builder: object) -> str | None:
+    """Return `registry/entry` for a builder, without importing any lazy entry."""
+    for title, registry in named_registries():
+        for entry, registered in dict.items(registry):
+            if registered is builder:
+                return f"{title}/{entry}"
+    return None
+
+
+@contextmanager
 def temporary_registrations() -> Iterator[None]:
     """Undo, on leaving, whatever was added to the named registries inside."""
+    named = dict(_NAMED)
     before = [
-        (registry, dict(dict.items(registry)), dict(registry._sites), registry._plugins_pending)
-        for registry in _NAMED.values()
+        (one, dict(dict.items(one)), dict(one._sites), set(one._replaceable), one._plugins_pending)
+        for _, one in named_registries()
     ]
     try:
         yield
     finally:
         _NAMED.clear()
-        for registry, entries, sites, plugins_pending in before:
-            dict.clear(registry)
-            dict.update(registry, entries)
-            registry._sites, registry._plugins_pending = sites, plugins_pending
-            _NAMED[str(registry.name)] = registry
+        _NAMED.update(named)
+        for one, entries, sites, replaceable, plugins_pending in before:
+            dict.clear(one)
+            dict.update(one, entries)
+            one._sites, one._replaceable, one._plugins_pending = sites, replaceable, plugins_pending
 
 
+# Pickles name this function, `Site` and `Lazy` by their modules, so none of them may move.
 def _restore(entries: dict[str, Any], sites: dict[str, Site]) -> Registry:
     registry = Registry()
     dict.update(registry, entries)

@@ -4,6 +4,7 @@ import ast
 import collections
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple, Never
@@ -31,6 +32,31 @@ class _Forwarding(NamedTuple):
     touched: frozenset[str]  # Keys that it pops, reads or sets on the way.
 
 
+def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> Signature:
+    """As `inspect.signature`, also if an annotation has a name that only type checkers import."""
+    if sys.version_info >= (3, 14):  # From then on, annotations are evaluated when they are read.
+        from annotationlib import Format
+
+        try:
+            return inspect.signature(
+                function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
+            )
+        except (AttributeError, TypeError):  # Such as `module.Name`, where only stubs have `Name`.
+            return inspect.signature(
+                function, follow_wrapped=follow_wrapped, annotation_format=Format.STRING
+            )
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def annotated_names(definition: Any) -> list[str]:
+    """Return the names that a class or function annotates, without evaluating anything."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        return list(get_annotations(definition, format=Format.STRING))
+    return list(getattr(definition, "__annotations__", ()))
+
+
 def full_signature(builder: Callable[..., Any]) -> Signature | None:
     """Return everything that `builder` accepts, or None if Python cannot tell.
 
@@ -39,7 +65,7 @@ def full_signature(builder: Callable[..., Any]) -> Signature | None:
     that takes `**unknown: Never`, just to word its own error, accepts no more keywords.
     """
     try:
-        signature = inspect.signature(builder)
+        signature = signature_of(builder)
     except (TypeError, ValueError):
         return None
     parameters = list(signature.parameters.values())
@@ -55,7 +81,7 @@ def _added_by_decorators(builder: Any) -> list[Parameter]:
     function = inspect.getattr_static(builder, "__init__") if isinstance(builder, type) else builder
     added = []
     while inspect.isfunction(function) and hasattr(function, "__wrapped__"):
-        own = inspect.signature(function, follow_wrapped=False).parameters.values()
+        own = signature_of(function, follow_wrapped=False).parameters.values()
         added += [p for p in own if p.kind is Parameter.KEYWORD_ONLY]
         function = function.__wrapped__
     return list({parameter.name: parameter for parameter in added}.values())
@@ -86,7 +112,7 @@ def _with_inherited(own: list[Parameter], classes: list[type]) -> list[Parameter
     inherited: list[Parameter] = []
     if bases[0] is not object:
         try:
-            initializer = inspect.signature(vars(bases[0])["__init__"])
+            initializer = signature_of(vars(bases[0])["__init__"])
         except (TypeError, ValueError):
             return own
         inherited = _with_inherited(list(initializer.parameters.values())[1:], bases)
@@ -158,7 +184,8 @@ def _forwarding(initializer: Callable[..., Any], options: str) -> _Forwarding | 
     fixed = frozenset(keyword.arg for keyword in call.keywords if keyword.arg)
     starred = [ast.unparse(one.value) for one in call.args if isinstance(one, ast.Starred)]
     other_dicts = len(call.keywords) > len(fixed) + 1
-    own_args = inspect.getfullargspec(inspect.unwrap(initializer)).varargs or ""
+    parameters = signature_of(initializer).parameters.values()
+    own_args = next((p.name for p in parameters if p.kind is Parameter.VAR_POSITIONAL), "")
     return _Forwarding(
         base=base,
         positional=len(plain) - (base is not None),

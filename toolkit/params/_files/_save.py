@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from toolkit._errors import ToolkitFileNotFoundError, ToolkitTypeError, ToolkitValueError
+from toolkit.params._files._withholding import Withholder
 from toolkit.params._formats._literal._writer import Withhold
 from toolkit.params._formats._lossless._writer import LosslessText, is_loss
 from toolkit.params._tree._compare import is_same
@@ -35,12 +36,12 @@ def save(tree: Tree, path: Path) -> None:
     _write(path, content)
 
 
-def save_what_can_be(tree: Tree, path: Path, *, withhold: Withhold | None = None) -> list[str]:
+def save_what_can_be(tree: Tree, path: Path, *, withhold: object = None) -> list[str]:
     """As `save`, but leave placeholders for what cannot be saved, and return their keys.
 
-    A string for which `withhold` is true counts as such a value, in the origins too.
+    A credential counts as such a value, in the origins too.
     """
-    content, unsaved = _content(tree, path, withhold)
+    content, unsaved = _content(tree, path, Withholder(_settled(tree).tree))
     _write(path, content)
     return list(unsaved)
 

@@ -29,7 +29,9 @@ def name_of(thing: Any) -> str | None:
             path = getattr(thing, attribute, None)
             if isinstance(path, str) and (home := _home(thing, module, path)):
                 return f"{home}:{path}"
-    return _registered_name(thing)
+    from toolkit.registry._api import registered_name
+
+    return registered_name(thing)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -58,25 +60,16 @@ def find(name: str, *, importing: bool = True) -> Any:
     if ":" in name:
         module, _, path = name.partition(":")
         return _attribute(import_module(module, name, importing), path, name)
-    from toolkit.registry._api import named_registries
+    from toolkit.registry._api import named_registries, registry_with
 
-    registries = named_registries()
-    prefix, _, entry = name.partition("/")
-    if entry and prefix in registries:
-        owners = [prefix]
-    else:
-        entry = name
-        owners = [title for title, registry in registries.items() if name in registry]
-    if len(owners) > 1:
-        choices = " or ".join(repr(f"{owner}/{name}") for owner in sorted(owners))
-        raise ToolkitValueError(f"{name!r} is in several registries. Write {choices}.")
-    if owners:
-        return registries[owners[0]][entry]
+    if registered := registry_with(name):
+        registry, entry = registered
+        return registry[entry]
     if "/" in name:
         return find(name.replace("/", ":", 1), importing=importing)
     if "." in name:
         return _find_dotted(name, importing)
-    known = [entry for registry in registries.values() for entry in registry]
+    known = [entry for _, registry in named_registries() for entry in registry]
     raise ToolkitKeyError(
         f"{name!r} is in no registry."
         + (did_you_mean(name, known) or " Import the module that registers it, or give its path.")
@@ -150,13 +143,3 @@ def _is_redefined(old: Any, new: Any) -> bool:
     labels = [(type(x), getattr(x, "__qualname__", None)) for x in (old, new)]
     wraps = hasattr(old, "__wrapped__") != hasattr(new, "__wrapped__")
     return labels[0] == labels[1] and labels[0][1] is not None and not wraps
-
-
-def _registered_name(thing: Any) -> str | None:
-    from toolkit.registry._api import named_registries
-
-    for title, registry in named_registries().items():
-        for entry, builder in dict.items(registry):  # The registry's own would import entries.
-            if builder is thing:
-                return f"{title}/{entry}"
-    return None

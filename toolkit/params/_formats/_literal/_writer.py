@@ -19,7 +19,8 @@ from toolkit.params._tree._values import (
     is_tf_dtype,
 )
 
-Withhold = Callable[[str], bool]
+Withhold = Callable[[str, str | bytes | int], bool]  # Given a key and its value.
+SECRET, SECRET_NUMBER = "a secret", "a secret number"
 Call = tuple[Any, ...]  # A name and its arguments.
 
 _MAX_DECIMAL_BITS = 2000  # Python may refuse to read a longer number in base ten.
@@ -42,8 +43,8 @@ class Writer:
 
     def spell(self, value: Any, key: str = "", *, inline: bool = True) -> str:
         kind = type(value)
-        if kind is str and self._withhold is not None and self._withhold(value):
-            return self._give_up("a secret", key)
+        if self._withhold is not None and _may_be_secret(value) and self._withhold(key, value):
+            return self._give_up(SECRET_NUMBER if kind is int else SECRET, key)
         if value is None or kind in (str, bool, float, bytes):
             return repr(value)
         if kind is int:
@@ -101,6 +102,10 @@ class Writer:
     def _give_up(self, description: str, key: str) -> str:
         self.unsaved[key] = description
         return f"{UNSAVED}({description!r})"
+
+
+def _may_be_secret(value: Any) -> bool:
+    return type(value) in (str, bytes) or (type(value) is int and value.bit_length() < 128)
 
 
 class _ReadableWriter(Writer):

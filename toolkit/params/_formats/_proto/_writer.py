@@ -54,7 +54,7 @@ class ProtoWriter:
             setting = message.settings.add(name=name)
             if description := node.help.get(name) or (node.schema and node.schema.help.get(name)):
                 setting.description = _encodable(str(description))
-            self._fill_origins(setting, node, name)
+            self._fill_origins(setting, node, name, child_key(key, name))
             if value is UNSET:
                 setting.unset = True
                 continue
@@ -66,7 +66,7 @@ class ProtoWriter:
                 self.unsaved = dict(list(self.unsaved.items())[:before])
         self._nodes_above -= 1
 
-    def _fill_origins(self, setting: Any, node: Node, name: str) -> None:
+    def _fill_origins(self, setting: Any, node: Node, name: str, key: str) -> None:
         for value, where, is_default in unchain(node.history[name]):
             origin = setting.origins.add(where=_encodable(where), is_default=is_default)
             if not is_same(value, node.values[name]):
@@ -74,7 +74,7 @@ class ProtoWriter:
                 flat = map_leaves(
                     value, lambda x: Placeholder(UNSAVED, brief(x)) if isinstance(x, Tree) else x
                 )
-                origin.value = Writer(self._withhold).spell(flat)
+                origin.value = Writer(self._withhold).spell(flat, key)
 
     def _fill(self, message: Any, value: Any, shown: Any, key: str | None, nesting: int) -> None:
         """Write `value`. Lingvo gets `shown`, in which references have been followed.
@@ -90,7 +90,7 @@ class ProtoWriter:
             self._fill_node(message.param_val, value._node, key or "", nesting + 1)
         elif type(value) in (list, tuple) or self._is_plain_dict(value):
             self._fill_container(message, value, shown, key, nesting)
-        elif self._is_held_exactly(value):
+        elif self._is_held_exactly(value, key or ""):
             _fill_scalar(message, value)
         else:
             writer = Writer(self._withhold)
@@ -99,7 +99,7 @@ class ProtoWriter:
                 message.exact = exact
                 self.unsaved |= writer.unsaved
             if isinstance(value, Ref):
-                writer.spell(None if holds(shown, Tree) else shown)
+                writer.spell(None if holds(shown, Tree) else shown, key or "")
             if (writer.unsaved and self._withhold) or (
                 isinstance(value, Ref) and holds(shown, Tree)
             ):
@@ -136,10 +136,14 @@ class ProtoWriter:
                 str(value) if isinstance(value, Placeholder) else repr(value)
             )
 
-    def _is_held_exactly(self, value: Any) -> bool:
+    def _is_held_exactly(self, value: Any, key: str = "") -> bool:
         if type(value) is str:
-            return _encodable(value) == value and not (self._withhold and self._withhold(value))
-        return value is None or type(value) is bool or (type(value) is int and value in _INT64)
+            fits = _encodable(value) == value
+        else:
+            fits = type(value) is int and value in _INT64
+        if fits:
+            return not (self._withhold and self._withhold(key, value))
+        return value is None or type(value) is bool
 
     def _is_plain_dict(self, value: Any) -> bool:
         return type(value) is dict and all(

@@ -1,0 +1,67 @@
+"""Which values of a tree are credentials, so that no file of a run holds them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from toolkit._secrets import environment_secrets, known_secrets, secrets_in, spellings
+from toolkit.params._tree._compare import is_same
+from toolkit.params._tree._keys import child_key
+from toolkit.params._tree._node import CALLS, Node
+from toolkit.params._tree._origins import unchain
+from toolkit.params._tree._reading import peek
+from toolkit.params._tree._values import (
+    CONTAINERS,
+    Tree,
+    fields_of,
+    is_dataclass_instance,
+    is_namedtuple,
+    items_of,
+)
+
+
+class Withholder:
+    """Tells, when called with a key and a string or number, whether that must not be saved."""
+
+    def __init__(self, tree: Tree) -> None:
+        own = secrets_of(tree)
+        self._whole = {*own, *environment_secrets()}
+        self._parts = [*spellings(own), *known_secrets()]
+
+    def __call__(self, key: str, value: str | bytes | int) -> bool:
+        if secrets_in(key, value):
+            return True
+        text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+        return text in self._whole or any(part in text for part in self._parts)
+
+
+def secrets_of(tree: Tree) -> list[str]:
+    """Return the credentials that a tree's settings hold or held, but for a signature's own."""
+    found = [
+        secret
+        for prefix, node in tree._node.walk()
+        for name in node.values
+        for value in _own_values(node, name)
+        for key, item in _items(value, child_key(prefix, name))
+        for secret in secrets_in(key, item)
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _own_values(node: Node, name: str) -> list[Any]:
+    history = unchain(node.history[name])
+    values = [peek(node, name), *(value for value, _, _ in history)]
+    default, _, is_default = history[0]
+    if node.kind in CALLS and is_default:
+        return [value for value in values if not is_same(value, default)]
+    return values
+
+
+def _items(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if is_namedtuple(value) or is_dataclass_instance(value):
+        value = fields_of(value)
+    if not isinstance(value, CONTAINERS):
+        yield key, value
+        return
+    for step, item in items_of(value):
+        # A list's items go by the list's name, as in `api_keys: [a, b]`.
+        yield from _items(item, f"{key}[{step!r}]" if isinstance(step, str) else key)
