@@ -1,6 +1,8 @@
 """What the toolkit's other packages may use of `diagnostics`, beside its public names."""
 
+from toolkit.diagnostics._capture._capture import summarize
 from toolkit.diagnostics._capture._stack import library_of
+from toolkit.diagnostics._capture._versions import names_in_statement
 from toolkit.diagnostics._context._context import loop_context, loops_of
 from toolkit.diagnostics._context._layers import mark_progress
 from toolkit.diagnostics._model._report import failure_of
@@ -19,9 +21,11 @@ __all__ = [
     "loop_context",
     "loops_of",
     "mark_progress",
+    "names_in_statement",
     "pack_error",
     "page",
     "print_report",
     "render_fragment",
+    "summarize",
     "unpack_error",
 ]

@@ -79,6 +79,12 @@ def capture_stacks(
     return records
 
 
+def summarize(value: object) -> str:
+    """Describe one value as a report would."""
+    with _Capture(Options({}), Guard()) as session:
+        return session.summarizer.text(value)
+
+
 def traceback_of(error: BaseException) -> types.TracebackType | None:
     return _field(error, "__traceback__")  # type: ignore[no-any-return]
 

@@ -41,6 +41,15 @@ class Statement:
             ends = (getattr(one, "end_lineno", 0) for part in parts for one in walk(part))
             self.last = max([getattr(node, "lineno", self.first), *ends])
 
+    def names(self) -> tuple[set[str], set[str]]:
+        """Return the variables and attributes that it reads, and those that it assigns to."""
+        node, read, assigned = self._path[-1], set[str](), set[str]()
+        for one in (one for part in _header_parts(node) for one in walk(part)):
+            if isinstance(one, ast.Name | ast.Attribute):
+                is_read = isinstance(one.ctx, ast.Load) or isinstance(node, ast.AugAssign)
+                (read if is_read else assigned).add(getattr(one, "id", None) or one.attr)  # type: ignore[union-attr]
+        return read, assigned
+
     def condition(self, span: Span) -> Statement | None:
         """Return the `if` directly around a `raise` that failed as a whole, not in a part."""
         is_guard = [type(node) for node in self._path[-2:]] == [ast.If, ast.Raise]

@@ -5,7 +5,7 @@ import os
 import time
 import types
 
-from toolkit.diagnostics._capture._source import SourceFile
+from toolkit.diagnostics._capture._source import SourceFile, span_of
 
 # The process is at least as old as the CPU time that it has used.
 _STARTED = time.time() - time.thread_time()
@@ -32,6 +32,16 @@ def source_of(frame: types.FrameType) -> SourceFile | None:
     if source and source.compiles_to(code):
         return source
     raise SourceChanged
+
+
+def names_in_statement(frame: types.FrameType) -> tuple[range, set[str], set[str]]:
+    """Return the lines of a frame's statement, the names that it reads and those it assigns to."""
+    code, line = frame.f_code, frame.f_lineno
+    source = _read(frame)
+    statement = source and source.statement(code, span_of(code, frame.f_lasti, line))
+    if not statement:
+        return range(line, line + 1), {*code.co_varnames, *code.co_names}, set()
+    return range(statement.first, statement.last + 1), *statement.names()
 
 
 def _read(frame: types.FrameType) -> SourceFile | None:

@@ -1,0 +1,81 @@
+"""The user's own part of the call stack, and the arrays that its variables hold."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType, ModuleType
+
+from toolkit.diagnostics._api import library_of
+
+_MOST_ITEMS = 500
+_MOST_OBJECTS = 20_000
+# A model that one of these defines is the nearest thing to the user's code that some stacks have.
+_FRAMEWORKS = ("toolkit", "torch", "jax", "jaxlib", "numpy")
+
+
+def is_users(file: str) -> bool:
+    """Generated code, such as a dataclass's `__init__`, has a name in angle brackets."""
+    return not (library_of(file) or (file.startswith("<") and file != "<string>"))
+
+
+def frames_outwards() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def users_line(lines: Iterable[tuple[str, int]]) -> tuple[str, int]:
+    """Of a stack's files and lines, innermost first, return the first that is the user's.
+
+    Failing that, it is the first in an installed package that is no framework.
+    """
+    installed = "", 0
+    for file, line in lines:
+        if is_users(file):
+            return file, line
+        if not installed[0] and "-packages" in file and library_of(file) not in _FRAMEWORKS:
+            installed = file, line
+    return installed
+
+
+def current_line() -> tuple[str, int]:
+    return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames_outwards())
+
+
+def users_variables(kinds: tuple[type, ...]) -> dict[str, object]:
+    """Return the values of these types that the user's frames on this stack can reach."""
+    frames = [frame for frame in frames_outwards() if is_users(frame.f_code.co_filename)]
+    variables = {name: value for frame in frames[::-1] for name, value in frame.f_locals.items()}
+    return values_inside(variables, kinds, depth=6)
+
+
+def values_inside(
+    variables: dict[str, object], kinds: tuple[type, ...], *, depth: int
+) -> dict[str, object]:
+    """Find the values of these types, by the shortest spelling, such as `params['w']`."""
+    found, seen = {}, set()
+    pending = [(name, value, depth) for name, value in variables.items()]
+    for name, value, levels in pending:
+        if id(value) not in seen and len(seen) < _MOST_OBJECTS:
+            seen.add(id(value))
+            if issubclass(type(value), kinds):
+                found[name] = value
+            elif levels:
+                parts = itertools.islice(_parts(value), _MOST_ITEMS)
+                pending += [(name + suffix, part, levels - 1) for suffix, part in parts]
+    return found
+
+
+def _parts(value: object) -> Iterable[tuple[str, object]]:
+    """Look into an object without running its code."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = dict.items(value)  # type: ignore[arg-type,var-annotated]
+        return ((f"[{key!r}]", part) for key, part in items if type(key) in (str, int))
+    for base in (list, tuple):
+        if issubclass(kind, base):
+            return ((f"[{i}]", part) for i, part in enumerate(base.__iter__(value)))  # type: ignore[attr-defined]
+    if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
+        return ()
+    return ((f".{key}", part) for key, part in object.__getattribute__(value, "__dict__").items())

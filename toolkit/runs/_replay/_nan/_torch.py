@@ -1,0 +1,215 @@
+"""PyTorch: a dispatch mode sees every operation, after autocast and on autograd's threads too."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from toolkit.runs._replay._nan._ledger import Ledger, Operation
+from toolkit.runs._replay._nan._origin import NanOrigin
+from toolkit.runs._replay._nan._shadow import Mask, Memory
+from toolkit.runs._replay._nan._torch_places import Site, Sites, weights_in
+
+_ALLOCATES = ("empty", "new_empty")
+# These take no values from their first argument: they overwrite it, or only copy its shape.
+_IGNORES_FIRST = {
+    *("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"),
+    *("normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_normal_", "cauchy_"),
+}
+_KEEPS_VALUES = ("set_", "resize_", "resize_as_", "record_stream")
+_READS_A_NUMBER = "_local_scalar_dense"
+_CHECKS_SCALED_GRADIENTS = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+class _Tensors:
+    def bad_elements(self, array: Any) -> tuple[Mask, Mask] | None:
+        array = array.float() if array.element_size() == 1 else array
+        if array.isfinite().all():
+            return None
+        return _to_numpy(array.isnan()), _to_numpy(array.isinf())
+
+    def memory(self, array: Any) -> Memory:
+        storage = array.untyped_storage()
+        size = storage.nbytes() // array.element_size()
+        return Memory(storage, size, tuple(array.shape), array.stride(), array.storage_offset())
+
+    def filled(self, array: Any, mask: Mask, value: float) -> Any:
+        return array.clone().masked_fill_(
+            torch.tensor(np.asarray(mask), device=array.device), value
+        )
+
+    def holder(self, array: Any) -> Callable[[], str | None]:
+        storage = weakref.ref(array.untyped_storage())
+        return lambda: weights_in(alive) if (alive := storage()) is not None else None
+
+
+def _to_numpy(mask: Any) -> Mask:
+    return np.from_dlpack(mask.to("cpu", torch.uint8)).astype(bool)
+
+
+def _floats(value: object) -> list[Any]:
+    """Return the tensors in a value that may hold a NaN, and that can be read."""
+    tensors = [one for one in tree_flatten(value)[0] if isinstance(one, torch.Tensor)]
+    tensors = [one._values() if one.is_sparse else one for one in tensors]
+    return [one for one in tensors if _is_readable_float(one)]
+
+
+def _is_readable_float(one: Any) -> bool:
+    return (
+        isinstance(one, torch.Tensor)
+        and (one.is_floating_point() or one.is_complex())
+        and one.layout == torch.strided
+        and not (one.is_meta or one.is_nested or _dispatches(type(one)))
+        and one.untyped_storage().nbytes() > 0  # FSDP frees storage under its tensors.
+    )
+
+
+def _dispatches(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+class _Call:
+    """One call of an operator, taken apart before it runs."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site):
+        self._function, self.site = function, site
+        self.name = name = _name(function)
+        declared = function._schema.arguments if hasattr(function, "_schema") else []
+        given = dict(zip((one.name for one in declared), args, strict=False)) | kwargs
+        changed = [one for one in declared if one.alias_info and one.alias_info.is_write]
+        self._changed = [given.get(one.name) for one in changed]
+        ignored = [given.get(one.name) for one in changed if one.kwarg_only]
+        if name in _IGNORES_FIRST or name.endswith("_like") or name.startswith("new_"):
+            ignored.append(args[0])
+        self._leaves, self._structure = tree_flatten((args, kwargs))
+        self.inputs = _floats((args, kwargs))
+        for tensor in _floats(ignored):  # Once each: `out` may be an input as well.
+            self.inputs = _without(self.inputs, tensor)
+        overwritten = {id(one.untyped_storage()) for one in _floats(self._changed)}
+        self._before = [
+            one.clone() if id(one.untyped_storage()) in overwritten else one for one in self.inputs
+        ]
+
+    def operation(self, result: object = None) -> Operation:
+        is_repeatable = (
+            getattr(self._function, "namespace", "") == "aten"  # Others may be collectives.
+            and torch.Tag.nondeterministic_seeded not in self._function.tags
+        )
+        return Operation(
+            origin=self.site.origin,
+            inputs=self.inputs,
+            before=self._before,
+            outputs=_floats(self._changed) or _floats(result),
+            constants=[one for one in self._leaves if isinstance(one, float)],
+            rerun=self._rerun if is_repeatable else None,
+            is_backward=self.site.is_backward,
+        )
+
+    def _rerun(self, values: list[Any]) -> list[Any]:
+        # All are copied: batch norm, for one, changes arguments that it does not declare.
+        mended = {id(one): value for one, value in zip(self.inputs, values, strict=True)}
+        copies = {
+            id(one): mended.get(id(one), one).clone()
+            for one in self._leaves
+            if isinstance(one, torch.Tensor)
+        }
+        leaves = [copies.get(id(one), one) for one in self._leaves]
+        args, kwargs = tree_unflatten(leaves, self._structure)
+        result = self._function(*args, **kwargs)
+        changed = [copies.get(id(one)) for one in tree_flatten(self._changed)[0]]
+        return _floats(changed) or _floats(result)
+
+
+def _without(tensors: list[Any], unwanted: Any) -> list[Any]:
+    index = next((i for i, one in enumerate(tensors) if one is unwanted), len(tensors))
+    return tensors[:index] + tensors[index + 1 :]
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "overloadpacket", function).__name__)
+
+
+def _is_capturing_a_graph() -> bool:
+    """To read a tensor while CUDA records a graph is an error."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class TorchWatcher(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ledger = Ledger(_Tensors())
+        self._sites = Sites()
+
+    def start(self, undo: contextlib.ExitStack) -> None:
+        # Fused kernels hide their operations, so compiled code runs as it was written.
+        if hasattr(torch.compiler, "set_stance"):
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        self._sites.start(undo)
+        undo.enter_context(self)
+
+    def origin(self) -> NanOrigin | None:
+        with _disable_current_modes():
+            cause = self.ledger.culprit()
+            return cause.final_origin() if cause else None
+
+    def __torch_dispatch__(
+        self,
+        function: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if hasattr(function, "_schema") and any(map(_dispatches, types)):
+            return NotImplemented  # A DTensor, say, goes first, and we see its local operations.
+        site = call = None
+        with self.ledger.quietly():
+            site = self._sites.current(_name(function))
+            if not (getattr(function, "is_view", False) or _is_capturing_a_graph()):
+                call = _Call(function, args, kwargs, site)
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            if call is not None:
+                with self.ledger.quietly():
+                    self.ledger.note_read(call.operation(), only_nan=True)
+            raise
+        with self.ledger.quietly():
+            if call is not None:
+                self._record(call, result)
+            if site is not None:
+                outputs = [one for one in tree_flatten(result)[0] if isinstance(one, torch.Tensor)]
+                self._sites.note_outputs(site, outputs)
+        return result
+
+    def _record(self, call: _Call, result: object) -> None:
+        operation, ledger = call.operation(result), self.ledger
+        if call.name == _READS_A_NUMBER:
+            ledger.note_read(operation)
+        elif call.name == _CHECKS_SCALED_GRADIENTS:
+            ledger.note_caught(operation)
+        elif call.name.startswith(_ALLOCATES):
+            self._note_allocated(call.site, operation.outputs)
+        elif call.name not in _KEEPS_VALUES:
+            ledger.record(operation)
+            ledger.note_scalars(operation.outputs)
+
+    def _note_allocated(self, site: Site, outputs: Sequence[Any]) -> None:
+        remarks = ["Either nothing filled it, or a kernel from outside PyTorch did."]
+        cause = self.ledger.cause(
+            lambda: replace(site.origin(), kind="uninitialised", remarks=remarks),
+            is_nan=True,
+            is_given=True,
+        )
+        for output in outputs:
+            self.ledger.shadow.write(_Tensors().memory(output), [(cause, np.ones((), bool))])
