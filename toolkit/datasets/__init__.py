@@ -9,7 +9,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._normalization import NormalizationData
 from toolkit.datasets._hdf._simple_writer import SimpleHDFWriter
 from toolkit.datasets._hdf._writer import HDFWriter
-from toolkit.datasets._loading._batch import Batch
+from toolkit.datasets._loading._batches._batch import Batch
 from toolkit.datasets._loading._loader import Loader
 from toolkit.datasets._memory._generating import GeneratingDataset
 from toolkit.datasets._spec import Seq, Spec

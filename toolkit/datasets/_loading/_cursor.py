@@ -3,42 +3,58 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from toolkit.datasets._loading import _lightning
-from toolkit.datasets._loading._batch import Batch
-from toolkit.datasets._loading._epoch import Step, Steps
-from toolkit.datasets._loading._prefetching import Prefetching, prefetch
-from toolkit.datasets._loading._source import BatchSource, make_batch
+from toolkit.datasets._loading import _lightning_frames
+from toolkit.datasets._loading._batches._batch import Batch
+from toolkit.datasets._loading._epochs._epoch import Step, Steps
+from toolkit.datasets._loading._epochs._source import BatchSource
+from toolkit.datasets._loading._handle import (
+    BatchAddress,
+    LoaderHandle,
+    SequenceAddress,
+    Stage,
+    Supervisor,
+)
+from toolkit.datasets._loading._replaying import Replaying
 from toolkit.datasets._loading._state import Position
-from toolkit.datasets._loading._supervision import Place, Stage
+from toolkit.datasets._loading._workers._prefetching import Prefetching, prefetch
 from toolkit.diagnostics._api import loop_context, mark_progress
 
-Report = Callable[[Place, Stage, Callable[[], Sequence[str]]], None]
 
+class Iteration:
+    """The batch that one iteration is at, for the supervisor and for crash reports."""
 
-class _Progress:
-    """The batch that an iteration is at, for the supervisor and for crash reports."""
-
-    def __init__(self, source: BatchSource, report: Report | None, place: Place) -> None:
-        self.place = place
+    def __init__(
+        self, source: BatchSource, handle: LoaderHandle, supervisor: Supervisor | None
+    ) -> None:
+        self.address = handle.next_address()
         self._source = source
-        self._report = report
+        self._handle, self._supervisor = handle, supervisor
         # None where the plan has them. Before the first batch there are none.
         self._tags: list[str] | None = []
 
-    def at(self, place: Place, stage: Stage, tags: list[str] | None = None) -> None:
-        self.place, self._tags = place, tags
+    def revision(self, address: BatchAddress) -> list[SequenceAddress] | None:
+        return self._supervisor.revise(self._handle, address) if self._supervisor else None
+
+    def at(self, address: BatchAddress, stage: Stage, tags: list[str] | None) -> None:
+        self.address, self._tags = address, tags
         self.now(stage)
 
     def now(self, stage: Stage) -> None:
         mark_progress()
-        if self._report:
-            self._report(self.place, stage, self.tags)
+        if self._supervisor:
+            self._supervisor.moved(self._handle, self.address, stage, self.tags)
 
-    def tags(self) -> list[str]:
-        return self._source.tags_for_report(self.place) if self._tags is None else self._tags
+    def tags(self) -> Sequence[str]:
+        return self._source.tags_for_report(self.address) if self._tags is None else self._tags
 
-    def facts(self) -> dict[str, object]:
-        return self._source.facts(self.place.epoch, self.place.batch, self.tags())
+    def facts(self) -> Callable[[], dict[str, object]]:
+        """Return what describes the batch. A report may keep it after the loop is over."""
+        return lambda: self._source.facts(self.address, self.tags())
+
+    def release(self) -> None:
+        """Let go of the loader, which must not live on for the sake of a report."""
+        self._supervisor = None
+        del self._handle
 
 
 class Cursor:
@@ -54,22 +70,22 @@ class Cursor:
         self.resumed = False
         # Whether the code that follows the user's loop has yet to run for this epoch.
         self.owes_empty_pass = False
+        self.replaying: Replaying | None = None
         self._source = source
         self._prefetching = prefetching
         self._steps: Steps | None = None
         self._count: int | None = None  # Of the steps in the epoch that is being read.
-        self._latest_iteration: object = None
+        # The `id` of the iteration that read last. Holding it would make a reference cycle.
+        self._reader = 0
         # The position before a batch that Lightning has fetched ahead, and not used yet.
         self._before_fetched_ahead: Position | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_steps": None, "_latest_iteration": None}
+        return {**vars(self), "_steps": None, "_reader": 0}
 
-    @property
-    def place(self) -> Place:
-        """The place of the next batch."""
-        epoch, step, _, history = self.position
-        return Place(epoch, step, self.rank, self.world_size, history)
+    def address_of(self, position: Position) -> BatchAddress:
+        epoch, step, _, history = position
+        return BatchAddress(epoch, step, self.rank, self.world_size, history)
 
     @property
     def consumed(self) -> Position:
@@ -77,93 +93,108 @@ class Cursor:
         return self._before_fetched_ahead or self.position
 
     def move_to(self, position: Position, *, resumed: bool = False) -> None:
-        self._stop_reading()
+        self.stop_reading()
         self.position, self._before_fetched_ahead = position, None
         self.resumed = self.owes_empty_pass = resumed
 
-    def start(self, report: Report | None) -> Generator[Batch, None, None]:
+    def start(self, iteration: Iteration) -> Generator[Batch, None, None]:
         """Begin an iteration: the rest of this epoch, or the next epoch if nothing is left."""
         if self._before_fetched_ahead:
             self.move_to(self._before_fetched_ahead)
-        place = self.place
-        count = self._source.epoch(place.epoch).count(place)
-        if count is not None and place.batch >= count and self._may_roll_over():
-            self.move_to(Position(place.epoch + 1))
-            return self.start(report)
-        self._source.tell(self._source.epoch(place.epoch).losses(place))
-        return self._iterate(_Progress(self._source, report, place))
+        address = iteration.address = self.address_of(self.position)
+        count = self._source.epoch(address.epoch).count(address)
+        if count is not None and address.batch >= count and self._may_roll_over():
+            self.move_to(Position(address.epoch + 1))
+            return self.start(iteration)
+        self._source.tell(self._source.epoch(address.epoch).warnings(address))
+        return self._iterate(iteration)
+
+    def stop_reading(self) -> None:
+        steps, self._steps = self._steps, None
+        if steps is not None:
+            steps.close()
 
     def _may_roll_over(self) -> bool:
         """Say whether an iteration that finds its epoch used up takes the next one."""
-        return self.position.step > 0 and (not self.owes_empty_pass or _lightning.is_calling())
+        if self.position.step == 0:
+            return False
+        return not self.owes_empty_pass or _lightning_frames.is_calling()
 
-    def _iterate(self, progress: _Progress) -> Generator[Batch, None, None]:
-        self._latest_iteration = progress
+    def _iterate(self, iteration: Iteration) -> Generator[Batch, None, None]:
+        self._reader = id(iteration)
         try:
-            with loop_context(progress.facts):
-                yield from self._batches(progress)
+            with loop_context(iteration.facts()):
+                yield from self._batches(iteration)
+            iteration.now("finished")
         except GeneratorExit:
-            if self._latest_iteration is progress:
-                progress.now("abandoned")
+            if self._reader == id(iteration):
+                iteration.now("abandoned")
             raise
         finally:
+            iteration.release()
             # Reading in this process stays open, so that a stream need not be read again.
-            if self._latest_iteration is progress and self._prefetching.num_workers:
-                self._stop_reading()
-        progress.now("finished")
+            if self._reader == id(iteration) and self._uses_workers:
+                self.stop_reading()
 
-    def _batches(self, progress: _Progress) -> Generator[Batch, None, None]:
+    def _batches(self, iteration: Iteration) -> Generator[Batch, None, None]:
         rolls_over = self._may_roll_over()
         self.resumed = self.owes_empty_pass = False
-        fetched_ahead = _lightning.is_fetching_ahead()
-        step = self._fetch(progress)
+        fetched_ahead = _lightning_frames.is_fetching_ahead()
+        step = self._fetch(iteration)
         if step is None and rolls_over:  # Only reading shows that a stream is used up.
             self.move_to(Position(self.position.epoch + 1))
-            step = self._fetch(progress)
+            step = self._fetch(iteration)
         number = self.position.epoch
         epoch = self._source.epoch(number)
-        last: tuple[Place, list[str] | None] | None = None
+        last: tuple[BatchAddress, list[str] | None] | None = None
         while step is not None:
-            place, before = progress.place, self.position
-            self.position = Position(number, place.batch + 1, step.done, place.history)
-            self._before_fetched_ahead = before if fetched_ahead else None
-            in_use, tags = last if fetched_ahead and last else (place, step.tags)
-            progress.at(in_use, "in use", tags)
-            last = place, step.tags
-            self._source.tell(epoch.overshoot(step))
-            yield make_batch(epoch, place, step)
-            if self.position.epoch != number:  # By `set_epoch`, or by another iteration.
-                return
-            self._latest_iteration = progress
-            step = self._fetch(progress)
+            before = self.position
+            address = self.address_of(before)
+            self.position = Position(number, before.step + 1, step.done, before.history)
+            if step.collated is not None:
+                self._before_fetched_ahead = before if fetched_ahead else None
+                in_use, tags = last if fetched_ahead and last else (address, step.tags)
+                iteration.at(in_use, "in use", tags)
+                last = address, step.tags
+                if step.warnings:
+                    self._source.tell(step.warnings)
+                yield self._source.make_batch(epoch, address, step, step.collated)
+                if self.position.epoch != number:  # By `set_epoch`, or by another iteration.
+                    return
+                self._reader = id(iteration)
+            step = self._fetch(iteration)
         self.move_to(Position(number + 1))
 
-    def _fetch(self, progress: _Progress) -> Step | None:
-        place = self.place
+    def _fetch(self, iteration: Iteration) -> Step | None:
+        address = self.address_of(self.position)
         if self._steps is None:
-            self._count = self._source.epoch(place.epoch).count(place)
-        if self._count is None or place.batch < self._count:
-            progress.at(place, "fetching")
+            self._count = self._source.epoch(address.epoch).count(address)
+        if self._count is None or address.batch < self._count:
+            tags = None
+            if self.replaying:
+                self.replaying.revise(iteration.revision(address))
+                tags = self.replaying.tags(address)
+            if tags != []:
+                iteration.at(address, "fetching", tags)
         elif self._steps is None:
             return None
         try:
-            self._steps = self._steps or self._read(place)
+            self._steps = self._steps or self._read(address)
             return next(self._steps)
         except StopIteration as end:
             self._source.tell(end.value or {})
             return None
         except BaseException as error:
-            self._stop_reading()
-            self._source.note_place(error, place)
+            self.stop_reading()
+            self._source.note_address(error, address)
             raise
 
-    def _read(self, place: Place) -> Steps:
-        epoch = self._source.epoch(place.epoch)
-        if not self._prefetching.num_workers:
-            return epoch.steps(place)
-        return prefetch(epoch, place, self._count, self._prefetching, str(self._source))
+    @property
+    def _uses_workers(self) -> bool:
+        return self._prefetching.num_workers > 0 and not self.replaying
 
-    def _stop_reading(self) -> None:
-        steps, self._steps = self._steps, None
-        if steps is not None:
-            steps.close()
+    def _read(self, address: BatchAddress) -> Steps:
+        epoch = self._source.epoch(address.epoch)
+        if self._uses_workers:
+            return prefetch(epoch, address, self._count, self._prefetching, str(self._source))
+        return self.replaying.steps(epoch, address) if self.replaying else epoch.steps(address)

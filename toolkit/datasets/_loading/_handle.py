@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+from toolkit._errors import contextmanager
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._spec import Seq
 
@@ -97,7 +98,11 @@ class LoaderHandle(ABC):
 
     @abstractmethod
     def find(self, tag: str, address: BatchAddress) -> list[BatchAddress]:
-        """Return the batches, of all ranks, that hold `tag` in the epoch of `address`, in order."""
+        """Return the batches, of all ranks, that hold `tag` in the epoch of `address`, in order.
+
+        The search starts at the last change of ranks. A stream may be endless, so it is searched
+        only up to the step of `address`, and as far as it can be read.
+        """
 
     @abstractmethod
     def leave_out(self, tags: Collection[str]) -> None:
@@ -143,7 +148,7 @@ class Supervisor(Protocol):
     def peeking(
         self, handle: LoaderHandle, address: BatchAddress, tags: Callable[[], Sequence[str]]
     ) -> contextlib.AbstractContextManager[None]:
-        """Surround the reading of a batch outside any iteration."""
+        """Surround the reading of a batch outside any iteration. `revise` is asked inside it."""
 
 
 _supervisors: list[Supervisor] = []
@@ -154,7 +159,7 @@ def supervisor() -> Supervisor | None:
     return _supervisors[-1] if _supervisors else None
 
 
-@contextlib.contextmanager
+@contextmanager
 def supervised_by(new: Supervisor) -> Iterator[None]:
     _supervisors.append(new)
     try:

@@ -6,10 +6,11 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._loading._epoch import Recipe
+from toolkit.datasets._loading._epochs._epoch import Recipe
 
 VERSION = 1
 _FIELDS = {"epoch": 1, "step": 0, "sequences": 0, "world_size": 1}  # With their least values.
+_SAVED_IF_SET = ("truncate", "pack")
 
 
 class Position(NamedTuple):
@@ -23,7 +24,9 @@ class Position(NamedTuple):
 
 def identity(recipe: Recipe) -> dict[str, Any]:
     """Describe, as JSON, what must be the same for a position to mean the same."""
-    facts = {"dataset": recipe.dataset._fingerprint(), "batching": asdict(recipe.batching)}
+    options = asdict(recipe.batching).items()
+    batching = {name: value for name, value in options if value or name not in _SAVED_IF_SET}
+    facts = {"dataset": recipe.dataset._fingerprint(), "batching": batching}
     return dict(json.loads(json.dumps(facts)))
 
 

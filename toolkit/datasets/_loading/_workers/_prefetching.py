@@ -20,10 +20,10 @@ from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError
-from toolkit.datasets._loading import _wire
-from toolkit.datasets._loading._epoch import Epoch, Step, Steps
-from toolkit.datasets._loading._supervision import Place
-from toolkit.datasets._loading._worker import Failed, Message, Task, work
+from toolkit.datasets._loading._epochs._epoch import Epoch, Step, Steps
+from toolkit.datasets._loading._handle import BatchAddress
+from toolkit.datasets._loading._workers import _wire
+from toolkit.datasets._loading._workers._worker import Failed, Message, Task, work
 from toolkit.diagnostics._api import unpack_error
 
 _POLL_SECONDS = 0.5
@@ -35,15 +35,17 @@ class Prefetching(NamedTuple):
     start_method: str | None
 
 
-def prefetch(epoch: Epoch, place: Place, count: int | None, how: Prefetching, who: str) -> Steps:
-    """Yield what `epoch.steps(place)` would. The workers live until this ends or is closed."""
-    stride = 1 if epoch.is_stream or count is None else min(how.num_workers, count - place.batch)
+def prefetch(
+    epoch: Epoch, address: BatchAddress, count: int | None, how: Prefetching, who: str
+) -> Steps:
+    """Yield what `epoch.steps(address)` would. The workers live until this ends or is closed."""
+    stride = 1 if epoch.is_stream or count is None else min(how.num_workers, count - address.batch)
     method = (
         how.start_method
         or multiprocessing.get_start_method(allow_none=True)
         or multiprocessing.get_all_start_methods()[0]
     )
-    tasks = [Task(epoch, place._replace(batch=place.batch + i), stride) for i in range(stride)]
+    tasks = [Task(epoch, address._replace(batch=address.batch + i), stride) for i in range(stride)]
     with contextlib.ExitStack() as stack:
         workers = []
         for task in tasks:
@@ -56,14 +58,14 @@ def prefetch(epoch: Epoch, place: Place, count: int | None, how: Prefetching, wh
         turns = itertools.cycle(workers)
         while isinstance(message := (worker := next(turns)).take(), Step):
             yield message
-            place = place._replace(batch=place.batch + 1)
-            if place.batch == count and not epoch.is_stream:
+            address = address._replace(batch=address.batch + 1)
+            if address.batch == count and not epoch.is_stream:
                 return {}
         if message is None:
-            raise _died(worker.exit_code(), epoch, place, who)
+            raise _died(worker.exit_code(), epoch, address, who)
         if isinstance(message, Failed):
             raise unpack_error(message.packed_error)
-        return message.losses
+        return message.warnings
 
 
 class _Worker:
@@ -171,15 +173,15 @@ def _pickle(task: Task, method: str, who: str) -> bytes:
         ) from error
 
 
-def _died(code: int | None, epoch: Epoch, place: Place, who: str) -> ToolkitRuntimeError:
+def _died(code: int | None, epoch: Epoch, address: BatchAddress, who: str) -> ToolkitRuntimeError:
     fate = f"exited with code {code}"
     if code is not None and code < 0:
         names = {number.value: number.name for number in signal.Signals}
         fate = f"was killed by {names.get(-code, f'signal {-code}')}"
         fate += " (often for lack of memory)" if names.get(-code) == "SIGKILL" else ""
-    tags = epoch.tags(place)
+    tags = epoch.tags_without_reading(address)
     sequences = f"of the sequences {', '.join(map(repr, tags))}" if tags else "of a stream"
     return ToolkitRuntimeError(
-        f"{who}: a worker {fate} before it delivered batch {place.batch} of epoch {place.epoch}, "
+        f"{who}: a worker {fate} before it delivered batch {address.batch} of epoch {address.epoch}, "
         f"{sequences}. With num_workers=0 they are read in this process."
     )

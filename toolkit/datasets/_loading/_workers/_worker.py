@@ -6,7 +6,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
@@ -15,26 +14,26 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-import numpy as np
-
-from toolkit.datasets._loading import _wire
-from toolkit.datasets._loading._epoch import Epoch, Losses, Step
-from toolkit.datasets._loading._supervision import Place
+from toolkit.datasets._loading._batchers._batcher import Warnings
+from toolkit.datasets._loading._epochs._epoch import Epoch, Step
+from toolkit.datasets._loading._generators import seed_generators
+from toolkit.datasets._loading._handle import BatchAddress
+from toolkit.datasets._loading._workers import _wire
 from toolkit.diagnostics._api import pack_error
 
 _PARENT_POLL_SECONDS = 0.25
 
 
 class Task(NamedTuple):
-    """Every `stride`-th batch of `epoch`, from `place` on."""
+    """Every `stride`-th batch of `epoch`, from `address` on."""
 
     epoch: Epoch
-    place: Place
+    address: BatchAddress
     stride: int
 
 
 class Finished(NamedTuple):
-    losses: Losses
+    warnings: Warnings
 
 
 class Failed(NamedTuple):
@@ -62,34 +61,23 @@ def work(task: Task | None, results: socket.socket, permits: Connection) -> None
 
 def _messages(task: Task | None, pickled: bytes) -> Iterator[Message]:
     try:
-        epoch, place, stride = task or pickle.loads(pickled)
+        epoch, address, stride = task or pickle.loads(pickled)
         if torch := sys.modules.get("torch"):
             # Workers are the parallelism, and a forked OpenMP pool would hang.
             torch.set_num_threads(1)
-        steps = epoch.steps(place, stride)
-        _seed_global_generators(epoch, place)
+        steps = epoch.steps(address, stride)
+        seed_generators(epoch.worker_seed(address))
         while True:
             yield next(steps)
-            place = place._replace(batch=place.batch + stride)
+            address = address._replace(batch=address.batch + stride)
             if not epoch.is_stream:
-                _seed_global_generators(epoch, place)
+                seed_generators(epoch.worker_seed(address))
     except StopIteration as end:
         yield Finished(end.value)
     except GeneratorExit:
         raise
     except BaseException as error:
         yield Failed(pack_error(error))
-
-
-def _seed_global_generators(epoch: Epoch, place: Place) -> None:
-    """Keep code that draws from them from repeating itself in every worker and every epoch."""
-    # All ranks read a stream from its start, and must see the same.
-    batch = () if epoch.is_stream else (place.batch, place.rank)
-    seed = int(np.random.SeedSequence([place.epoch, *batch]).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
 
 
 def _leave_the_parents_affairs() -> None:

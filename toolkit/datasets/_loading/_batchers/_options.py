@@ -1,6 +1,7 @@
 """Reading a loader's options as users write them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from toolkit._errors import ToolkitValueError
@@ -11,6 +12,77 @@ from toolkit.datasets._spec import Spec
 # One number for every key with a time axis, or a number for each of some keys.
 PerKey = int | Mapping[str, int]
 Chunking = PerKey | str | Sequence[PerKey | None]
+Multiples = int | Sequence[PerKey] | Mapping[str, PerKey]
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The options that decide what is in a batch. A state is valid only for the same ones."""
+
+    batch_size: int | None
+    max_frames: PerKey | None
+    min_seq_length: PerKey | None
+    max_seq_length: PerKey | None
+    chunking: tuple[PerKey, PerKey] | None
+    min_chunk_size: PerKey | None
+    drop_last: bool
+    truncate: PerKey | None
+    pack: PerKey | None
+
+    def __post_init__(self) -> None:
+        if self.batch_size is None and self.max_frames is None:
+            unit = "rows" if self.pack else "sequences"
+            raise ToolkitValueError(
+                f"Loader: nothing limits a batch. Give batch_size ({unit}), max_frames "
+                f"({unit} times the longest), or both."
+            )
+        if self.min_chunk_size and not self.chunking:
+            raise ToolkitValueError(
+                "Loader: min_chunk_size has no effect without chunking. "
+                "To drop short sequences, use min_seq_length."
+            )
+
+    @property
+    def needs_lengths(self) -> bool:
+        """Whether the number of batches depends on the sequences' lengths."""
+        return bool(self.max_frames) or self.needs_true_lengths
+
+    @property
+    def needs_true_lengths(self) -> bool:
+        """Whether an estimate, such as the length before a `map_seq`, would lose or spoil data."""
+        return any((self.min_seq_length, self.max_seq_length, self.chunking, self.pack))
+
+
+@dataclass(frozen=True)
+class PadOptions:
+    """The options for what is put around the sequences. A state does not depend on them."""
+
+    values: Any
+    rows: int
+    time: PerKey | None
+    left: bool
+
+    @classmethod
+    def read(cls, values: Any, multiples: Multiples | None, side: str) -> "PadOptions":
+        rows: Any
+        time: Any
+        if isinstance(multiples, Mapping) and set(multiples) <= {"rows", "time"}:
+            rows, time = multiples.get("rows"), multiples.get("time")
+        elif isinstance(multiples, list | tuple) and len(multiples) == 2:
+            rows, time = multiples
+        elif isinstance(multiples, Mapping | Sequence):
+            raise ToolkitValueError(
+                'Loader: expected a number, (rows, time) or {"rows": ..., "time": ...} as '
+                f"pad_to_multiple, found {multiples!r}. The time may be given for each key."
+            )
+        else:
+            rows = time = multiples
+        return cls(
+            values,
+            optional_number("pad_to_multiple", rows) or 1,
+            per_key("pad_to_multiple", time),
+            left=one_of("pad_side", side, ("right", "left")) == "left",
+        )
 
 
 def number(option: str, value: Any, least: int = 1) -> int:

@@ -1,0 +1,182 @@
+"""Batches whose rows hold several sequences, end to end.
+
+Planning only reorders the sequences, so that rows come out full when they are filled in turn. Any
+run of sequences is thus a batch: a part of one for another rank, or one that a replay has changed.
+States count sequences in that order, so the window and the ties below are part of their format.
+"""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._loading._batchers._batcher import Batcher, Cut
+from toolkit.datasets._loading._batchers._filling import round_up
+from toolkit.datasets._loading._batchers._options import Batching, PadOptions, for_time_keys
+from toolkit.datasets._loading._batchers._selection import Lengths
+from toolkit.datasets._loading._batches._batch import Collated, Layout
+from toolkit.datasets._rows import Padded, Rows
+from toolkit.datasets._spec import Array, Indices, Spec
+
+_ROWS_IN_WINDOW = 256
+
+
+class PackingBatcher(Batcher):
+    """Fills rows by best fit, longest sequence first, within a window of the epoch's order."""
+
+    def __init__(
+        self, batching: Batching, padding: PadOptions, spec: Mapping[str, Spec], dataset: str
+    ) -> None:
+        super().__init__(batching, padding, spec, dataset)
+        self._dataset, self._keys = dataset, list(spec)
+        self._widths = for_time_keys("pack", batching.pack, spec)
+        if missing := [key for key in spec if spec[key].has_time and key not in self._widths]:
+            raise ToolkitValueError(
+                f"Loader: pack needs the length of a row for each key with a time axis, and has "
+                f"none for {missing}. Add them, or give one number for all."
+            )
+        if padding.left:
+            raise ToolkitValueError("Loader: packed rows are padded at their end. Remove pad_side.")
+        within_budgets = (budget // self._widths[key] for key, budget in self.budgets.items())
+        self._rows = max(min([self.batch_size, *within_budgets]), 1)
+        self._width = max(self._widths.values())
+        self._window = self._width * max(_ROWS_IN_WINDOW, 4 * self._rows)
+
+    def admit(self, rows: Rows) -> tuple[Rows, int]:
+        rows, dropped = super().admit(rows)
+        self._refuse_overlong(rows.lengths, lambda at: rows.tags(np.array([at]))[0])
+        return rows, dropped
+
+    def cut(self, lengths: Lengths, count: int, *, is_end: bool) -> Cut:
+        sizes = self._sizes(lengths)
+        totals = np.cumsum(sizes)
+        order, edges = np.arange(count), [0]
+        placed = 0  # The frames in the batches so far.
+        while (start := edges[-1]) < count:
+            stop = int(totals.searchsorted(placed + self._window)) + 1
+            is_last = stop > count
+            if is_last and not is_end:
+                break
+            window = order[start:stop]
+            window[:] = window[_best_fit(sizes[window], self._width)]
+            rows = _row_edges(sizes[window], self._width)
+            # The last row has room, so it is packed again with the next window.
+            batches = (rows if is_last else rows[:-1])[self._rows :: self._rows]
+            edges += [start + edge for edge in batches]
+            if is_last:
+                edges += [count] * (edges[-1] < count and not self.drop_last)
+                break
+            placed += int(sizes[order[start : edges[-1]]].sum())
+        return Cut(order, np.array(edges, np.int64))
+
+    def gauge(self) -> Callable[[Lengths], bool]:
+        held = 0
+
+        def has_enough(lengths: Lengths) -> bool:
+            nonlocal held
+            held += int(self._sizes(lengths)[0])
+            return held >= self._window
+
+        return has_enough
+
+    def collate(self, rows: Rows, indices: Indices, least_rows: int = 0) -> Collated:
+        keys = rows.concatenated(indices, self._keys)
+        lengths = {key: keys[key].lengths for key in self._widths}
+        self._refuse_overlong(lengths.__getitem__, lambda at: rows.tags(indices)[at])
+        edges = _row_edges(self._sizes(lengths.__getitem__), self._width)
+        for key in self._widths:
+            keys[key] = self._lay_out(key, *keys[key], edges, least_rows)
+        row_of_each = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+        return Collated(self.filling.finish(keys), Layout(rows=row_of_each, sizes=lengths))
+
+    def frames_with_padding(self, key: str, lengths: Lengths, edges: Indices) -> int:
+        sizes = self._sizes(lengths)
+        rows = [self._count_rows(sizes[a:b]) for a, b in itertools.pairwise(edges)]
+        width = round_up(self._widths[key], self.filling.time.get(key, 1))
+        return int(round_up(np.array(rows), self.filling.rows).sum()) * width
+
+    def refit(self, chosen: Rows, planned: Rows) -> tuple[Indices, int]:
+        rows, sizes = self._count_rows(self._sizes(planned.lengths)), self._sizes(chosen.lengths)
+        fits_as_it_is = self._count_rows(sizes) <= rows
+        return np.arange(len(sizes)) if fits_as_it_is else _best_fit(sizes, self._width), rows
+
+    def _count_rows(self, sizes: Indices) -> int:
+        return len(_row_edges(sizes, self._width)) - 1
+
+    def _sizes(self, lengths: Lengths) -> Indices:
+        """Return how much of a row each sequence takes, in the key where it takes the most."""
+        shares = (
+            -(-lengths(key).astype(np.int64) * self._width // width)
+            if width < self._width
+            else lengths(key)
+            for key, width in self._widths.items()
+        )
+        # An empty sequence counts, or a stream of them would never fill a window.
+        sizes: Indices = np.maximum(functools.reduce(np.maximum, shares), 1, dtype=np.int64)
+        return sizes
+
+    def _lay_out(
+        self, key: str, frames: Array, lengths: Indices, edges: list[int], least_rows: int
+    ) -> Padded:
+        shape = (max(len(edges) - 1, least_rows), self._widths[key], *frames.shape[1:])
+        values = np.empty(shape, self.filling.dtypes[key])
+        filled = np.zeros(len(values), np.int64)
+        filled[: len(edges) - 1] = np.add.reduceat(lengths, edges[:-1])
+        start, padding = 0, self.filling.values[key]
+        for row, size in zip(values, filled.tolist(), strict=True):
+            row[:size], row[size:] = frames[start : start + size], padding
+            start += size
+        return Padded(values, filled)
+
+    def _refuse_overlong(self, lengths: Lengths, tag: Callable[[int], str]) -> None:
+        for key, width in self._widths.items():
+            if (found := lengths(key)).max(initial=0) > width:
+                at = int(np.argmax(found > width))
+                raise DataError(
+                    f"expected at most {width} frames, the length of a packed row, found "
+                    f"{found[at]}. Pass truncate={width} to keep the start of such sequences, "
+                    f"chunking={width} to cut them into parts, or max_seq_length={width} to drop "
+                    "them.",
+                    dataset=self._dataset,
+                    tag=tag(at),
+                    key=key,
+                )
+
+
+def _best_fit(sizes: Indices, width: int) -> Indices:
+    """Put each sequence, longest first, into the fullest row that has room. List them by row."""
+    count = len(sizes)
+    longest_first = np.argsort(-sizes, kind="stable")
+    # An open row is one number, `room * count + row`, so that a sorted list finds the best fit.
+    # A row is named by the sequence that opened it.
+    needs = (sizes[longest_first] * count).tolist()
+    empty, least = width * count, needs[-1]
+    open_rows: list[int] = []
+    chosen, newest = [], 0
+    for sequence, need in zip(longest_first.tolist(), needs, strict=True):
+        at = bisect.bisect_left(open_rows, need)
+        if at < len(open_rows):
+            row = open_rows.pop(at) - need
+        else:
+            row, newest = empty - need + sequence, sequence
+        chosen.append(row)
+        if row >= least:
+            bisect.insort(open_rows, row)
+    rows = np.empty(count, np.int64)
+    rows[longest_first] = np.array(chosen) % count
+    # Rows follow the epoch's order, not their lengths. The newest has the most room, and goes last.
+    rows[rows == newest] = count
+    return np.argsort(rows, kind="stable")
+
+
+def _row_edges(sizes: Indices, width: int) -> list[int]:
+    """Fill rows in turn: a new one starts with each sequence that does not fit."""
+    totals = [0, *sizes.cumsum().tolist()]
+    edges = [0]
+    while (start := edges[-1]) < len(sizes):
+        edges.append(bisect.bisect_right(totals, totals[start] + width, start + 2) - 1)
+    return edges

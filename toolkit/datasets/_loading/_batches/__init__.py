@@ -1,0 +1,1 @@
+"""A batch as the user gets it, and the forms that frameworks want it in."""

@@ -1,0 +1,47 @@
+"""A batch as the arguments of a Hugging Face causal language model."""
+
+from typing import Any
+
+import numpy as np
+
+from toolkit._extras import require
+from toolkit.datasets._loading._batches._spans import Spans
+from toolkit.datasets._loading._batches._tensors import send
+from toolkit.datasets._spec import Array
+
+_IGNORED = -100
+
+
+def model_inputs(tokens: Any, labels: Any, spans: Spans, *, is_packed: bool) -> dict[str, Any]:
+    torch = require("torch", purpose="Batch.to_transformers")
+
+    def beside_tokens(array: Array) -> Any:
+        return send(torch.from_numpy(array), tokens.device)
+
+    is_data, positions = spans.segments() > 0, spans.positions()
+    inputs = {
+        # A pad value such as -100 is no row of an embedding.
+        "input_ids": tokens.masked_fill(beside_tokens(~is_data) & (tokens < 0), 0),
+        # Nothing of its own sequence comes before a first token, so it cannot be predicted.
+        "labels": labels.masked_fill(beside_tokens(positions == 0), _IGNORED),
+    }
+    if not is_packed:
+        inputs["attention_mask"] = beside_tokens(is_data.astype(np.int64))
+        if spans.left:
+            inputs["position_ids"] = beside_tokens(positions)
+        return inputs
+    # A row's padding counts as one more sequence, so that every frame belongs to one.
+    edges = spans.edges()
+    sizes = np.diff(edges)
+    positions = (np.arange(edges[-1]) - np.repeat(edges[:-1], sizes)).reshape(spans.shape)
+    bounds, longest = beside_tokens(edges.astype(np.int32)), int(sizes.max())
+    return {
+        **inputs,
+        "position_ids": beside_tokens(positions),
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        # With a cache, transformers lets a row's sequences attend to each other.
+        "use_cache": False,
+    }

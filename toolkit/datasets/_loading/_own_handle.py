@@ -1,0 +1,205 @@
+"""The handle of a `Loader`. It holds all that moves, and never refers back to its loader."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from toolkit._errors import ToolkitIndexError, ToolkitTypeError
+from toolkit.datasets._errors import excusing
+from toolkit.datasets._loading import _lightning_frames, _state
+from toolkit.datasets._loading._batches._batch import Batch
+from toolkit.datasets._loading._cursor import Cursor, Iteration
+from toolkit.datasets._loading._epochs._epoch import Step
+from toolkit.datasets._loading._epochs._planned import PlannedEpoch
+from toolkit.datasets._loading._epochs._source import BatchSource
+from toolkit.datasets._loading._generators import OwnGenerators
+from toolkit.datasets._loading._handle import (
+    BatchAddress,
+    LoaderHandle,
+    SequenceAddress,
+    Supervisor,
+    supervisor,
+)
+from toolkit.datasets._loading._replaying import Replaying, pick
+from toolkit.datasets._loading._state import Position
+from toolkit.datasets._loading._workers._prefetching import Prefetching
+from toolkit.datasets._rows import read_noting_tag
+from toolkit.datasets._spec import Seq
+from toolkit.diagnostics._api import loop_context
+
+
+class OwnHandle(LoaderHandle):
+    """Where a loader is.
+
+    Args:
+        share: The rank and world size by which batches are dealt out.
+        follows_launcher: They are the launcher's, not the user's own choice.
+    """
+
+    def __init__(
+        self,
+        source: BatchSource,
+        prefetching: Prefetching,
+        share: tuple[int, int],
+        *,
+        follows_launcher: bool,
+        fixed_epoch: int | None,
+    ) -> None:
+        self.name, self.dataset, self.resumes = source.name, source.recipe.dataset, not fixed_epoch
+        self.source = source
+        self.cursor = Cursor(source, *share, prefetching, fixed_epoch or 1)
+        self._prefetching = prefetching
+        self._follows_launcher = follows_launcher
+        self._fixed_epoch = fixed_epoch
+
+    # For the loader.
+
+    def supervisor(self) -> Supervisor | None:
+        """Return the run's supervisor, which by then has put this loader where it resumes."""
+        if watching := supervisor():
+            watching.adopt(self)
+        return watching
+
+    def iterate(self) -> Iterator[Batch]:
+        watching = self.supervisor()
+        is_unused = self.resumes and self.cursor.position == Position(1)
+        if is_unused and (done := _lightning_frames.epochs_done()):
+            self.cursor.move_to(Position(done + 1))
+        if watching:
+            watching.iteration_starts(self)
+        iteration, cursor = Iteration(self.source, self, watching), self.cursor
+        if self._fixed_epoch:  # The iteration takes the cursor along, and the next starts afresh.
+            self.cursor = Cursor(
+                self.source, cursor.rank, cursor.world_size, self._prefetching, self._fixed_epoch
+            )
+            self.cursor.replaying = cursor.replaying and self._new_replaying()
+        return cursor.start(iteration)
+
+    def peek(self) -> Batch:
+        self.supervisor()
+        address = self.cursor.address_of(self.cursor.position)
+        batch = self._peek_from(address)
+        if batch is None and address.batch:
+            batch = self._peek_from(self.cursor.address_of(Position(address.epoch + 1)))
+        if batch is None:
+            raise ToolkitIndexError(f"{self.source} has no batch to peek at: the epoch is empty.")
+        return batch
+
+    # For runs.
+
+    def state(self) -> dict[str, Any]:
+        position = self.cursor.consumed
+        if position.step and not position.sequences:  # After `go_to`, which reads nothing.
+            before = self.cursor.address_of(position._replace(step=position.step - 1))
+            slot = self.source.epoch(position.epoch).look_up(before)
+            position = position._replace(sequences=slot.done if slot else 0)
+        uneven = self.source.recipe.uneven
+        return _state.to_state(position, self.cursor.world_size, uneven, self._identity)
+
+    def restore(self, state: Mapping[str, Any], *, loop_was_over: bool) -> None:
+        world_size, uneven = self.cursor.world_size, self.source.recipe.uneven
+        position = _state.from_state(state, world_size, uneven, self._identity, str(self.source))
+        if self.resumes:
+            self.cursor.move_to(position, resumed=True)
+            self.cursor.owes_empty_pass = not loop_was_over
+
+    def next_address(self) -> BatchAddress:
+        return self.cursor.address_of(self.cursor.consumed)
+
+    def go_to(self, address: BatchAddress) -> None:
+        epoch, batch, self.cursor.rank, self.cursor.world_size, history = address
+        history = tuple((steps, done) for steps, done in history)
+        self.cursor.move_to(Position(epoch, batch, dict(history).get(batch, 0), history))
+        self.cursor.resumed = True
+
+    def count(self, address: BatchAddress) -> int | None:
+        return self.source.epoch(address.epoch).count(address)
+
+    def tags(self, address: BatchAddress) -> list[str]:
+        slot = self.source.epoch(address.epoch).look_up(address)
+        return slot.tags() if slot else []
+
+    def lengths(self, address: BatchAddress) -> list[tuple[int, ...]] | None:
+        epoch = self.source.epoch(address.epoch)
+        if (slot := epoch.look_up(address)) is None:
+            return []
+        are_at_hand = epoch.is_stream or self.source.recipe.batching.needs_lengths
+        if not (are_at_hand and slot.rows.exact_lengths):
+            return None
+        with excusing(self.source.recipe.left_out):
+            table = [slot.rows.lengths(key)[slot.indices] for key in sorted(epoch.time_keys)]
+        return [tuple(int(column[at]) for column in table) for at in range(len(slot.indices))]
+
+    def read(self, sequence: SequenceAddress) -> Seq:
+        rows = pick(self.source, [sequence])
+        if rows is None:
+            raise LookupError(sequence)
+        with OwnGenerators(self.source.epoch(sequence.batch.epoch).worker_seed(sequence.batch)):
+            return Seq(rows.tags(np.array([0]))[0], read_noting_tag(rows, 0))
+
+    def knows(self, tag: str) -> bool | None:
+        try:
+            with excusing(self.source.recipe.left_out | {tag}):
+                stored = self.source.recipe.dataset._stored_rows()
+        except ToolkitTypeError:  # It exists only epoch by epoch.
+            epoch = self.source.epoch(self.cursor.position.epoch)
+            is_here = isinstance(epoch, PlannedEpoch) and tag.encode() in epoch.rows.tag_array()
+            return is_here or None
+        return tag.encode() in stored.tag_array()
+
+    def find(self, tag: str, address: BatchAddress) -> list[BatchAddress]:
+        return self.source.epoch(address.epoch).find(tag, address)
+
+    def leave_out(self, tags: Collection[str]) -> None:
+        self.cursor.stop_reading()
+        self.source.leave_out(tags)
+
+    def replay_as(self, rank: int, world_size: int) -> None:
+        self.cursor.stop_reading()
+        self.cursor.replaying = self._new_replaying()
+        if self._follows_launcher:
+            self.cursor.rank, self.cursor.world_size = rank, world_size
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        with excusing(self.source.recipe.left_out):
+            return _state.identity(self.source.recipe)
+
+    def _new_replaying(self) -> Replaying:
+        return Replaying(self.source, had_workers=self._prefetching.num_workers > 0)
+
+    def _peek_from(self, address: BatchAddress) -> Batch | None:
+        """Read the first batch from `address` on that is not passed over."""
+        epoch = self.source.epoch(address.epoch)
+        count = epoch.count(address)
+        while count is None or address.batch < count:
+            if (step := self._peek_at(address)) is None:
+                break
+            if step.collated is not None:
+                return self.source.make_batch(epoch, address, step, step.collated)
+            address = address._replace(batch=address.batch + 1)
+        return None
+
+    def _peek_at(self, address: BatchAddress) -> Step | None:
+        epoch, watching = self.source.epoch(address.epoch), supervisor()
+        revised: list[str] | None = None
+
+        def tags() -> list[str]:
+            return self.source.tags_for_report(address) if revised is None else revised
+
+        with watching.peeking(self, address, tags) if watching else contextlib.nullcontext():
+            steps = epoch.steps(address)
+            if watching and self.cursor.replaying:
+                replaying = Replaying(self.source, had_workers=False)  # No worker reads for a peek.
+                replaying.revise(watching.revise(self, address))
+                steps, revised = replaying.steps(epoch, address), replaying.tags(address)
+            try:
+                return next(steps, None)
+            except BaseException as error:
+                self.source.note_address(error, address)
+                facts = self.source.facts(address, tags())
+                with loop_context(lambda: facts):
+                    raise

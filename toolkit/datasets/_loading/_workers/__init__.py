@@ -1,0 +1,1 @@
+"""Fetching batches ahead, in other processes."""
