@@ -1,5 +1,6 @@
 """`toolkit run`, `resume`, `replay` and `sweep`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -7,12 +8,28 @@ import typer
 
 from toolkit._errors import ToolkitValueError
 from toolkit.cli._arguments import Config, JsonFlag, Overrides, RunArgument
-from toolkit.cli._output import printable
+from toolkit.cli._output import print_json, printable
 from toolkit.cli._report import print_runs
 
-Seed = Annotated[int, typer.Option(metavar="N", help="Seeds random, NumPy and PyTorch.")]
-TensorBoard = Annotated[
-    bool, typer.Option("--tensorboard", help="Also write the metrics for TensorBoard.")
+Seed = Annotated[
+    int | None, typer.Option(metavar="N", help="Seeds random, NumPy and PyTorch; 0 by default.")
+]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Short for --tracker tensorboard.")]
+Trackers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tracker",
+        metavar="NAME",
+        help="Also send the run to tensorboard, mlflow, wandb or one of your own. Repeatable.",
+    ),
+]
+Stall = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="End with a report after so long without progress."),
+]
+StopOnNan = Annotated[
+    bool | None,
+    typer.Option("--stop-on-nan/--no-stop-on-nan", help="End at a logged value that is not finite."),
 ]
 
 
@@ -25,10 +42,13 @@ def run(
             "--dir", metavar="DIR", help="The run's folder; by default a new one in runs/."
         ),
     ] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on if DIR holds a run, as a requeued job should.")
     ] = False,
+    stall: Stall = None,
+    stop_on_nan: StopOnNan = None,
+    trackers: Trackers = None,
     tensorboard: TensorBoard = False,
 ) -> None:
     """Run an experiment.
@@ -37,39 +57,70 @@ def run(
     """
     from toolkit.runs._api import Request, run_config
 
-    request = Request(dir, seed, resume, tensorboard, overrides=tuple(overrides or ()))
+    names = _tracker_names(trackers, tensorboard)
+    request = Request(dir, seed, resume, names, stall, stop_on_nan, overrides=(*(overrides or ()),))
     raise typer.Exit(run_config(config, request))
 
 
-def resume(run: RunArgument, overrides: Overrides = None) -> None:
+def resume(
+    run: RunArgument,
+    overrides: Overrides = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TAG", help="Leave this sequence out from now on. Repeatable."),
+    ] = None,
+    stall: Stall = None,
+    stop_on_nan: StopOnNan = None,
+    trackers: Trackers = None,
+    tensorboard: TensorBoard = False,
+) -> None:
     """Go on with a run from its last checkpoint.
 
     The values come from the run's saved config, and the code from today's files.
     """
-    from toolkit.runs._api import RunFolder, resume_run
+    from toolkit.runs._api import Request, RunFolder, resume_run
 
-    raise typer.Exit(resume_run(RunFolder.existing(run), overrides or ()))
+    request = Request(
+        trackers=_tracker_names(trackers, tensorboard),
+        stall=stall,
+        stop_on_nan=stop_on_nan,
+        overrides=(*(overrides or ()),),
+    )
+    raise typer.Exit(resume_run(RunFolder.existing(run), request, skip or ()))
 
 
 def replay(
     run: RunArgument,
+    secrets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="The run's secrets, which it has not saved."),
+    ] = None,
     last: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Replay the last N batches up to the crash.")
-    ] = 1,
+        int | None, typer.Option(metavar="N", min=1, help="Begin with the last N batches, not one.")
+    ] = None,
+    all: Annotated[
+        bool, typer.Option("--all", help="Run every batch since the checkpoint, whatever it costs.")
+    ] = False,
     isolate: Annotated[
         bool,
-        typer.Option("--isolate", help="Find the guilty sequences; the last line has their tags."),
+        typer.Option("--isolate", help="Find the cause; the last line has any guilty tags."),
     ] = False,
     pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger at the failure.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Run only the batch that crashed.
+    """Make a run's failure happen again, and say what causes it.
 
-    Exits 1 if it crashes again and 0 if not. The run's folder is not changed.
+    Exits 0 if the failure is gone, and 1 if it is not or that cannot be decided. The run's folder
+    is not changed.
     """
-    from toolkit.runs._api import RunFolder, _replay
+    from toolkit.runs import _api
 
-    crashed = _replay.replay(RunFolder.existing(run), _say, last=last, isolate=isolate, pdb=pdb)
-    raise typer.Exit(int(crashed))
+    options = _api.ReplayOptions(last, all, isolate, pdb, not as_json, secrets or ())
+    say = functools.partial(_say, stderr=as_json)
+    verdict = _api.replay(_api.RunFolder.existing(run), options, say)
+    if as_json:
+        print_json(verdict.as_json())
+    raise typer.Exit(int(verdict.kind != "gone"))
 
 
 def sweep(
@@ -102,7 +153,10 @@ def sweep(
             metavar="NAME=VALUE", help="An sbatch option, such as gres=gpu:1. Repeatable."
         ),
     ] = None,
-    seed: Seed = 0,
+    seed: Seed = None,
+    stall: Stall = None,
+    stop_on_nan: StopOnNan = None,
+    trackers: Trackers = None,
     tensorboard: TensorBoard = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -110,14 +164,15 @@ def sweep(
 
     All combinations are checked first. Exits 0 if every run is done, and 1 if not.
     """
-    import functools
-
-    from toolkit.runs._api import _sweep, summarize
+    from toolkit.runs._api import Request, _sweep, summarize
 
     if (minutes or sbatch) and not slurm:
         raise ToolkitValueError("--minutes and --sbatch need --slurm.")
     say = functools.partial(_say, stderr=True)
-    options = ["--seed", str(seed), *(["--tensorboard"] if tensorboard else [])]
+    names = _tracker_names(trackers, tensorboard)
+    Request(seed=seed, trackers=names, stall=stall).check()
+    options = [f"--tracker={name}" for name in names] + ["--stop-on-nan"] * bool(stop_on_nan)
+    options += [f"--{k}={v}" for k, v in {"seed": seed, "stall": stall}.items() if v is not None]
     root, members = _sweep.plan_sweep(config, values, dir, options)
     say(f"{len(members)} runs in {root}")
     if slurm:
@@ -127,6 +182,10 @@ def sweep(
     summaries = [summarize(member.folder) for member in members if member.folder.holds_run()]
     print_runs(summaries, root, as_json=as_json)
     raise typer.Exit(int(sum(summary.status == "done" for summary in summaries) < len(members)))
+
+
+def _tracker_names(trackers: list[str] | None, tensorboard: bool) -> tuple[str, ...]:
+    return (*(trackers or ()), *["tensorboard"] * tensorboard)
 
 
 def _say(message: str, *, stderr: bool = False) -> None:

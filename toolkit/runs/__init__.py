@@ -1,7 +1,7 @@
 """One run's folder: its config, metrics, checkpoints and crash."""
 
+from toolkit.runs._launch._start import start
 from toolkit.runs._live._current import current
-from toolkit.runs._live._lifecycle import start
 from toolkit.runs._live._run import Run
 
 __all__ = ["Run", "current", "start"]

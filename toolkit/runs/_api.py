@@ -1,9 +1,11 @@
 """What the toolkit's other packages may use of `runs`, beside its public names."""
 
 from toolkit.runs._launch import _sweep
-from toolkit.runs._launch._launch import resume_run, run_config
-from toolkit.runs._live._opening import RUNS, Request
-from toolkit.runs._replay import _replay
+from toolkit.runs._launch._commands import resume_run, run_config
+from toolkit.runs._live._opening import RUNS
+from toolkit.runs._live._request import Request
+from toolkit.runs._replay._asking import show_data
+from toolkit.runs._replay._replay import ReplayOptions, replay
 from toolkit.runs._report import _page, _report
 from toolkit.runs._report._summary import (
     RunSummary,
@@ -21,7 +23,9 @@ __all__ = [
     "RunSummary",
     "_metrics",
     "_page",
-    "_replay",
+    "ReplayOptions",
+    "replay",
+    "show_data",
     "_report",
     "_sweep",
     "distinguishing_settings",

@@ -21,11 +21,11 @@ from toolkit._errors import (
 )
 from toolkit._extras import require
 from toolkit.params._api import split_config
-from toolkit.runs._launch._launch import checked_tree
+from toolkit.runs._launch._commands import checked_tree
 from toolkit.runs._live._opening import fresh_folder
 from toolkit.runs._report._summary import summarize
 from toolkit.runs._store._folder import RunFolder, find_runs
-from toolkit.runs._store._provenance import shown_argument
+from toolkit._secrets import MaskedArguments
 
 MAX_RUNS = 1000
 _NO_TIME_LIMIT_MINUTES = 10_000_000
@@ -60,7 +60,7 @@ def plan_sweep(
         except ToolkitError as error:
             faults.setdefault(str(error), overrides)
     if faults:
-        lines = (f"With {' '.join(map(shown_argument, o))}: {text}" for text, o in faults.items())
+        lines = (f"With {' '.join(MaskedArguments(o).shown)}: {text}" for text, o in faults.items())
         raise ToolkitValueError("\n".join(["Nothing was run.", *lines]))
     if dir is not None and find_runs(dir, depth=1):
         raise ToolkitFileExistsError(f"{dir} already holds runs. Choose another folder.")
@@ -69,7 +69,7 @@ def plan_sweep(
     members = []
     for number, overrides in enumerate(combinations, 1):
         varied = [item for item, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
-        label = re.sub(r"[^\w.=-]+", "_", "-".join(map(shown_argument, varied)))
+        label = re.sub(r"[^\w.=-]+", "_", "-".join(MaskedArguments(varied).shown))
         name = f"{number:0{len(str(count))}}-{label}"[:_MAX_NAME_LENGTH].rstrip("-")
         folder = RunFolder(root / name)
         # With --resume, the same command serves a job that the scheduler has requeued.

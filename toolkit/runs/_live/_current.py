@@ -1,18 +1,20 @@
 """Which run is in progress: in its own process, in its workers, and where there is none."""
 
 import atexit
-import contextlib
 import json
 import multiprocessing
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
+from toolkit._errors import contextmanager
 from toolkit.runs._live._run import Run
-from toolkit.runs._participants._continuity import Continuity
-from toolkit.runs._participants._loaders import LoaderKeeper
+from toolkit.runs._participants._metrics_file import MetricsFile
+from toolkit.runs._participants._participant import Attempt
+from toolkit.runs._participants._progress import ProgressBar
+from toolkit.runs._participants._watched._watched import Watched
 from toolkit.runs._store._checkpoints import latest_checkpoint
 from toolkit.runs._store._folder import RunFolder
 
@@ -30,11 +32,11 @@ def current() -> Run:
     return _active[-1]
 
 
-@contextlib.contextmanager
+@contextmanager
 def as_current(run: Run) -> Iterator[None]:
     outer = os.getenv(_VARIABLE)
-    facts = {"rank": run.rank, "seed": run.seed, "replaying": run.replaying}
-    os.environ[_VARIABLE] = json.dumps([str(run.dir), run._process, facts])
+    facts = {"rank": run.rank, "replaying": run.replaying, "process": run._attempt.process}
+    os.environ[_VARIABLE] = json.dumps([str(run.dir), run.seed, facts])
     _active.append(run)
     try:
         yield
@@ -47,8 +49,9 @@ def as_current(run: Run) -> Iterator[None]:
 
 class _Throwaway(Run):
     @property
-    def last_checkpoint(self) -> None:
+    def last_checkpoint(self) -> Path | None:
         """Always None: calling `train` twice in a notebook must not resume the first call."""
+        return None
 
     def _check_process(self, method: str) -> None:
         """Any process may write to it, since nothing is kept."""
@@ -57,17 +60,12 @@ class _Throwaway(Run):
 def _throwaway() -> Run:
     folder = RunFolder(tempfile.mkdtemp(prefix="toolkit-run-"))
     atexit.register(shutil.rmtree, folder.path, ignore_errors=True)
-    return _without_loaders(_Throwaway, folder)
+    attempt = Attempt(folder, {"seed": 0})
+    attempt.participants = [kind(attempt) for kind in (MetricsFile, Watched, ProgressBar)]
+    return _Throwaway(attempt)
 
 
 def _parents_run() -> Run:
-    path, process, facts = json.loads(os.environ[_VARIABLE])
+    path, seed, facts = json.loads(os.environ[_VARIABLE])
     folder = RunFolder(path)
-    run = _without_loaders(Run, folder, resumed_from=latest_checkpoint(folder), **facts)
-    run._process = process
-    return run
-
-
-def _without_loaders(kind: type[Run], folder: RunFolder, **facts: Any) -> Run:
-    continuity = Continuity(folder, 0, None)
-    return kind(folder, LoaderKeeper({}, None, continuity), continuity, **facts)
+    return Run(Attempt(folder, {"seed": seed}, latest_checkpoint(folder), **facts))

@@ -8,18 +8,21 @@ import sys
 import sysconfig
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit._errors import ToolkitError, ToolkitFileExistsError, ToolkitRuntimeError
+from toolkit._errors import ToolkitError, ToolkitFileExistsError, ToolkitRuntimeError, contextmanager
+from toolkit._secrets import MaskedArguments, hide_known, remember
+from toolkit.runs._live._request import Request, Skipping
+from toolkit.runs._store._nan_note import forget_nan_after
 from toolkit._files import write_atomically
+from toolkit._run_record import NEWEST_VERSION
 from toolkit.params import Params
-from toolkit.params._api import save_what_can_be
+from toolkit.params._api import save_what_can_be, secrets_of
 from toolkit.runs._live import _ranks
 from toolkit.runs._store import _metrics, _provenance
-from toolkit.runs._store._checkpoints import latest_checkpoint, recover
-from toolkit.runs._store._folder import FORMAT_VERSION, RunFolder, find_runs
+from toolkit.runs._store._checkpoints import latest_checkpoint, read_checkpoint, recover, set_aside_after
+from toolkit.runs._store._folder import RunFolder, find_runs, last_sign_of_life
 from toolkit.runs._store._lock import locked
 
 RUNS = Path("runs")
@@ -27,22 +30,10 @@ RUNS = Path("runs")
 _RESERVE_BYTES = 128 << 10
 
 
-@dataclass(frozen=True)
-class Request:
-    """What to run, and where. `config` and `function` are None for a user's own script."""
-
-    dir: str | os.PathLike[str] | None = None
-    seed: int = 0
-    resume: bool = False
-    tensorboard: bool = False
-    config: Path | None = None
-    function: str | None = None
-    overrides: tuple[str, ...] = ()
-
-
-@contextlib.contextmanager
+@contextmanager
 def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterator[RunFolder]:
     """Open the folder that all ranks share, and hold it."""
+    remember([*secrets_of(tree), *MaskedArguments([*sys.orig_argv[1:], *request.overrides]).secrets])
     wanted = None if request.dir is None else RunFolder(request.dir).path
     parent, name = (wanted.parent, wanted.name) if wanted else (RUNS.absolute(), "")
     place = _ranks.meeting_place(parent, name)
@@ -97,9 +88,10 @@ def _open(
         stack.enter_context(locked(folder))
         _check_free(folder, may_resume)  # Another process may have come and gone meanwhile.
         resumed = folder.holds_run()
-        record = _reopen(folder) if resumed else _new_record(folder, request, source)
+        record = _reopen(folder, request) if resumed else _new_record(folder, request, source)
         if not resumed or (request.resume and (request.overrides or request.config is None)):
-            _save_config(tree, folder)
+            for path in folder.params:
+                save_what_can_be(tree, path)
         _record_attempt(folder, record, request, source, world_size)
     except OSError as error:
         if isinstance(error, ToolkitError):
@@ -150,47 +142,55 @@ def own_script() -> Path | None:
 
 def _new_record(folder: RunFolder, request: Request, source: Path | None) -> dict[str, Any]:
     return {
-        "version": FORMAT_VERSION,
+        "version": NEWEST_VERSION,
         "status": "running",
         "dir": str(folder.path),
         "config": str(request.config) if request.config else None,
         "function": request.function,
         "script": str(source) if source and not request.config else None,
-        "seed": request.seed,
-        "tensorboard": request.tensorboard,
+        "seed": request.seed or 0,
+        "skipped": {},
         "attempts": [],
     }
 
 
-def _save_config(tree: Params, folder: RunFolder) -> None:
-    secrets = _provenance.environment_secrets()
-    for path in folder.params:
-        save_what_can_be(tree, path, withhold=lambda text: any(s in text for s in secrets))
-
-
-def _reopen(folder: RunFolder) -> dict[str, Any]:
-    """Move what the last attempt left after its checkpoint to `earlier/`. Nothing is deleted."""
+def _reopen(folder: RunFolder, request: Request) -> dict[str, Any]:
+    """Move what the last attempt left after its checkpoint to `earlier/`."""
     record = folder.read()
+    if request.seed not in (None, record["seed"]):
+        print(
+            f"warning: {folder} goes on with its own seed, {record['seed']}, and not with "
+            f"{request.seed}. Another seed needs another folder.",
+            file=sys.stderr,
+        )
     recover(folder)
-    checkpoint = latest_checkpoint(folder)
     last = record["attempts"][-1]
     last.setdefault("ended", last_sign_of_life(folder, last))
     earlier = folder.earlier / str(len(record["attempts"]))
     earlier.mkdir(parents=True, exist_ok=True)
-    size = checkpoint.progress.metrics_bytes if checkpoint else 0
+    if request.skipping is not None:
+        _begin_skipping(folder, record, request.skipping, earlier)
+    checkpoint = latest_checkpoint(folder)
+    size = checkpoint.state["metrics_bytes"] if checkpoint else 0
     _metrics.set_aside(folder.metrics, size, earlier / folder.metrics.name)
+    forget_nan_after(folder, checkpoint.time if checkpoint else 0)
     for path in folder.params:
         write_atomically(earlier / path.name, path.read_bytes())
     for path in [*folder.crash_files(), folder.config_copy, folder.git_diff]:
         if path.exists() and not (earlier / path.name).exists():
             path.rename(earlier / path.name)
-    shutil.rmtree(folder.positions, ignore_errors=True)
+    for outdated in (folder.positions, folder.at_failure):
+        shutil.rmtree(outdated, ignore_errors=True)
     return record
 
 
-def last_sign_of_life(folder: RunFolder, attempt: dict[str, Any]) -> float:
-    files = [folder.metrics, folder.output(0), *folder.positions.glob("*")]
-    return float(max([attempt["started"], *(f.stat().st_mtime for f in files if f.exists())]))
+def _begin_skipping(
+    folder: RunFolder, record: dict[str, Any], skipping: Skipping, earlier: Path
+) -> None:
+    for loader, tags in skipping.tags.items():
+        record["skipped"][loader] = list(dict.fromkeys([*record["skipped"].get(loader, ()), *tags]))
+    spared = read_checkpoint(folder.checkpoints / skipping.checkpoint) if skipping.checkpoint else None
+    set_aside_after(folder, spared, earlier / folder.checkpoints.name)
 
 
 def _record_attempt(
@@ -199,7 +199,7 @@ def _record_attempt(
     code_folder = source.parent if source else Path.cwd()
     if source is not None and source.is_file():
         folder.config_copy.mkdir(exist_ok=True)
-        text = _provenance.without_secrets(os.fsdecode(source.read_bytes()))
+        text = hide_known(os.fsdecode(source.read_bytes()))
         write_atomically(folder.config_copy / source.name, os.fsencode(text))
     process = _provenance.describe_process(code_folder)
     if process["git"] and process["git"]["dirty"]:
@@ -211,7 +211,8 @@ def _record_attempt(
     folder.metrics.touch()
     attempt = {
         **process,
-        "overrides": [_provenance.shown_argument(item) for item in request.overrides],
+        "overrides": MaskedArguments(request.overrides).shown,
+        "skipped": request.skipping.tags if request.skipping else {},
         "checkpoint": checkpoint.path.name if checkpoint else None,
         "world_size": ranks,
         "distributed": ranks > 1 or "MASTER_ADDR" in os.environ,
@@ -219,4 +220,5 @@ def _record_attempt(
         "agent": _ranks.agent_id(),
     }
     # Written last: a folder with this file in it is complete.
-    folder.write({**record, "status": "running", "attempts": [*record["attempts"], attempt]})
+    attempts = [*record["attempts"], attempt]
+    folder.write({**record, **request.remembered(record), "status": "running", "attempts": attempts})

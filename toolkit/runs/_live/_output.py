@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from toolkit._secrets import HIDDEN
+from toolkit._errors import contextmanager
+from toolkit._secrets import HIDDEN, known_secrets
 from toolkit.runs._live import _tee
-from toolkit.runs._store._provenance import environment_secrets
 
 _OUTPUT_FLAGS = 1  # The index of `oflag` in a terminal's attributes.
 
 
-@contextlib.contextmanager
+@contextmanager
 def recorded_output(log: Path) -> Iterator[None]:
     """Copy standard output and error to `log`. A terminal stays a terminal."""
     with contextlib.ExitStack() as stack:
@@ -29,7 +29,7 @@ def recorded_output(log: Path) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
+@contextmanager
 def _descriptors_recorded(log: Path) -> Iterator[None]:
     _flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
@@ -45,7 +45,7 @@ def _descriptors_recorded(log: Path) -> Iterator[None]:
         start_new_session=True,
         bufsize=0,
     )
-    order = {"log": str(log), "routes": routes, "secrets": environment_secrets(), "hidden": HIDDEN}
+    order = {"log": str(log), "routes": routes, "secrets": known_secrets(), "hidden": HIDDEN}
     listening = _ask(tee, json.dumps(order).encode() + b"\n")
     for group, source, sink in channels:
         for descriptor in group if listening else ():
@@ -93,7 +93,7 @@ def _flush() -> None:
             stream.flush()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _stream_recorded(name: str, log: Path) -> Iterator[None]:
     stream = getattr(sys, name)
     if isinstance(stream, io.TextIOWrapper) and stream is getattr(sys, f"__{name}__"):
@@ -119,7 +119,7 @@ class _Copying:
 
     def __init__(self, stream: TextIO, log: Path) -> None:
         self._stream = stream
-        self._log: _tee.LogWriter | None = _tee.LogWriter(str(log), environment_secrets(), HIDDEN)
+        self._log: _tee.LogWriter | None = _tee.LogWriter(str(log), known_secrets(), HIDDEN)
 
     def write(self, text: str) -> int:
         if self._log is not None:

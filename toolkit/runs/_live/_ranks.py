@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit._errors import ToolkitRuntimeError
+from toolkit._errors import ToolkitRuntimeError, contextmanager
 from toolkit._files import write_atomically
-from toolkit.runs._store._folder import read_json
+from toolkit._run_record import read_json
 
 _POLL_SECONDS = 0.02
 _NOTICE_SECONDS = 30
@@ -29,7 +29,7 @@ def meeting_place(parent: Path, name: str) -> Path:
     return parent / f".ranks-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
 
 
-@contextlib.contextmanager
+@contextmanager
 def answering(place: Path, answer: dict[str, Any], world_size: int) -> Iterator[None]:
     """As rank 0, tell every other rank `answer`, without holding up the block.
 
@@ -130,17 +130,6 @@ def store_environment(record: dict[str, Any]) -> dict[str, str]:
     if not is_used or os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return {}
     return {"TORCHELASTIC_USE_AGENT_STORE": "False", "MASTER_PORT": _free_port()}
-
-
-def tell_torchrun(headline: str, report: str, *, second: bool) -> None:
-    """Write the file from which torchrun's closing summary takes a worker's traceback.
-
-    It names the earliest as the root cause, in whole seconds. A `second` failure must not tie.
-    """
-    if path := os.getenv("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": report, "timestamp": str(int(time.time()) + second)}
-        message = {"message": {"message": headline, "extraInfo": details}}
-        write_atomically(Path(path), json.dumps(message))
 
 
 def one_rank_environment() -> dict[str, str]:

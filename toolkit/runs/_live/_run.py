@@ -3,27 +3,21 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
-from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError
-from toolkit.diagnostics import Report
+from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError, contextmanager
 from toolkit.diagnostics._api import mark_progress
+from toolkit.runs._live._attaching import attach
+from toolkit.runs._live._logbook import Logbook
 from toolkit.runs._participants._continuity import Continuity
-from toolkit.runs._participants._loaders import LoaderKeeper
+from toolkit.runs._participants._participant import Attempt, CheckpointEvent, EndEvent
 from toolkit.runs._participants._progress import ProgressBar
-from toolkit.runs._participants._random import random_state
-from toolkit.runs._store import _metrics
-from toolkit.runs._store._checkpoints import (
-    Checkpoint,
-    CheckpointWriter,
-    Progress,
-    check_request,
-    dropped_checkpoint,
-    latest_checkpoint,
-)
-from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._participants._watched._watched import Watched
+from toolkit.runs._store._checkpoints import CheckpointWriter, check_request, latest_checkpoint
+from toolkit.runs._store._metrics import as_number
 
 Item = TypeVar("Item")
 
@@ -35,47 +29,40 @@ class Run:
         dir: The run's folder. In a replay it is a scratch copy.
         rank: This process's rank; 0 when it is alone.
         seed: The seed of the global random generators.
-        step: The step of the last `log` call; 0 before the first.
         replaying: Whether this is a replay, in which metrics and checkpoints are dropped.
     """
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        loaders: LoaderKeeper,
-        continuity: Continuity,
-        *,
-        resumed_from: Checkpoint | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-        seed: int = 0,
-        replaying: bool = False,
-    ) -> None:
-        self.dir: Path = folder.path
-        self.rank = rank
-        self.seed = seed
-        self.step = resumed_from.progress.step if resumed_from else 0
-        self.replaying = replaying
-        self._folder = folder
-        self._loaders = loaders
-        self._continuity = continuity
-        self._process = os.getpid()
-        self._metrics = _metrics.MetricsFile(folder.metrics)
-        self._tensorboard: Any = None
-        self._report: Report | None = None  # Of the exception that ended the run.
-        self._last_checkpoint = resumed_from.path if resumed_from else None
-        number = int(name) if resumed_from and (name := resumed_from.path.name).isdigit() else 0
-        self._checkpoints = CheckpointWriter(folder, rank, world_size, last_number=number)
-        self._last_row: _metrics.Row = {}
-        self._bar = ProgressBar(lambda: _metrics.format_row(self._last_row))
+    def __init__(self, attempt: Attempt, *, scratch: Path | None = None) -> None:
+        self.dir: Path = scratch or attempt.folder.path
+        # A replay is alone, whichever rank's batches it has.
+        self.rank: int = 0 if attempt.replaying else attempt.rank
+        self.seed: int = attempt.record["seed"]
+        self.replaying: bool = attempt.replaying
+        self._attempt = attempt
+        self._logbook = Logbook(attempt)
+        self._end: EndEvent | None = None
+        resumed_from = attempt.resumed_from
+        self._last_checkpoint = resumed_from and self.dir / "checkpoints" / resumed_from.path.name
+        self._checkpoints = CheckpointWriter(
+            attempt.folder, attempt.rank, attempt.world_size, resumed_from
+        )
 
     def __repr__(self) -> str:
-        return f"Run({str(self._folder)!r}, step={self.step})"
+        return f"Run({str(self._attempt.folder)!r}, step={self.step})"
+
+    @property
+    def step(self) -> int:
+        """The step of the last `log` call; 0 before the first."""
+        return self._attempt.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._attempt.step = step
 
     @property
     def last_checkpoint(self) -> Path | None:
         """The folder of the checkpoint to go on from, or None to start afresh."""
-        self._continuity.checkpoint_read()
+        self._restore_generators()
         return self._last_checkpoint
 
     def log(self, step: int | None = None, **metrics: SupportsFloat) -> None:
@@ -83,35 +70,48 @@ class Run:
 
         Args:
             step: The row's step; by default one more than the last.
-            **metrics: Numbers, or 0-d arrays or tensors. NaN and infinity are fine.
+            **metrics: Numbers, or 0-d arrays or tensors. It does not wait for those on a GPU.
         """
         self._check_process("log")
-        row = {name: _metrics.as_number(name, value) for name, value in metrics.items()}
-        number = self.step + 1 if step is None else _metrics.as_number("step", step)
+        number = self.step + 1 if step is None else as_number("step", step)
         if not float(number).is_integer():
             raise ToolkitTypeError(f"The step must be a whole number; found {step!r}.")
-        self.step = int(number)
-        self._last_row = row
-        self._continuity.work_done()
         mark_progress()
-        if self.rank == 0 and not self.replaying:
-            self._metrics.append({"step": self.step, **row})
-            if self._tensorboard is not None:
-                for name, value in row.items():
-                    self._tensorboard.add_scalar(name, value, self.step)
+        self._logbook.add(int(number), metrics)
 
     def track(self, iterable: Iterable[Item]) -> Iterator[Item]:
         """Iterate, with a progress bar if this is rank 0 and on a terminal."""
-        shown = self.rank == 0 and not self.replaying and sys.stderr.isatty()
-        return self._bar.track(iterable) if shown else iter(iterable)
+        bar = self._attempt.find(ProgressBar)
+        return bar.track(iterable) if bar and not self.rank and sys.stderr.isatty() else iter(iterable)
 
-    @contextlib.contextmanager
+    def watch(self, **objects: Any) -> None:
+        """Restore these objects now, if the run is resumed or replayed, and save them from now on.
+
+        Each needs `state_dict` and `load_state_dict`, as a model, an optimizer or a scheduler has.
+        They are saved by every `checkpoint()`, by a stop, and by a failure.
+        """
+        self._check_process("watch")
+        if watched := self._attempt.find(Watched):
+            watched.add(objects)
+        self._restore_generators()
+
+    def attach(self, thing: Item) -> Item:
+        """Join a PyTorch `DataLoader`, or a Hugging Face or Lightning `Trainer`, to the run.
+
+        Use what is returned in its place. Item `i` of a plain dataset has the tag `seq-i`.
+        """
+        self._check_process("attach")
+        attached: Item = attach(self, thing)
+        return attached
+
+    @contextmanager
     def checkpoint(
         self, name: str | None = None, *, keep: int = 3, all_ranks: bool = False
     ) -> Iterator[Path]:
         """Give a folder to save into. It becomes a checkpoint when the block ends without error.
 
-        The checkpoint also records where every loader is, and the global random generators.
+        The checkpoint also has the watched objects, where every loader is, and the global random
+        generators.
 
         Args:
             name: A name such as "best". A named checkpoint replaces the last of that name, and
@@ -122,26 +122,42 @@ class Run:
         """
         self._check_process("checkpoint")
         check_request(name, keep)
-        if self.replaying:
-            with dropped_checkpoint() as scratch:
-                yield scratch
-            return
-        title = self._checkpoints.folder_name(name)
-        with self._checkpoints.write(name, self._progress, keep=keep, all_ranks=all_ranks) as files:
-            yield files
-            self._continuity.checkpoint_written(title, self._loaders.states())
+        watched = self._attempt.find(Watched)
+        all_ranks = all_ranks or (watched is not None and watched.is_sharded)
+        is_kept = not self.replaying and (self.rank == 0 or all_ranks)
+        title = self._checkpoints.next_title(name)
+        state: dict[str, Any] = {}
+        draft: contextlib.AbstractContextManager[Any] = (
+            self._checkpoints.write(title, state, keep=keep, all_ranks=all_ranks)
+            if is_kept
+            else tempfile.TemporaryDirectory(prefix="toolkit-checkpoint-")
+        )
+        with draft as files:
+            yield Path(files)
+            if self.replaying:
+                return
+            self._logbook.flush()
+            state["step"] = self.step
+            for hear in self._attempt.hearing("checkpoint"):
+                hear(CheckpointEvent(title, files if is_kept else None, state))
+        self._checkpoints.count(title)
         with contextlib.suppress(FileNotFoundError):  # On other ranks: rank 0 is pruning.
-            latest = latest_checkpoint(self._folder)
+            latest = latest_checkpoint(self._attempt.folder)
             self._last_checkpoint = latest.path if latest else None
 
+    def _restore_generators(self) -> None:
+        if continuity := self._attempt.find(Continuity):
+            continuity.checkpoint_read()
+
     def _check_process(self, method: str) -> None:
-        if os.getpid() != self._process:
+        if os.getpid() != self._attempt.process:
             raise ToolkitRuntimeError(
-                f"run.{method}() was called in a child process of the run {self._folder}, such as "
-                "a loader's worker, where the run can only be read. Return the values to the "
-                "training loop and call it there. To start several ranks, use torchrun."
+                f"run.{method}() was called in a child process of the run {self._attempt.folder}, "
+                "such as a loader's worker, where the run can only be read. Return the values to "
+                "the training loop and call it there. To start several ranks, use torchrun."
             )
 
-    def _progress(self) -> Progress:
-        size = _metrics.size_of(self._folder.metrics)
-        return Progress(self.step, size, self._loaders.states(), random_state())
+
+def attempt_of(run: Run) -> Attempt:
+    """For integrations, which may need a run's participants."""
+    return run._attempt

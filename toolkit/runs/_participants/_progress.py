@@ -3,10 +3,12 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, TypeVar
 
 from toolkit.datasets import Batch
+from toolkit.runs._participants._participant import Attempt, EndEvent, MetricsEvent, Participant
+from toolkit.runs._store._metrics import Row, format_row
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -16,12 +18,19 @@ Item = TypeVar("Item")
 _SECONDS_PER_REDRAW = 0.1
 
 
-class ProgressBar:
+class ProgressBar(Participant):
     """One line on a terminal, for the innermost loop that is being tracked."""
 
-    def __init__(self, status: Callable[[], str]) -> None:
-        self._status = status
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._last_row: Row = {}
         self._display: Progress | None = None
+
+    def metrics(self, event: MetricsEvent) -> None:
+        self._last_row = event.row
+
+    def end(self, event: EndEvent) -> None:
+        self._close()
 
     def track(self, iterable: Iterable[Item]) -> Iterator[Item]:
         display = self._display = self._display or _new_display()
@@ -40,16 +49,16 @@ class ProgressBar:
                         task,
                         description=f"epoch {batch.epoch}" if batch else "",
                         completed=batch.index if batch else done,
-                        status=self._status(),
+                        status=format_row(self._last_row),
                         refresh=True,
                     )
                 yield item
         finally:
             display.remove_task(task)
             if not display.tasks:
-                self.close()
+                self._close()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self._display is not None:
             self._display.stop()
             self._display = None

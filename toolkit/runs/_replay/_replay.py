@@ -1,179 +1,243 @@
-"""Making a run's failure happen again, and finding the sequences that cause it."""
+"""Making a run's failure happen again, by ever more faithful routes, until there is a verdict."""
 
-import os
 import re
 import shlex
-import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from toolkit._errors import ToolkitRuntimeError, ToolkitValueError
-from toolkit.runs._launch._handover import Handover, Trial
-from toolkit.runs._launch._launch import script_command
-from toolkit.runs._live import _ranks
-from toolkit.runs._replay._isolate import smallest_failing
-from toolkit.runs._report._summary import RunSummary, describe_batch, summarize
-from toolkit.runs._store._checkpoints import latest_checkpoint
-from toolkit.runs._store._crash import Ending, signature
-from toolkit.runs._store._folder import RunFolder, read_json
+from toolkit._errors import ToolkitValueError
+from toolkit.diagnostics import Report
+from toolkit.diagnostics._api import print_report
+from toolkit.runs._replay._failure import required_failure
+from toolkit.runs._replay._growth import find_growth
+from toolkit.runs._replay._isolating import Culprit, Isolation
+from toolkit.runs._replay._nan import NanOrigin
+from toolkit.runs._replay._plan import Outcome, Route, Showing, Trial
+from toolkit.runs._replay._routes import Routes
+from toolkit.runs._replay._trials import Trials
+from toolkit.runs._replay._verdict import Verdict
+from toolkit.runs._report._summary import format_duration, summarize
+from toolkit.runs._store._folder import RunFolder
 
 Say = Callable[[str], None]
 
+_LEAST_STALL_SECONDS = 30
+_MOST_WARM_UP_SECONDS = 600
+_QUICK_SECONDS = 10
+_MOST_SHOWN = 5
+# How programs word it when they check for NaN themselves. A match only costs one more trial.
+_SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binfs?\b|finite|FloatingPointError", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
-class Outcome:
-    """How a trial ended. `signature` is None if it did not fail."""
+class ReplayOptions:
+    """The command's flags. `overrides` gives the run's secrets again."""
 
-    signature: list[str] | None
-    headline: str = ""
-    was_exception: bool = False
-    reached: bool = False
-    tags: dict[str, list[str]] = field(default_factory=dict)  # Of each loader's batch.
-    being_read: str | None = None
+    last: int | None = None
+    all: bool = False
+    isolate: bool = False
+    pdb: bool = False
+    keeps_stdout: bool = True
+    overrides: Sequence[str] = ()
 
 
-def replay(folder: RunFolder, say: Say, *, last: int, isolate: bool, pdb: bool) -> bool:
-    """Replay the run's failure, tell `say` what happens, and return whether it crashed again."""
-    if isolate and pdb:
+def replay(folder: RunFolder, options: ReplayOptions, say: Say) -> Verdict:
+    """Replay the run's failure, telling `say` what happens. The last that it hears is the verdict."""
+    if options.isolate and options.pdb:
         raise ToolkitValueError("Use --isolate or --pdb, not both.")
-    summary = summarize(folder)
-    ending = _failure(summary)
-    batch = ending.position.batch
-    checkpoint = latest_checkpoint(folder)
-    origin = f"checkpoint {checkpoint.path.name}" if checkpoint else "the start"
-    if batch is None:
-        say(f"The failure was not in a batch, so the run is simply run again from {origin}.")
+    if options.all and options.last:
+        raise ToolkitValueError("Use --all or --last, not both.")
+    many = options.isolate
+    with Trials(folder, options.overrides, are_many=many, keeps_stdout=options.keeps_stdout) as trials:
+        verdict = _Inquiry(folder, options, trials, say).verdict()
+    if verdict.nan_origin is not None:
+        say(verdict.nan_origin.describe())
+    if verdict.tags:
+        say(f"To go on: {verdict.command}\n{verdict.words}\n{shlex.join(verdict.tags)}")
     else:
-        earlier = f" and up to {last - 1} before it" if last > 1 else ""
-        say(f"Replaying {describe_batch(batch)}{earlier}, with the state at {origin}.")
-
-    trial = Trial(ending.rank, last, pdb)
-    outcome = _try(summary, trial)
-    if batch is not None and outcome.signature is None and not outcome.reached:
-        say(f"One batch of each other loader did not lead there. Giving them all since {origin}.")
-        trial = replace(trial, catch_up=True)
-        outcome = _try(summary, trial)
-    say(_verdict(ending, outcome, str(folder)))
-    if isolate and outcome.signature is not None:
-        _isolate(summary, trial, outcome, say)
-    return outcome.signature is not None
+        say(" ".join(filter(None, [verdict.words, verdict.command])))
+    return verdict
 
 
-def _failure(summary: RunSummary) -> Ending:
-    if summary.status == "running" and not summary.endings:
-        raise ToolkitValueError(f"The run {summary.folder} is still running.")
-    if not summary.endings:
-        raise ToolkitValueError(
-            f"The run {summary.folder} did not fail: there is nothing to replay."
-        )
-    return summary.endings[0]
+class _Inquiry:
+    def __init__(self, folder: RunFolder, options: ReplayOptions, trials: Trials, say: Say) -> None:
+        self._options, self._trials, self._say = options, trials, say
+        self._summary = summary = summarize(folder)
+        self._failure = failure = required_failure(summary)
+        self._routes = Routes(summary, failure)
+        self._name = shlex.quote(str(folder))
+        failing = failure.signature[1] if failure.is_nan else None
+        self._growth = find_growth(folder, failure.position.step, failing)
+        self._passed: dict[Route, Outcome] = {}  # The routes on which it did not come back.
+        self._best: Verdict | None = None
+        self._cleared = 0  # How many of the last batches a search has found innocent.
+        if failure.may_be_a_hang:
+            trials.stall_limits = self._stall_limits()
+
+    def verdict(self) -> Verdict:
+        self._say(f"The run's failure: {self._failure.headline}")
+        for route in self._ever_wider():
+            self._say(f"Replaying {self._routes.describe(route)}.")
+            trial = Trial(route, self._failure.signature, pdb=self._options.pdb, is_quiet=False)
+            outcome = self._trials.run(replace(trial, is_quiet=self._best is not None))
+            if self._failure.came_back(outcome):
+                if self._explain(trial, outcome, is_same=True):
+                    break
+            elif self._best is None:
+                if changed := self._changed_data(route, outcome):
+                    return changed
+                self._passed[route] = outcome
+                self._say(f"  {_instead(outcome)}")
+        return self._with_growth(self._best or self._not_reproduced())
+
+    def _ever_wider(self) -> Iterator[Route]:
+        routes, options = self._routes, self._options
+        if not options.all:
+            yield from routes.cheap(options.last)
+        if self._can_run_exact:
+            yield routes.exact
+        if self._best is None or self._best.kind != "sequences":
+            yield from routes.of_other_ranks()
+        if not self._can_run_exact or (self._best is None and self._code_has_changed()):
+            return
+        for number, route in enumerate(routes.earlier()):
+            if routes.is_affordable(route) or (options.all and number == 0 and self._best):
+                yield route
+        if self._best is None and routes.seconds(routes.exact) < _QUICK_SECONDS and options.isolate:
+            yield from [routes.exact] * 2  # Nothing has changed, so it may take luck.
+
+    @property
+    def _can_run_exact(self) -> bool:
+        return self._options.all or self._routes.is_affordable(self._routes.exact)
+
+    def _explain(self, trial: Trial, outcome: Outcome, *, is_same: bool) -> bool:
+        """Make the best verdict on a failed trial, and tell whether no wider route could better it."""
+        is_first = self._best is None
+        if is_first:
+            if outcome.report is not None and not trial.pdb:
+                print_report(Report.from_json(outcome.report))
+            came = "The same failure came back" if is_same else "It failed in a different way"
+            words = f"{came}: {outcome.headline}"
+            self._best = Verdict("reproduced" if is_same else "different", words, is_same)
+        if self._best is not None and not self._options.isolate:
+            self._best = replace(self._best, nan_origin=self._nan_origin(trial, outcome, None))
+            return True
+        if is_first and self._best is not None:
+            self._say(f"{self._best.words}\nSwapping sequences for others, to see which matter.")
+        if trial.route in self._passed and is_same:
+            words = "No sequence is to blame: the same replay fails only now and then, by chance."
+            self._best = Verdict("chance", words)
+            return True
+        return self._isolate(trial, outcome, is_same=is_same)
+
+    def _isolate(self, trial: Trial, outcome: Outcome, *, is_same: bool) -> bool:
+        route, routes = trial.route, self._routes
+        faithful = replace(route, last=None, from_failure=False) if self._can_run_exact else route
+        trial = replace(trial, expected=outcome.signature or ())
+        isolation = Isolation(self._trials.run, self._say, trial, outcome, faithful, self._growth)
+        verdict = isolation.verdict(self._cleared if route.rank == self._failure.rank else 0)
+        is_final = verdict.kind in ("sequences", "size", "chance", "unseen") or not outcome.batches
+        if verdict.kind == "code" and route.last is None:
+            self._cleared = len(outcome.batches)
+        if verdict.kind == "sequences":
+            self._show(trial, isolation.culprits)
+            skips = shlex.join(f"--skip={tag}" for tag in verdict.tags)
+            verdict = replace(verdict, command=f"toolkit resume {self._name} {skips}")
+        elif not is_final and route.last is not None and not self._can_run_exact:
+            verdict = self._too_costly("No sequence of the last batches is to blame")
+        elif not is_final and self._may_be_in_checkpoint(route, outcome):
+            words = f"Cannot decide: the harm is already in the state of checkpoint {route.checkpoint}"
+            verdict = Verdict("weights", f"{words}. A run from before it would tell.", False)
+        is_last = is_final or (route.last is None and not any(routes.earlier()[:1]))
+        origin = self._best.nan_origin if self._best else None
+        if verdict.tags or (origin is None and (is_last or route.last is None)):
+            origin = self._nan_origin(trial, outcome, next(iter(isolation.culprits), None))
+        self._best = replace(verdict, conclusive=verdict.conclusive and is_same, nan_origin=origin)
+        return is_final
+
+    def _may_be_in_checkpoint(self, route: Route, outcome: Outcome) -> bool:
+        is_at_once = not outcome.reached or len(outcome.batches) == 1
+        return route.last is None and route.checkpoint is not None and is_at_once and not self._growth
+
+    def _nan_origin(self, trial: Trial, outcome: Outcome, culprit: Culprit | None) -> NanOrigin | None:
+        if trial.pdb or not (self._failure.is_nan or _SPEAKS_OF_NAN.search(outcome.headline)):
+            return None
+        # Looking is slow, and a NaN in the gradients shows one batch later.
+        first = culprit.number if culprit else max(0, len(outcome.batches) - 32)
+        found = self._trials.run(replace(trial, find_nan_from=first or 0, is_quiet=True))
+        origin: NanOrigin | None = found.nan_origin
+        return origin
+
+    def _show(self, trial: Trial, culprits: Sequence[Culprit]) -> None:
+        shown = culprits[:_MOST_SHOWN]
+        for batch in {(c.batch.loader, c.batch.address): c.batch for c in shown}.values():
+            tags = tuple(culprit.tag for culprit in shown if culprit.batch == batch)
+            question = Showing(batch.loader, batch.address, tags)
+            text = self._trials.run(replace(trial, question=question, is_quiet=True)).shown
+            self._say(f"\nIn {batch}:\n{text or shlex.join(tags)}\n")
+
+    def _with_growth(self, verdict: Verdict) -> Verdict:
+        if self._growth is None or verdict.kind == "gone":
+            return verdict
+        if verdict.kind != "weights":
+            self._say(f"In the run, {self._growth}.")
+        return replace(verdict, diverged_at=self._growth.step)
+
+    def _changed_data(self, route: Route, outcome: Outcome) -> Verdict | None:
+        reason = outcome.refusal
+        for mark in route.position.batches:
+            for batch in outcome.batches:
+                is_there = (batch.loader, batch.address) == (mark.loader, mark.address)
+                if is_there and mark.tags and batch.tags and list(mark.tags) != batch.tags:
+                    reason = f"{batch} now holds other sequences."
+        if reason is None or (outcome.signature is None and route.last and self._can_run_exact):
+            return None
+        words = f"Cannot decide: the data is no longer what the run had. {reason}"
+        return Verdict("undecided", f"{words} Put the data back, or start a new run.", False)
+
+    def _not_reproduced(self) -> Verdict:
+        exact, world_size = self._passed.get(self._routes.exact), self._routes.world_size
+        if exact is None:
+            return self._too_costly("The failure did not come back with the last batches")
+        if exact.signature is not None:
+            trial = Trial(self._routes.exact, exact.signature, pdb=self._options.pdb)
+            self._explain(trial, exact, is_same=False)
+            if self._best is not None:
+                return self._best
+        if not exact.reached and self._failure.position.loaders:
+            words = "Cannot decide: the program ended before the place of the failure"
+            return Verdict("undecided", f"{words}. It must run as far as the run did.", False)
+        words = "The failure did not come back"
+        is_changed = self._code_has_changed()
+        if world_size > 1 and (self._failure.may_be_a_hang or not is_changed):
+            words += f" on any one rank, so it needs several of the {world_size} or came from outside"
+            return Verdict("undecided", f"{words}. Only a resume with all ranks can tell.", False)
+        if is_changed:
+            return Verdict("gone", f"{words}, with the code as it is now.")
+        causes = "chance, the hardware, or something outside such as a time limit"
+        words += f", though the code is unchanged. Unless you mended the data or the setup, it was {causes}."
+        # Asked for a cause, there is none to give; asked whether it is gone, it is for now.
+        return Verdict("undecided" if self._options.isolate else "gone", words, conclusive=False)
+
+    def _too_costly(self, so_far: str) -> Verdict:
+        routes = self._routes
+        cost = format_duration(routes.seconds(routes.exact))
+        words = f"{so_far}, which decides nothing. Replaying {routes.describe(routes.exact)} would"
+        command = f"toolkit replay {self._name} --all{' --isolate' * self._options.isolate}"
+        return Verdict("undecided", f"{words}; that took the run {cost}:", False, command=command)
+
+    def _code_has_changed(self) -> bool:
+        started = self._summary.record["attempts"][-1]["started"]
+        return any(outcome.code_time > started for outcome in self._passed.values())
+
+    def _stall_limits(self) -> tuple[float, float]:
+        summary, step = self._summary, self._failure.position.step
+        usual = 20 * summary.seconds / step if step else 0
+        limit = summary.record["stall"] or round(max(_LEAST_STALL_SECONDS, usual))
+        return max(limit, round(min(summary.seconds, _MOST_WARM_UP_SECONDS))), limit
 
 
-def _try(summary: RunSummary, trial: Trial) -> Outcome:
-    """Run one trial. It has a process of its own, so that a segfault or a kill is a result."""
-    record = summary.record
-    command = [sys.executable, "-P", "-m", "toolkit.runs._replay._trial"]
-    if record["config"] is None:
-        command = script_command(summary.folder)
-    quiet = subprocess.DEVNULL if trial.rows else None
-    with tempfile.TemporaryDirectory(prefix="toolkit-replay-") as scratch:
-        result_file = Path(scratch, "result.json")
-        trial = replace(trial, result_file=str(result_file))
-        environment = os.environ | Handover(str(summary.folder.path), trial=trial).environment()
-        if record["attempts"][-1]["distributed"]:
-            environment |= _ranks.one_rank_environment()
-        cwd = summary.folder.locate(record["cwd"])
-        child = subprocess.Popen(command, env=environment, cwd=cwd, stdout=quiet, stderr=quiet)
-        status = _wait(child, in_debugger=trial.pdb)
-        notes = read_json(result_file) if result_file.exists() else {}
-    if not notes.get("started"):
-        cause = notes.get("refusal", "its code failed to load, as shown above.")
-        raise ToolkitRuntimeError(f"Cannot rebuild the run {summary.folder}: {cause}")
-    reached, tags = notes.get("reached", False), notes.get("tags", {})
-    if "signature" in notes:
-        return Outcome(notes["signature"], notes["headline"], True, reached, tags, notes["read"])
-    if notes.get("survived"):
-        return Outcome(None, reached=reached)
-    death = (
-        f"killed by {signal.Signals(-status).name}" if status < 0 else f"exited with code {status}"
-    )
-    return Outcome([death], death, False, reached, tags)
-
-
-def _wait(child: "subprocess.Popen[bytes]", *, in_debugger: bool) -> int:
-    while True:
-        try:
-            return child.wait()
-        except KeyboardInterrupt:
-            if not in_debugger:  # There, Ctrl-C is meant for the debugger.
-                child.kill()
-                child.wait()
-                raise
-
-
-def _verdict(ending: Ending, outcome: Outcome, folder: str) -> str:
+def _instead(outcome: Outcome) -> str:
     if outcome.signature is not None:
-        if ending.report is None:
-            same = not outcome.was_exception
-        elif outcome.was_exception:
-            same = outcome.signature == signature(ending.report)
-        else:  # A replay fetches in its own process, which then dies as the loader's worker did.
-            same = re.search(rf"a worker (was )?{outcome.headline}\b", ending.headline) is not None
-        if same:
-            return f"The same failure came back: {outcome.headline}"
-        return f"It failed in a different way: {outcome.headline}\nThe run had: {ending.headline}"
-    if ending.position.batch is not None and not outcome.reached:
-        return (
-            "The failure did not come back, but this proves nothing: the program ended without "
-            f"asking the loader {ending.position.batch.loader!r} for a batch."
-        )
-    outside = ", or came from outside, as a time limit does" if ending.report is None else ""
-    command = f"toolkit replay {shlex.quote(folder)} --last 20"
-    more = f"\nTo replay the batches before it too: {command}" if outcome.reached else ""
-    return (
-        "The failure did not come back. If you changed the code or the data, that fixed it. "
-        f"If not, it depends on state built up since the checkpoint{outside}.{more}"
-    )
-
-
-def _isolate(summary: RunSummary, trial: Trial, whole: Outcome, say: Say) -> None:
-    """Say which sequences are guilty. With batches of several loaders in hand, any may be."""
-    suspects = [c.loader for c in summary.endings[0].position.batches if c.loader in whole.tags]
-    if not suspects and whole.being_read is None:
-        say("No sequence is to blame: it failed before the batch was asked for.")
-        return
-    if not suspects:  # While lengths were measured, or in a stream.
-        say(f"It failed while reading this sequence:\n{whole.being_read}")
-        return
-    findings = []
-    for loader in suspects:
-        tags, are_all = _narrow(summary, trial, whole, loader, say)
-        findings.append(tags)
-        if are_all:
-            break
-    else:
-        say("The rest of the batch fails too: there are more such sequences, or the code is wrong.")
-        tags = findings[0]
-    say("This sequence alone fails:" if len(tags) == 1 else "These sequences fail together:")
-    say(" ".join(tags))
-
-
-def _narrow(
-    summary: RunSummary, trial: Trial, whole: Outcome, loader: str, say: Say
-) -> tuple[list[str], bool]:
-    """Return a smallest failing set of one loader's batch, and whether the rest is innocent."""
-    tags = whole.tags[loader]
-
-    def fails(rows: Sequence[int]) -> bool:
-        same = _try(summary, replace(trial, rows={loader: list(rows)})).signature == whole.signature
-        result = "the same failure" if same else "not that failure"
-        say(f"  {len(rows)} of {len(tags)} sequences of {loader!r}: {result}")
-        return same
-
-    guilty = smallest_failing(len(tags), fails)
-    rest = [row for row in range(len(tags)) if row not in guilty]
-    return list(dict.fromkeys(tags[row] for row in guilty)), not (rest and fails(rest))
+        return f"It failed in a different way: {outcome.headline}"
+    return "It did not fail." if outcome.reached else "That did not lead to the failure's place."

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from toolkit.diagnostics import Report
-from toolkit.runs._report._summary import RunSummary, describe_batch, format_duration
+from toolkit.runs._report._summary import RunSummary, format_duration
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._checkpoints import latest_checkpoint
 from toolkit.runs._store._crash import Ending
@@ -69,7 +69,7 @@ def failure(summary: RunSummary) -> Iterator[Section]:
         tags = (
             " ".join(batch.tags) if batch.tags else "not noted; a replay with --isolate finds them"
         )
-        yield Section("Batch", text=f"{describe_batch(batch)} {stage}\ntags: {tags}")
+        yield Section("Batch", text=f"{batch} {stage}\ntags: {tags}")
     yield Section("Next", _next_steps(summary))
 
 
@@ -90,8 +90,8 @@ def _ending_as_json(ending: Ending) -> dict[str, Any]:
         "rank": ending.rank,
         "headline": ending.headline,
         "loader": batch.loader if batch else None,
-        "epoch": batch.place.epoch if batch else None,
-        "batch": batch.place.batch if batch else None,
+        "epoch": batch.address.epoch if batch else None,
+        "batch": batch.address.batch if batch else None,
         "tags": batch.tags if batch else None,
         "report": json.loads(ending.report.to_json()) if ending.report else None,
     }
@@ -109,7 +109,7 @@ def _facts(summary: RunSummary) -> Iterator[tuple[str, ...]]:
         changes = ", and the changes in git.diff" if git["dirty"] else ""
         yield "git", f"{git['commit'][:12]} on {git['branch']}{changes}"
     if checkpoint := latest_checkpoint(summary.folder):
-        yield "checkpoint", f"{checkpoint.path.name}, at step {checkpoint.progress.step}"
+        yield "checkpoint", f"{checkpoint.path.name}, at step {checkpoint.step}"
 
 
 def _moment(seconds: float) -> str:

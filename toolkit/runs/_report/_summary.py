@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit import ToolkitError, params
-from toolkit._secrets import HIDDEN, hide_secrets, is_secret
+from toolkit._secrets import HIDDEN, hide_secrets, is_secret_setting
 from toolkit.params._api import list_settings
-from toolkit.runs._live._opening import last_sign_of_life
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._crash import Ending, endings
-from toolkit.runs._store._folder import RunFolder, Status
+from toolkit.runs._store._folder import RunFolder, Status, last_sign_of_life
 from toolkit.runs._store._lock import is_alive
-from toolkit.runs._store._positions import Cursor
+from toolkit.runs._store._nan_note import NanNote, first_nan
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,11 @@ class RunSummary:
     metrics: _metrics.Row
     settings: dict[str, ShownSetting]
     endings: list[Ending]
+    nan: NanNote | None
+
+    @property
+    def last_sign_of_life(self) -> float:
+        return last_sign_of_life(self.folder, self.record["attempts"][-1])
 
 
 def summarize(folder: RunFolder) -> RunSummary:
@@ -48,7 +52,8 @@ def summarize(folder: RunFolder) -> RunSummary:
     now = time.time() if status == "running" else last_sign_of_life(folder, record["attempts"][-1])
     seconds = sum(a.get("ended", now) - a["started"] for a in record["attempts"])
     metrics = _metrics.last_values(folder.metrics)
-    return RunSummary(folder, record, status, seconds, metrics, _settings(folder), failed)
+    settings = _settings(folder)
+    return RunSummary(folder, record, status, seconds, metrics, settings, failed, first_nan(folder))
 
 
 def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, str]]:
@@ -66,12 +71,6 @@ def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, s
     return [{slot[1]: text for slot, text in slots(s) if len(values[slot]) > 1} for s in summaries]
 
 
-def describe_batch(cursor: Cursor) -> str:
-    place = cursor.place
-    rank = f" on rank {place.rank}" if place.world_size > 1 else ""
-    return f"epoch {place.epoch}, batch {place.batch} of the loader {cursor.loader!r}{rank}"
-
-
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
@@ -82,9 +81,7 @@ def _settings(folder: RunFolder) -> dict[str, ShownSetting]:
     # A damaged config file must not hide the crash that the user came to read.
     with contextlib.suppress(ToolkitError):
         for setting in list_settings(params.load(folder.path)):
-            secret = (
-                is_secret(setting.key.rpartition(".")[2], setting.text) and not setting.is_default
-            )
+            secret = not setting.is_default and is_secret_setting(setting.key, setting.value)
             text = HIDDEN if secret else hide_secrets(setting.text)
             settings[setting.key] = ShownSetting(text, setting.where, setting.is_default)
     return settings

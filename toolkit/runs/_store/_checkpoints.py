@@ -1,41 +1,50 @@
 """Checkpoint folders, which appear only when they are complete."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit._errors import ToolkitRuntimeError, ToolkitValueError
+from toolkit._errors import ToolkitRuntimeError, ToolkitValueError, contextmanager
 from toolkit._files import write_atomically
-from toolkit.runs._participants._random import RandomState
-from toolkit.runs._store._folder import RunFolder, read_json
+from toolkit.runs._store._folder import RunFolder
+from toolkit._run_record import read_json
+from toolkit.runs._store._nan_note import first_nan
 
 STATE_FILE = ".toolkit.json"
 _RANKS_SECONDS = 1800
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far a run had come: what a checkpoint records beside the user's files."""
-
-    step: int
-    metrics_bytes: int
-    loaders: dict[str, Any]
-    random: RandomState
+# Some network and FUSE file systems cannot sync a folder, or a file that is open only to read.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """`state` has the step, and what the run's participants recorded beside the user's files."""
+
     path: Path
     time: float
-    progress: Progress
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return int(self.state["step"])
+
+    def __str__(self) -> str:
+        return f"checkpoint {self.path.name}"
+
+
+def resumable_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Return the checkpoints that a run can go on from, the newest first."""
+    if numbered := _numbered(folder):
+        return [read_checkpoint(path) for path in reversed(numbered)]
+    return sorted(map(read_checkpoint, _complete(folder)), key=lambda named: -named.time)
 
 
 def latest_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -50,17 +59,27 @@ def latest_checkpoint(folder: RunFolder) -> Checkpoint | None:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     state = read_json(path / STATE_FILE)
-    return Checkpoint(path, state["time"], Progress(**state["progress"]))
+    return Checkpoint(path, state["time"], state["progress"])
 
 
 def recover(folder: RunFolder) -> None:
     """Clear up after a kill: put back a checkpoint that was being replaced, and drop drafts."""
-    for old in folder.drafts.glob("replaced/*"):
-        if not (folder.checkpoints / old.name).exists():
-            old.rename(folder.checkpoints / old.name)
-    orphans = [p for p in folder.random.glob("*") if not (folder.checkpoints / p.name).exists()]
-    for leftover in (folder.drafts, *orphans):
-        shutil.rmtree(leftover, ignore_errors=True)
+    for drafts in {folder.drafts, _drafts(folder)}:
+        for old in drafts.glob("replaced/*"):
+            if not (folder.checkpoints / old.name).exists():
+                old.rename(folder.checkpoints / old.name)
+        _discard(drafts)
+    for note in folder.random.glob("*"):
+        if not (folder.checkpoints / note.name).exists():
+            _discard(note)
+
+
+def set_aside_after(folder: RunFolder, kept: Checkpoint | None, destination: Path) -> None:
+    """Move every checkpoint that is newer than `kept` away, so that the run goes on from that."""
+    for checkpoint in map(read_checkpoint, _complete(folder)):
+        if kept is None or checkpoint.time > kept.time:
+            destination.mkdir(parents=True, exist_ok=True)
+            shutil.move(checkpoint.path, destination / checkpoint.path.name)
 
 
 def check_request(name: object, keep: object) -> None:
@@ -75,51 +94,48 @@ def check_request(name: object, keep: object) -> None:
         raise ToolkitValueError(f"keep must be a whole number of at least 1; found {keep!r}.")
 
 
-@contextlib.contextmanager
-def dropped_checkpoint() -> Iterator[Path]:
-    """A folder to write to, for a process whose checkpoint is not wanted."""
-    with tempfile.TemporaryDirectory(prefix="toolkit-checkpoint-") as scratch:
-        yield Path(scratch)
-
-
 class CheckpointWriter:
     """One rank's part in writing checkpoints. Rank 0 commits them."""
 
-    def __init__(self, folder: RunFolder, rank: int, world_size: int, last_number: int) -> None:
+    def __init__(
+        self, folder: RunFolder, rank: int, world_size: int, resumed_from: Checkpoint | None
+    ) -> None:
         self._folder = folder
         self._rank = rank
         self._world_size = world_size
-        self._last_number = last_number
+        name = resumed_from.path.name if resumed_from else ""
+        self._last_number = int(name) if name.isdigit() else 0
         # Every rank counts alike, and so finds the same draft without asking.
         self._joint_drafts: Counter[str] = Counter()
 
-    def folder_name(self, name: str | None) -> str:
+    def next_title(self, name: str | None) -> str:
+        """Return the name of the next checkpoint's folder."""
         return name or f"{self._last_number + 1:06}"
 
-    @contextlib.contextmanager
+    def count(self, title: str) -> None:
+        """Note that a checkpoint is complete, whichever rank has written it."""
+        self._last_number += title.isdigit()
+
+    @contextmanager
     def write(
-        self, name: str | None, progress: Callable[[], Progress], *, keep: int, all_ranks: bool
+        self, title: str, state: dict[str, Any], *, keep: int, all_ranks: bool
     ) -> Iterator[Path]:
-        title = self.folder_name(name)
-        if self._rank == 0 or all_ranks:
-            self._joint_drafts[title] += all_ranks
-            draft = self._folder.drafts / f"{title}.{self._joint_drafts[title]}"
-            files = draft / "files"
-            files.mkdir(parents=True, exist_ok=True)
-            try:
-                yield files
-                if all_ranks:
-                    self._meet(draft)
-                if self._rank == 0:
-                    self._commit(files, title, progress())
-                    self._prune(keep if name is None else None)
-            finally:
-                if self._rank == 0:
-                    shutil.rmtree(draft, ignore_errors=True)
-        else:
-            with dropped_checkpoint() as scratch:
-                yield scratch
-        self._last_number += name is None
+        """Give a draft, and commit it with `state` as that is when the block ends."""
+        self._joint_drafts[title] += all_ranks
+        draft = _drafts(self._folder) / f"{title}.{self._joint_drafts[title]}"
+        files = draft / "files"
+        files.mkdir(parents=True, exist_ok=True)
+        try:
+            yield files
+            if all_ranks:
+                self._meet(draft)
+            if self._rank == 0:
+                self._commit(files, title, state)
+                if title.isdigit():
+                    self._prune(keep)
+        finally:
+            if self._rank == 0:
+                _discard_out_of_sight(draft, self._folder)
 
     def _meet(self, draft: Path) -> None:
         """Rank 0 waits for the others' files; they wait for it to take the draft away."""
@@ -138,27 +154,36 @@ class CheckpointWriter:
                 )
             time.sleep(0.02)
 
-    def _commit(self, files: Path, title: str, progress: Progress) -> None:
-        state = {"time": time.time(), "progress": asdict(progress)}
-        write_atomically(files / STATE_FILE, json.dumps(state))
+    def _commit(self, files: Path, title: str, state: dict[str, Any]) -> None:
+        write_atomically(files / STATE_FILE, json.dumps({"time": time.time(), "progress": state}))
         for path in [*files.rglob("*"), files, self._folder.metrics]:
             _flush_to_disk(path)
         final = self._folder.checkpoints / title
         final.parent.mkdir(exist_ok=True)
         # A folder cannot be renamed over another. `recover` undoes a kill between the two steps.
-        replaced = self._folder.drafts / "replaced" / title
-        if final.exists():
+        replaced = _drafts(self._folder) / "replaced" / title
+        if os.path.lexists(final):
             replaced.parent.mkdir(exist_ok=True)
             final.rename(replaced)
         files.rename(final)
         _flush_to_disk(final.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+        _discard_out_of_sight(replaced, self._folder)
 
-    def _prune(self, keep: int | None) -> None:
-        for old in _numbered(self._folder)[:-keep] if keep else ():
-            # Moved away first, so that a kill leaves no half-deleted checkpoint in sight.
-            shutil.rmtree(old.rename(self._folder.drafts / f"{old.name}.pruned"))
-            shutil.rmtree(self._folder.random / old.name, ignore_errors=True)
+    def _prune(self, keep: int) -> None:
+        with contextlib.suppress(OSError, ToolkitValueError):  # Housekeeping never ends a run.
+            nan = first_nan(self._folder)
+            for old in _numbered(self._folder)[:-keep]:
+                # NaN may have been in the weights before it was logged, so all of these are kept.
+                if nan is None or read_checkpoint(old).time > nan.time:
+                    _discard_out_of_sight(old, self._folder)
+                    _discard(self._folder.random / old.name)
+
+
+def _drafts(folder: RunFolder) -> Path:
+    """Return a folder from which a rename reaches `checkpoints/`, which may be another disk."""
+    checkpoints = folder.checkpoints
+    is_elsewhere = checkpoints.is_symlink() or checkpoints.is_mount()
+    return checkpoints / ".drafts" if is_elsewhere else folder.drafts
 
 
 def _complete(folder: RunFolder) -> list[Path]:
@@ -170,11 +195,27 @@ def _numbered(folder: RunFolder) -> list[Path]:
     return sorted(numbered, key=lambda path: int(path.name))
 
 
+def _discard_out_of_sight(path: Path, folder: RunFolder) -> None:
+    """Rename first, so that neither a kill nor a busy file leaves half of it under its name."""
+    with contextlib.suppress(OSError):
+        _discard(path.rename(_drafts(folder) / f"discarded.{os.urandom(4).hex()}"))
+
+
+def _discard(path: Path) -> None:
+    """Delete what can be. Of a link, only the link goes: its target is the user's."""
+    with contextlib.suppress(OSError):
+        path.unlink() if path.is_symlink() else shutil.rmtree(path, ignore_errors=True)
+
+
 def _flush_to_disk(path: Path) -> None:
     if path.is_symlink() or not (path.is_file() or path.is_dir()):
         return
-    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

@@ -1,20 +1,21 @@
 """Saving how a process failed, and reading back which rank was to blame."""
 
 import json
+import os
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from toolkit._files import write_atomically
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._api import failure_of
-from toolkit.runs._live import _ranks
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._last_words import LastWords, last_words
-from toolkit.runs._store._positions import Position, read_position
-from toolkit.runs._store._provenance import environment_secrets, without_secrets
+from toolkit.runs._store._positions import RankPosition, read_position
+from toolkit._secrets import hide_known
 
 # What gloo, NCCL, torch's store and a joint checkpoint say when it is another rank that is gone.
 _PEER_LOST = re.compile(
@@ -30,7 +31,7 @@ class Ending:
 
     rank: int
     report: Report | None
-    position: Position
+    position: RankPosition
     last_words: LastWords
 
     @property
@@ -38,7 +39,7 @@ class Ending:
         """Whether the rank only lost a peer, or was stopped from outside."""
         if self.report is None:
             return self.last_words.cause == "SIGTERM"
-        return _lost_a_peer(self.report)
+        return lost_a_peer(self.report)
 
     @property
     def headline(self) -> str:
@@ -47,7 +48,7 @@ class Ending:
         return "stopped by SIGTERM" if self.is_consequence else "died without a word"
 
 
-def _lost_a_peer(report: Report) -> bool:
+def lost_a_peer(report: Report) -> bool:
     return _PEER_LOST.search(failure_of(report).message) is not None
 
 
@@ -56,25 +57,21 @@ def headline(report: Report) -> str:
     return ": ".join(filter(None, [failure.type, failure.message.partition("\n")[0]]))
 
 
-def signature(report: Report) -> list[str]:
-    """Return what two failures share if they are the same one.
-
-    The message is left out because it often quotes the batch, and the line number because the
-    file may have been edited since.
-    """
-    failure = failure_of(report)
-    return [failure.type, PurePath(failure.file).name, failure.function, failure.statement]
-
-
 def save_crash(folder: RunFolder, report: Report, rank: int, world_size: int) -> None:
-    text = without_secrets(report.text())
-    data = report.to_json()
-    for secret in environment_secrets():
-        data = data.replace(json.dumps(secret)[1:-1], without_secrets(secret))
+    text, data = hide_known(report.text()), hide_known(report.to_json())
     folder.crash(rank, world_size, "").parent.mkdir(exist_ok=True)
     write_atomically(folder.crash(rank, world_size, ".json"), data)
     write_atomically(folder.crash(rank, world_size, ".txt"), text)
-    _ranks.tell_torchrun(without_secrets(headline(report)), text, second=_lost_a_peer(report))
+    _tell_torchrun(hide_known(headline(report)), text, follows_another=lost_a_peer(report))
+
+
+def _tell_torchrun(headline: str, report: str, *, follows_another: bool) -> None:
+    """Write the file from which torchrun's closing summary takes a worker's traceback."""
+    if path := os.getenv("TORCHELASTIC_ERROR_FILE"):
+        # torchrun blames the earliest timestamp, so a follow-on failure gets a later one.
+        details = {"py_callstack": report, "timestamp": str(int(time.time()) + follows_another)}
+        message = {"message": {"message": headline, "extraInfo": details}}
+        write_atomically(Path(path), json.dumps(message))
 
 
 def endings(folder: RunFolder, record: dict[str, Any], *, alive: bool) -> list[Ending]:

@@ -2,25 +2,37 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from toolkit._errors import ToolkitFileNotFoundError, ToolkitValueError
 from toolkit._files import write_atomically
+from toolkit._run_record import NEWEST_VERSION, RECORD_NAME, locate_recorded, read_record
 
-# Covers every file in the folder that has no version of its own.
-FORMAT_VERSION = 1
 
-Status = Literal["running", "done", "crashed", "interrupted", "died"]
+Status = Literal["running", "done", "crashed", "interrupted", "stopped", "died"]
+
+
+_URL = re.compile(r"[A-Za-z][A-Za-z\d+.-]+:/")  # `Path` makes one slash of the two.
+
+
+def refuse_url(path: str | os.PathLike[str]) -> None:
+    if _URL.match(os.fspath(path)):
+        raise ToolkitValueError(
+            f"A run needs a folder on a mounted file system; {os.fspath(path)!r} is a URL. "
+            "Choose a local or shared folder, and copy it afterwards."
+        )
 
 
 class RunFolder:
     """Where each thing is. docs/runs.md describes the files."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        refuse_url(path)
         # Absolute, because the user's code may change the working folder.
         self.path = Path(os.path.abspath(path))
-        self.record = self.path / "run.json"
+        self.record = self.path / RECORD_NAME
         self.params = (self.path / "params.txt", self.path / "params.pb")
         self.config_copy = self.path / "config"
         self.git_diff = self.path / "git.diff"
@@ -35,6 +47,9 @@ class RunFolder:
         self.positions = self.state / "positions"
         self.random = self.state / "random"
         self.reserve = self.state / "reserve"
+        self.steps = self.state / "steps.jsonl"
+        self.nan_notes = self.state / "nan"
+        self.at_failure = self.state / "failure"
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
@@ -58,9 +73,7 @@ class RunFolder:
 
     def locate(self, recorded: str) -> Path | None:
         """Find a path that the run recorded, also if it has since moved together with the run."""
-        first_home = self.read().get("dir", self.path)
-        moved = os.path.normpath(self.path / os.path.relpath(recorded, first_home))
-        return next((Path(path) for path in (recorded, moved) if os.path.exists(path)), None)
+        return locate_recorded(self.path, recorded)
 
     def output(self, rank: int) -> Path:
         return self.path / ("output.log" if rank == 0 else f"output.rank{rank}.log")
@@ -75,30 +88,18 @@ class RunFolder:
         return [path for path in paths if path.exists()]
 
     def read(self) -> dict[str, Any]:
-        record = read_json(self.record)
-        version = record.get("version")
-        if not isinstance(version, int) or "attempts" not in record:
-            raise ToolkitValueError(f"{self.record} was not written by the toolkit.")
-        if version > FORMAT_VERSION:
-            raise ToolkitValueError(
-                f"{self.record} has format version {version}, and this toolkit reads up to "
-                f"{FORMAT_VERSION}. Upgrade the toolkit."
-            )
-        return record
+        return _upgraded(read_record(self.path))
 
     def write(self, record: dict[str, Any]) -> None:
         write_atomically(self.record, json.dumps(record, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read one of the folder's JSON objects."""
-    try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ToolkitValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(data, dict):
-        raise ToolkitValueError(f"{path} is damaged: expected a JSON object.")
-    return data
+def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    if record["version"] > 1:
+        return record
+    trackers = ["tensorboard"] if record.pop("tensorboard", False) else []
+    added = {"trackers": trackers, "stall": None, "stop_on_nan": False, "skipped": {}}
+    return {**record, **added, "version": NEWEST_VERSION}
 
 
 def find_runs(root: Path, depth: int = 4) -> list[RunFolder]:
@@ -108,3 +109,8 @@ def find_runs(root: Path, depth: int = 4) -> list[RunFolder]:
         return [folder]
     children = sorted(root.glob("[!.]*/")) if depth else []
     return [run for child in children for run in find_runs(child, depth - 1)]
+
+
+def last_sign_of_life(folder: RunFolder, attempt: dict[str, Any]) -> float:
+    files = [folder.metrics, folder.output(0), *folder.positions.glob("*")]
+    return float(max([attempt["started"], *(f.stat().st_mtime for f in files if f.exists())]))

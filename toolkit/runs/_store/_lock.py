@@ -1,13 +1,12 @@
 """A lock that lasts as long as its process: it keeps others out, and tells alive from dead."""
 
-import contextlib
 import fcntl
 import os
 import time
 import warnings
 from collections.abc import Iterator
 
-from toolkit._errors import ToolkitRuntimeError
+from toolkit._errors import ToolkitRuntimeError, contextmanager
 from toolkit.runs._store._folder import RunFolder
 
 # `is_alive` takes the lock for an instant, which must not turn a resume away.
@@ -16,7 +15,7 @@ _PATIENCE_SECONDS = 0.5
 _held: set[int] = set()
 
 
-@contextlib.contextmanager
+@contextmanager
 def locked(folder: RunFolder) -> Iterator[None]:
     """Be the only process that runs in this folder."""
     folder.state.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from toolkit._errors import ToolkitTypeError
 from toolkit._files import write_atomically
 
@@ -25,6 +27,8 @@ def as_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
     shape = tuple(getattr(value, "shape", ()))
+    if isinstance(value, np.ma.MaskedArray) and value.size == 1 and np.ma.is_masked(value):
+        return math.nan  # `item()` would give whatever lies under the mask.
     number = value.item() if hasattr(value, "item") and math.prod(shape) == 1 else value
     if isinstance(number, int | float):
         return number
@@ -41,7 +45,7 @@ def to_json_value(number: float) -> float | str:
     return number if finite else _NOT_FINITE[str(number)]
 
 
-class MetricsFile:
+class LineFile:
     """Adds each line with one write, so that a kill leaves all of it or none."""
 
     def __init__(self, path: Path) -> None:
@@ -53,9 +57,8 @@ class MetricsFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor
 
-    def append(self, row: Row) -> None:
-        values = {name: to_json_value(value) for name, value in row.items()}
-        line, written = json.dumps(values).encode() + b"\n", 0
+    def append(self, value: object) -> None:
+        line, written = json.dumps(value).encode() + b"\n", 0
         try:
             while written < len(line):
                 written += os.write(self._descriptor, line[written:])

@@ -1,6 +1,5 @@
 """Where each loader is, kept on disk so that it outlives a killed process."""
 
-import itertools
 import json
 import os
 import time
@@ -9,43 +8,62 @@ from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.datasets._api import Place, Stage
+from toolkit.datasets._api import BatchAddress, Stage
 from toolkit.runs._store._folder import RunFolder
 
-# Tags cost about as much as a small batch does. After the first batches, a loop that does next to
-# nothing with them goes without.
-_BATCHES_ALWAYS_TAGGED = 1000
-_SECONDS_WORTH_TAGS = 0.001
 
-
-class Cursor(NamedTuple):
+class LoaderPosition(NamedTuple):
     """The last batch that one loader touched. `tags` is None if they were not noted."""
 
     loader: str
-    place: Place
+    address: BatchAddress
     stage: Stage
     tags: Sequence[str] | None
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "LoaderPosition":
+        loader, address, stage, tags = fields
+        return cls(loader, address_from_json(address), stage, tags)
 
     @property
     def is_open(self) -> bool:
         return self.stage in ("fetching", "in use")
 
+    def __str__(self) -> str:
+        return describe_batch(self.loader, self.address)
 
-class Position(NamedTuple):
-    """One rank's cursors, the most recently moved last, and when the rank ended, if it said so."""
 
-    cursors: list[Cursor]
+class RankPosition(NamedTuple):
+    """One rank's loaders, the most recently moved last.
+
+    Attributes:
+        ended: When the rank ended, if it lived to say so.
+        step: Its last logged step when a loader last moved, or when it ended.
+    """
+
+    loaders: list[LoaderPosition]
     ended: float | None = None
+    step: int | None = None
 
     @property
-    def batches(self) -> list[Cursor]:
+    def batches(self) -> list[LoaderPosition]:
         """The batches that the rank had in hand, the latest first."""
-        return [cursor for cursor in reversed(self.cursors) if cursor.is_open]
+        return [position for position in reversed(self.loaders) if position.is_open]
 
     @property
-    def batch(self) -> Cursor | None:
+    def batch(self) -> LoaderPosition | None:
         """The batch that the rank was working on."""
         return next(iter(self.batches), None)
+
+
+def describe_batch(loader: str, address: BatchAddress) -> str:
+    rank = f" on rank {address.rank}" if address.world_size > 1 else ""
+    return f"epoch {address.epoch}, batch {address.batch} of the loader {loader!r}{rank}"
+
+
+def address_from_json(fields: Sequence[Any]) -> BatchAddress:
+    epoch, batch, rank, world_size, history = fields
+    return BatchAddress(epoch, batch, rank, world_size, tuple(map(tuple, history)))
 
 
 class PositionFile:
@@ -56,42 +74,34 @@ class PositionFile:
 
     def __init__(self, folder: RunFolder, rank: int) -> None:
         folder.positions.mkdir(parents=True, exist_ok=True)
-        self.cursors: dict[str, Cursor] = {}
+        self.loaders: dict[str, LoaderPosition] = {}
         self._encoded: dict[str, tuple[str, str, str]] = {}  # Before the stage, it, and after it.
         self._file = _path(folder, rank).open("wb", buffering=0)
         self._width = 0
-        self._batches = itertools.count()
-        self._last_asked: dict[str, float] = {}
 
-    def can_afford_tags(self, loader: str) -> bool:
-        """Decide it for a loader's next batch, by how long its last one took."""
-        now = time.perf_counter()
-        took, self._last_asked[loader] = now - self._last_asked.get(loader, 0.0), now
-        return next(self._batches) < _BATCHES_ALWAYS_TAGGED or took > _SECONDS_WORTH_TAGS
-
-    def put(self, cursor: Cursor) -> None:
-        """Note where a loader is. An open cursor becomes the latest; another keeps its turn."""
-        key, place, stage, tags = cursor
-        last = self.cursors.get(key)
-        if last is not None and last.place is place and last.tags is tags:
+    def put(self, position: LoaderPosition, step: int) -> None:
+        """Note where a loader is. One with a batch in hand becomes the latest."""
+        key, address, stage, tags = position
+        last = self.loaders.get(key)
+        if last is not None and last.address is address and last.tags is tags:
             head, _, tail = self._encoded[key]
         else:
-            epoch, batch, rank, world_size, history = place
+            epoch, batch, rank, world_size, history = address
             changes = json.dumps(history) if history else "[]"
             head = f'[{_quoted(key)},[{epoch},{batch},{rank},{world_size},{changes}],"'
             tail = '",null]' if tags is None else f'",[{",".join(map(_quoted, tags))}]]'
-        if last is not None and cursor.is_open:
-            del self.cursors[key], self._encoded[key]
-        self.cursors[key], self._encoded[key] = cursor, (head, stage, tail)
-        self._write("null")
+        if last is not None and position.is_open:
+            del self.loaders[key], self._encoded[key]
+        self.loaders[key], self._encoded[key] = position, (head, stage, tail)
+        self._write("null", step)
 
-    def close(self) -> None:
-        self._write(repr(time.time()))
+    def close(self, step: int) -> None:
+        self._write(repr(time.time()), step)
         self._file.close()
 
-    def _write(self, ended: str) -> None:
-        cursors = ",".join(map("".join, self._encoded.values()))
-        line = f"[[{cursors}],{ended}]".encode().ljust(self._width)
+    def _write(self, ended: str, step: int) -> None:
+        loaders = ",".join(map("".join, self._encoded.values()))
+        line = f"[[{loaders}],{ended},{step}]".encode().ljust(self._width)
         self._width = len(line)
         try:
             os.pwrite(self._file.fileno(), line, 0)
@@ -99,18 +109,12 @@ class PositionFile:
             return
 
 
-def read_position(folder: RunFolder, rank: int) -> Position:
+def read_position(folder: RunFolder, rank: int) -> RankPosition:
     try:
-        cursors, ended = json.loads(_path(folder, rank).read_bytes())
+        loaders, *rest = json.loads(_path(folder, rank).read_bytes())
     except (OSError, ValueError):  # Nothing was written, or the disk was full.
-        return Position([])
-    return Position([_cursor(*cursor) for cursor in cursors], ended)
-
-
-def _cursor(loader: str, place: list[Any], stage: Stage, tags: list[str] | None) -> Cursor:
-    epoch, batch, rank, world_size, history = place
-    phases = tuple((ranks, steps) for ranks, steps in history)
-    return Cursor(loader, Place(epoch, batch, rank, world_size, phases), stage, tags)
+        return RankPosition([])
+    return RankPosition([LoaderPosition.from_json(fields) for fields in loaders], *rest)
 
 
 def _path(folder: RunFolder, rank: int) -> Path:

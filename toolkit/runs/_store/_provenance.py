@@ -8,47 +8,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from toolkit._secrets import HIDDEN, hide_secrets, is_secret
+from toolkit._secrets import MaskedArguments, hide_known
 
 _MAX_DIFF_BYTES = 10_000_000
 _GIT_SECONDS = 20
-# A shorter value, such as the `1` of `USE_API_KEY=1`, would match all over the place.
-_MIN_SECRET_LENGTH = 8
-
-
-def environment_secrets() -> list[str]:
-    """Return the values of environment variables that hold credentials, longest first."""
-    values = {
-        value
-        for name, value in os.environ.items()
-        if len(value) >= _MIN_SECRET_LENGTH
-        and (name.endswith(("_KEY", "_TOKEN")) or _is_secret(name, value))
-        and not os.path.exists(value)
-    }
-    return sorted(values, key=len, reverse=True)
-
-
-def _is_secret(name: str, value: str) -> bool:
-    return is_secret(name, value) or hide_secrets(value) != value
-
-
-def without_secrets(text: str) -> str:
-    for secret in environment_secrets():
-        text = text.replace(secret, HIDDEN)
-    return text
-
-
-def shown_argument(argument: str) -> str:
-    """Return a command-line word, or a `KEY=VALUE`, as it may be recorded."""
-    key, equals, value = argument.partition("=")
-    if equals and is_secret(key.rpartition(".")[2], value):
-        return f"{key}={HIDDEN}"
-    return without_secrets(hide_secrets(argument))
 
 
 def describe_process(code_folder: Path) -> dict[str, Any]:
     return {
-        "command": [sys.executable, *map(shown_argument, sys.orig_argv[1:])],
+        "command": [sys.executable, *MaskedArguments(sys.orig_argv[1:]).shown],
         "cwd": os.getcwd(),
         "host": platform.node(),
         "pid": os.getpid(),
@@ -62,7 +30,7 @@ def uncommitted_diff(code_folder: Path) -> bytes:
     diff = _git(code_folder, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD") or b""
     if len(diff) > _MAX_DIFF_BYTES:
         diff = diff[:_MAX_DIFF_BYTES] + b"\n# Cut: the diff has %d bytes.\n" % len(diff)
-    return os.fsencode(without_secrets(os.fsdecode(diff)))
+    return os.fsencode(hide_known(os.fsdecode(diff)))
 
 
 def _package_versions() -> dict[str, str]:

@@ -1,0 +1,147 @@
+"""Running a config file, and going on with a run. Both return the process's exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from toolkit import params
+from toolkit._errors import ToolkitValueError
+from toolkit._secrets import HIDDEN, MaskedArguments, remember
+from toolkit.datasets._api import rank_from_environment
+from toolkit.params._api import check, split_config
+from toolkit.runs._live import _ranks
+from toolkit.runs._live._lifecycle import is_clean_exit, print_crash, recording
+from toolkit.runs._live._request import Request
+from toolkit.runs._live._run import Run
+from toolkit.runs._live._target import run_target
+from toolkit.runs._replay._skipping import plan_skipping
+from toolkit.runs._resume._handover import Handover, script_command
+from toolkit.runs._resume._saved_config import config_file, saved_tree
+from toolkit.runs._store._folder import RunFolder
+
+CRASHED = 1
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def run_config(config: str, request: Request) -> int:
+    """Load, check and run `config`: a file, `file.py:function`, or another run's folder."""
+    remember(MaskedArguments(request.overrides).secrets)
+    file, function = split_config(config)
+    if request.resume and request.dir is None:
+        raise ToolkitValueError("--resume needs --dir, the folder in which to look for the run.")
+    earlier = RunFolder(file)
+    if earlier.holds_run():
+        file, function = config_file(earlier), earlier.read()["function"]
+    if request.dir is not None and RunFolder(request.dir).holds_run() and request.resume:
+        folder = RunFolder(request.dir)
+        record = folder.read()
+        _check_same_config(folder, record, file, function)
+        return resume_run(folder, replace(request, overrides=_news(request.overrides, record)))
+    if earlier.holds_run():
+        tree = saved_tree(earlier, request.overrides)
+    else:
+        tree = checked_tree(config, request.overrides)
+    return _execute(tree, replace(request, config=file.absolute(), function=function))
+
+
+def resume_run(folder: RunFolder, request: Request, skip: Sequence[str] = ()) -> int:
+    request.check()
+    record = folder.read()
+    if cwd := folder.locate(record["cwd"]):  # The config may hold relative paths.
+        os.chdir(cwd)
+    else:
+        _say(f"The run was started in {record['cwd']}, which is gone. Staying in {os.getcwd()}.")
+    if record["attempts"][-1]["distributed"] and not {"RANK", "SLURM_STEP_ID"} & set(os.environ):
+        os.environ.update(_ranks.one_rank_environment())
+    if skip and rank_from_environment()[0] == 0:  # The others read the plan in the run's record.
+        request = replace(request, skipping=plan_skipping(folder, skip, request.overrides, _say))
+    if record["config"] is None:
+        command, overrides = script_command(folder, request.overrides)
+        names = ("trackers", "stall", "stop_on_nan", "skipping")
+        options = {name: getattr(request, name) for name in names}
+        handover = Handover(str(folder.path), overrides, options)
+        os.execve(sys.executable, command, {**os.environ, **handover.environment()})
+    tree = saved_tree(folder, request.overrides)
+    return _execute(tree, replace(request, dir=folder.path, resume=True, config=config_file(folder)))
+
+
+def checked_tree(config: str, overrides: Sequence[str]) -> params.Params:
+    tree = params.load(config, *overrides)
+    check(tree)
+    if not hasattr(tree, "Instantiate"):
+        raise ToolkitValueError(
+            f"{config} has settings, but names nothing to run. Make its root a call: "
+            "params.of(train, ...) in Python, or a top-level `class` key in a data file."
+        )
+    return tree
+
+
+def _check_same_config(
+    folder: RunFolder, record: dict[str, Any], file: Path, function: str | None
+) -> None:
+    def spelt(name: str, function: str | None) -> str:
+        return name if function in (None, "config") else f"{name}:{function}"
+
+    made_from = spelt(Path(record["config"] or "a script").name, record["function"])
+    if made_from != (given := spelt(file.name, function)):
+        raise ToolkitValueError(f"{folder} is a run of {made_from}, not of {given}.")
+    if file.is_file() and (own := config_file(folder)).read_bytes() != file.read_bytes():
+        _say(f"warning: {folder} goes on with its own config, {own}, and not with {file}.")
+
+
+def _news(overrides: tuple[str, ...], record: dict[str, Any]) -> tuple[str, ...]:
+    """Leave out what a requeued command only repeats: a choice of Hydra's cannot be made twice."""
+    shown = MaskedArguments(overrides).shown
+    first, *later = (attempt["overrides"] for attempt in record["attempts"])
+    is_repeat = shown == first and all(set(given) <= set(first) for given in later)
+    return _secret_ones(overrides) if is_repeat else overrides
+
+
+def _secret_ones(overrides: Sequence[str]) -> tuple[str, ...]:
+    pairs = zip(overrides, MaskedArguments(overrides).shown, strict=True)
+    return tuple(item for item, shown in pairs if HIDDEN in shown)
+
+
+def _execute(tree: params.Params, request: Request) -> int:
+    run = None
+    try:
+        with recording(tree, request, fatal=True) as run:
+            attempt = run._attempt
+            if run.rank == 0:
+                print(_greeting(run))
+            if len(attempt.record["attempts"]) > 1 and not request.resume:  # torchrun's restart.
+                tree = saved_tree(attempt.folder, _secret_ones(request.overrides))
+            run_target(tree)
+    except BaseException as error:
+        if run is None or run._end is None or run._end.report is None:
+            if is_clean_exit(error):
+                return 0
+            raise
+        print_crash(run, run._end.report, error)
+        return _exit_status(error)
+    if run.rank == 0:
+        print(f"Done: {run._attempt.folder}")
+    return 0
+
+
+def _greeting(run: Run) -> str:
+    attempt = run._attempt
+    if len(attempt.record["attempts"]) == 1:
+        return f"Run folder: {attempt.folder}"
+    if attempt.resumed_from:
+        return f"Resuming {attempt.folder} from {attempt.resumed_from}, at step {run.step}"
+    return f"Resuming {attempt.folder} from the start: it has no checkpoint"
+
+
+def _exit_status(error: BaseException) -> int:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    return INTERRUPTED if isinstance(error, KeyboardInterrupt) else CRASHED
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

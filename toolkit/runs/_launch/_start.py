@@ -1,0 +1,104 @@
+"""`runs.start`: a run in the user's own script."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from types import TracebackType
+from typing import Any
+
+from toolkit import diagnostics
+from toolkit._errors import ToolkitTypeError, add_note, contextmanager
+from toolkit.params._api import tree_of, write_back
+from toolkit.runs._live._lifecycle import print_crash, recording
+from toolkit.runs._live._opening import own_script
+from toolkit.runs._live._request import Request, Skipping
+from toolkit.runs._live._run import Run
+from toolkit.runs._replay._trial._server import serving_trials
+from toolkit.runs._resume import _handover
+
+
+@contextmanager
+def start(
+    config: object = None,
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    resume: bool = False,
+    stall: float | None = None,
+    stop_on_nan: bool = False,
+    trackers: Iterable[str] = (),
+    tensorboard: bool = False,
+    tree: object = None,
+) -> Iterator[Run]:
+    """Make a run in your own script, and record in it what happens inside the `with` block.
+
+    Args:
+        config: The settings to record: a `Params` tree, a mapping, a dataclass, an
+            `argparse.Namespace` or a `DictConfig`. Building from it, inside the block, is up to you.
+        dir: The run's folder; by default a new one under `runs/`.
+        seed: Seeds `random`, NumPy and, if it is imported, PyTorch; by default with 0.
+        resume: Go on from the last checkpoint if `dir` already holds a run.
+        stall: End the run with a report after this many seconds without progress.
+        stop_on_nan: Raise an error from `run.log` for a value that is not finite.
+        trackers: Names in `registry.TRACKERS` that the run is also sent to.
+        tensorboard: The same as `trackers=["tensorboard"]`.
+        tree: Another name for `config`.
+    """
+    if (config is None) == (tree is None):
+        raise ToolkitTypeError(
+            "runs.start needs one config: a tree such as params.of(train), a mapping, a dataclass, "
+            "an argparse.Namespace or a DictConfig."
+        )
+    config = tree if config is None else config
+    settings = tree_of(config)
+    names = (trackers,) if isinstance(trackers, str) else tuple(trackers)
+    names += ("tensorboard",) if tensorboard else ()
+    request = Request(dir, seed, resume, names, stall, stop_on_nan or None)
+    if handover := _handover.receive():
+        _handover.catch_up(settings, handover)
+        write_back(settings, config)
+        if handover.pipes is not None:
+            with serving_trials(handover) as run:
+                yield run
+            return
+        request = _resuming(handover, request)
+    started = None
+    try:
+        with recording(settings, request) as started:
+            yield started
+    except BaseException as error:
+        if started is not None and started._end is not None and started._end.report is not None:
+            _report_if_uncaught(started, started._end.report, error)
+        raise
+
+
+def _resuming(handover: _handover.Handover, scripts: Request) -> Request:
+    """What `toolkit resume` was told wins over the script, and the rest is as the run remembers."""
+    options: dict[str, Any] = handover.options
+    return Request(
+        handover.folder,
+        resume=True,
+        trackers=(*scripts.trackers, *options["trackers"]),
+        stall=options["stall"],
+        stop_on_nan=options["stop_on_nan"],
+        overrides=tuple(handover.overrides),
+        skipping=options["skipping"] and Skipping(*options["skipping"]),
+    )
+
+
+def _report_if_uncaught(run: Run, report: diagnostics.Report, error: BaseException) -> None:
+    """The exception goes on to the user's code. If it ends their script, they get the report."""
+    note = f"The report, with variables: toolkit report {shlex.quote(str(run._attempt.folder))}"
+    add_note(error, note)
+    if sys.excepthook is not sys.__excepthook__ or own_script() is None:
+        return
+
+    # It knows the exception by the note: a reference would keep all its frames' tensors alive.
+    def hook(kind: type[BaseException], uncaught: BaseException, tb: TracebackType | None) -> None:
+        if note in getattr(uncaught, "__notes__", ()):
+            print_crash(run, report, uncaught)
+        else:
+            sys.__excepthook__(kind, uncaught, tb)
+
+    sys.excepthook = hook

@@ -1,0 +1,66 @@
+"""The failure that a replay looks for: an exception, a signal, a stall, or a value not finite."""
+
+import re
+from dataclasses import dataclass
+
+from toolkit._errors import ToolkitValueError
+from toolkit.runs._replay._plan import STALL, Outcome, Signature, not_finite, signature_of
+from toolkit.runs._report._summary import RunSummary
+from toolkit.runs._store._crash import Ending
+from toolkit.runs._store._positions import RankPosition
+
+_ANY_DEATH: Signature = ("killed",)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`may_be_a_hang` says that it was ended from outside, and may have stood still by then."""
+
+    rank: int
+    position: RankPosition
+    time: float
+    headline: str
+    signature: Signature
+    may_be_a_hang: bool = False
+
+    @property
+    def is_nan(self) -> bool:
+        return self.signature[0] == "not finite"
+
+    def came_back(self, outcome: Outcome) -> bool:
+        found = outcome.signature
+        if found is None:
+            return False
+        return found[: len(self.signature)] == self.signature or (
+            found == STALL and self.may_be_a_hang
+        )
+
+
+def failure_of(summary: RunSummary) -> Failure | None:
+    """A NaN is the failure unless the run went on to crash. Ending it by hand is no crash."""
+    ending, nan = next(iter(summary.endings), None), summary.nan
+    was_ended = summary.status in ("interrupted", "stopped") or summary.record["stop_on_nan"]
+    if nan is not None and (ending is None or was_ended or ending.is_consequence):
+        return Failure(nan.rank, nan.position, nan.time, str(nan), not_finite(nan.metric))
+    return ending and _from_ending(summary, ending)
+
+
+def required_failure(summary: RunSummary) -> Failure:
+    if failure := failure_of(summary):
+        return failure
+    if summary.status == "running":
+        raise ToolkitValueError(f"The run {summary.folder} is still running.")
+    raise ToolkitValueError(f"The run {summary.folder} did not fail: there is nothing to replay.")
+
+
+def _from_ending(summary: RunSummary, ending: Ending) -> Failure:
+    time = ending.position.ended or summary.last_sign_of_life
+    signature, may_be_a_hang = _ANY_DEATH, True
+    if ending.report is not None and summary.status != "interrupted":
+        signature, may_be_a_hang = signature_of(ending.report), ending.is_consequence
+    if signature[0].endswith("StallError"):
+        signature, may_be_a_hang = STALL, True
+    # A replay reads in its own process, which then dies as the loader's worker did.
+    if re.search(r"a worker (was killed by|exited with)", ending.headline):
+        signature = _ANY_DEATH
+    return Failure(ending.rank, ending.position, time, ending.headline, signature, may_be_a_hang)

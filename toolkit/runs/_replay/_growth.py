@@ -1,0 +1,48 @@
+"""Telling from the logged loss whether a run was diverging before it failed."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._store._metrics import format_number, read_rows
+
+_GROWN = 5
+_CALM = 2
+_LEAST_ROWS = 3
+
+
+class Growth(NamedTuple):
+    metric: str
+    step: int
+    before: float
+    after: float
+
+    def __str__(self) -> str:
+        values = f"from {format_number(self.before)} to {format_number(self.after)}"
+        return f"{self.metric} grew from step {self.step} on, {values}"
+
+
+def find_growth(folder: RunFolder, last_step: int | None, failing: str | None) -> Growth | None:
+    """Look at the most often logged loss, or else at the metric that was not finite."""
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for row in read_rows(folder.metrics):
+        if last_step is None or row.get("step", 0) <= last_step:
+            for name, value in row.items():
+                if ("loss" in name.lower() or name == failing) and math.isfinite(value):
+                    curves.setdefault(name, []).append((int(row.get("step", 0)), value))
+    if not curves:
+        return None
+    metric = max(curves, key=lambda name: ("loss" in name.lower(), len(curves[name])))
+    steps, signed = zip(*curves[metric], strict=True)
+    values = np.abs(np.array(signed, float))
+    if len(values) <= _LEAST_ROWS:
+        return None
+    # Medians of blocks, so that one lucky batch does not pass for the level that the loss had.
+    size = max(1, min(25, len(values) // 10))
+    level = np.median(values[: len(values) // size * size].reshape(-1, size), axis=1).min()
+    if level == 0 or values[-_LEAST_ROWS:].min() <= _GROWN * level:
+        return None
+    calm = int(np.flatnonzero(values <= _CALM * level)[-1])
+    return Growth(metric, steps[calm + 1], signed[calm], signed[-1])

@@ -1,0 +1,164 @@
+"""From a failure that came back on one route to a verdict on its cause."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from toolkit.runs._replay._growth import Growth
+from toolkit.runs._replay._plan import EVERY_LOADER, GivenBatch, Outcome, Route, Trial
+from toolkit.runs._replay._search import NEXT_BATCHES, Finding, Search
+from toolkit.runs._replay._verdict import Verdict
+
+_MOST_ROUNDS = 4
+_MOST_UNREADABLE = 8
+_NO_SEQUENCE = "No sequence is to blame"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """`number` is the batch's in the trial that first failed; None for one that was found later."""
+
+    tag: str
+    batch: GivenBatch
+    number: int | None
+
+
+class Isolation:
+    """One attempt to explain `baseline`, the outcome of `trial`.
+
+    Args:
+        faithful: The most faithful route that can be afforded, on which a cure is tried out.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Trial], Outcome],
+        say: Callable[[str], None],
+        trial: Trial,
+        baseline: Outcome,
+        faithful: Route,
+        growth: Growth | None,
+    ) -> None:
+        self._run, self._say = run, say
+        self._trial, self._baseline = replace(trial, is_quiet=True), baseline
+        self._faithful, self._growth = faithful, growth
+        self.culprits: list[Culprit] = []
+
+    def verdict(self, cleared: int) -> Verdict:
+        baseline = self._baseline
+        if baseline.being_read is not None:
+            return self._unreadable(baseline.being_read)
+        if not baseline.batches:
+            return self._without_batches()
+        search = Search(self._run, self._trial, baseline, cleared)
+        finding = search.find()
+        if finding.groups:
+            return self._accuse(search, finding)
+        return self._acquit(search, finding)
+
+    def _accuse(self, search: Search, finding: Finding) -> Verdict:
+        culprits = _culprits(finding, self._baseline, is_first=True)
+        if self._only_met_a_divergence(culprits[0]):
+            return self._acquit(search, Finding(why_not="returns"))
+        groups = list(finding.groups)
+        # Now as `resume --skip` would go on: they are left out, and the next batches are real.
+        for _ in range(_MOST_ROUNDS):
+            trial = Trial(self._faithful, self._trial.expected, beyond=NEXT_BATCHES)
+            trial = replace(trial, left_out=_by_loader(culprits))
+            outcome = self._run(trial)
+            if outcome.signature != self._baseline.signature:
+                if outcome.signature is not None:
+                    self._say(f"With them left out, another failure follows: {outcome.headline}")
+                break
+            further = Search(self._run, trial, outcome)
+            if not (more := further.find()).groups:
+                return self._acquit(further, more)
+            groups += more.groups
+            culprits += _culprits(more, outcome, is_first=False)
+        else:
+            if len(groups[0]) > 1 or not search.fails_alone(groups[0][0]):
+                return self._acquit(search, Finding(why_not="together"))
+            self._say("More such sequences follow in the next batches. Check the whole dataset.")
+        self.culprits = culprits
+        tags = list(dict.fromkeys(culprit.tag for culprit in culprits))
+        if len(tags) == 1:
+            return Verdict("sequences", "This sequence alone fails:", tags=tags)
+        together = "These sequences fail together:"
+        each = "Each of these sequences fails:" if len(groups) == len(culprits) else together
+        return Verdict("sequences", each, tags=tags)
+
+    def _only_met_a_divergence(self, culprit: Culprit) -> bool:
+        """Once the loss has long been growing, some sequence is bound to be the first too many."""
+        if self._growth is None or self._growth.step >= (self._step_of(culprit) or 0):
+            return False
+        route = self._trial.route
+        last = len(self._baseline.batches) - (culprit.number or 0)
+        untrained = replace(route, checkpoint=None, last=last, from_failure=False)
+        return self._run(replace(self._trial, route=untrained)).signature != self._baseline.signature
+
+    def _step_of(self, culprit: Culprit) -> int | None:
+        """After a jump, the trial's steps are not the run's."""
+        route = self._trial.route
+        return culprit.batch.step if route.last is None else route.position.step
+
+    def _acquit(self, search: Search, finding: Finding) -> Verdict:
+        why = finding.why_not
+        if why == "chance":
+            words = "the failure comes and goes with the same sequences, so it is chance"
+            return Verdict("chance", f"{_NO_SEQUENCE}: {words}, such as a race or a random draw.")
+        if self._growth is None and why != "unclear" and search.stays_away_in_small_batches():
+            rows = len(self._baseline.batches[-1].tags)
+            words = f"it is the batch's size. {rows} sequences fail, whichever they are"
+            return Verdict("size", f"{_NO_SEQUENCE}: {words}, and fewer do not.")
+        if self._growth is not None:
+            words = f"the weights have diverged; {self._growth}. Try a lower learning rate"
+            return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")
+        if why == "any data":
+            words = "it fails whichever sequences it is given, so the cause is in the code"
+            unseen = "" if self._trial.route.position.batch else f" {_ATTACH}"
+            return Verdict("code", f"{_NO_SEQUENCE}: {words}, or the state that it builds up.{unseen}")
+        if why == "returns":
+            words = "other sequences only put the failure off, so it is the weights or other state"
+            return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")
+        words = "Cannot decide: the failure depends on the data, but on no few sequences"
+        return Verdict("undecided", f"{words}. --pdb stops at the failure.", conclusive=False)
+
+    def _unreadable(self, first: str) -> Verdict:
+        """The exception says which sequence was being read. Others may then fail in the same way."""
+        tags = [first]
+        if self._run(self._trial).being_read != first:
+            return Verdict("chance", f"{_NO_SEQUENCE}: reading fails only now and then.")
+        while len(tags) <= _MOST_UNREADABLE:
+            trial = replace(self._trial, left_out={EVERY_LOADER: tags}, beyond=1)
+            outcome = self._run(trial)
+            if outcome.being_read in tags:
+                break
+            if outcome.signature == self._baseline.signature and outcome.being_read is not None:
+                tags = [*tags, outcome.being_read]
+            elif outcome.used_a_batch:
+                words = "this sequence" if len(tags) == 1 else "each of these sequences"
+                return Verdict("sequences", f"It fails while reading {words}:", tags=tags)
+            else:
+                break
+        words = "reading fails for one after the other, so the cause is in the code or a whole file"
+        return Verdict("code", f"{_NO_SEQUENCE}: {words}.", conclusive=len(tags) > 1)
+
+    def _without_batches(self) -> Verdict:
+        if self._baseline.has_loaders and not self._trial.route.position.step:
+            return Verdict("code", f"It failed before any batch was asked for. {_ATTACH}")
+        words = f"Cannot decide: no batch of this program can be seen. {_ATTACH}"
+        return Verdict("unseen", words, conclusive=False)
+
+
+_ATTACH = "If batches come from a DataLoader or a Trainer, pass that to run.attach and run again."
+
+
+def _culprits(finding: Finding, outcome: Outcome, *, is_first: bool) -> list[Culprit]:
+    suspects = (suspect for group in finding.groups for suspect in group)
+    return [Culprit(tag, outcome.batches[n], n if is_first else None) for n, tag in suspects]
+
+
+def _by_loader(culprits: list[Culprit]) -> dict[str, list[str]]:
+    tags: dict[str, list[str]] = {}
+    for culprit in culprits:
+        tags.setdefault(culprit.batch.loader, []).append(culprit.tag)
+    return tags

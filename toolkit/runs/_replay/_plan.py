@@ -1,0 +1,206 @@
+"""What a trial is told to do, and what becomes known of it. Both pass between our own processes."""
+
+import os
+import pickle
+import re
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, Literal, NamedTuple
+
+from toolkit.datasets._api import BatchAddress
+from toolkit.diagnostics import Report
+from toolkit.diagnostics._api import failure_of
+from toolkit.runs._store._positions import RankPosition, describe_batch
+
+# What two failures share if they are the same one.
+Signature = tuple[str, ...]
+STALL: Signature = ("stall",)
+OUT_OF_MEMORY: Signature = ("out of memory",)
+# A GPU reports an error at some later call, and whichever library makes that call words it.
+_DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|cuDNN|XPU) error|CUBLAS_STATUS|device-side assert")
+
+EVERY_LOADER = "*"
+
+
+def signature_of(report: Report) -> Signature:
+    """The message often quotes the batch, and a line's number changes with any edit above it."""
+    failure = failure_of(report)
+    kind = failure.type.rpartition(".")[2]
+    if kind in ("MemoryError", "OutOfMemoryError", "_ArrayMemoryError"):
+        return OUT_OF_MEMORY
+    if _DEVICE_ERROR.search(failure.message):
+        return ("device error",)
+    return failure.type, PurePath(failure.file).name, failure.function, failure.statement
+
+
+def not_finite(metric: str) -> Signature:
+    return "not finite", metric
+
+
+def killed_by(signal: str) -> Signature:
+    return "killed", signal
+
+
+@dataclass(frozen=True)
+class Route:
+    """A way to the failure.
+
+    Attributes:
+        position: Where the rank's loaders were at the failure.
+        checkpoint: The name of the one to begin at; None for the run's start.
+        last: Jump to the last so many batches; None to run them all.
+        from_failure: Begin with the watched objects and the generators saved at the failure.
+    """
+
+    rank: int
+    position: RankPosition
+    checkpoint: str | None
+    last: int | None = None
+    from_failure: bool = False
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Which sequences give way to stand-ins. Batches count from 0, as the trial asks for them.
+
+    Attributes:
+        replaced: The tags that give way, by batch.
+        all_from: From this batch on, all give way, in the batches that `replaced` does not list.
+        stand_ins: Sequences of other batches, or copies of those that stay.
+        avoid: Tags that are under suspicion, and so cannot stand in.
+        thin_from: From this batch on, each has only its first sequence.
+        reseed: A batch before which the global generators are seeded anew, and the seed.
+    """
+
+    replaced: dict[int, frozenset[str]] = field(default_factory=dict)
+    all_from: int | None = None
+    stand_ins: Literal["others", "copies"] = "others"
+    avoid: frozenset[str] = frozenset()
+    thin_from: int | None = None
+    reseed: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Showing:
+    """Asks for sequences as a person reads them: `tags` of a batch, or all if there are none."""
+
+    loader: str
+    address: BatchAddress
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Locating:
+    """Asks which loaders have these tags, and when each was last used."""
+
+    tags: tuple[str, ...]
+    show: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One replay.
+
+    Attributes:
+        expected: The failure that is looked for.
+        beyond: How many batches it goes on for, past the place of the failure.
+        left_out: By loader, more tags to skip than the run does.
+        find_nan_from: The batch from which the first NaN is looked for.
+        question: Something to find out from the loaders. The trial ends when it is answered.
+    """
+
+    route: Route
+    expected: Signature = ()
+    edit: Edit = field(default_factory=Edit)
+    beyond: int = 0
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    find_nan_from: int | None = None
+    question: Showing | Locating | None = None
+    pdb: bool = False
+    is_quiet: bool = True
+
+
+class GivenBatch(NamedTuple):
+    """`step` is the last that had been logged when the batch was asked for."""
+
+    loader: str
+    address: BatchAddress
+    tags: list[str]
+    step: int
+
+    def __str__(self) -> str:
+        return describe_batch(self.loader, self.address)
+
+
+class Whereabouts(NamedTuple):
+    """A loader that has a tag. `last_use` is the latest batch with it, up to the failure."""
+
+    loader: str
+    tag: str
+    resumes: bool
+    last_use: BatchAddress | None
+    shown: str = ""
+
+
+@dataclass
+class Outcome:
+    """How a trial went.
+
+    Attributes:
+        signature: None if it did not fail.
+        reached: Whether it came to the place of the run's failure.
+        beyond: How many batches past that place it asked for.
+        being_read: The tag of the sequence whose reading raised the exception.
+        refusal: Why the run could not be rebuilt, or a loader not put back where it was.
+        lacked_stand_ins: Whether sequences that gave way were only left out.
+        reshaped: Whether stand-ins made a batch longer or shorter.
+        code_time: When the user's code was last changed.
+    """
+
+    started: bool = False
+    survived: bool = False
+    signature: Signature | None = None
+    headline: str = ""
+    report: str | None = None
+    batches: list[GivenBatch] = field(default_factory=list)
+    has_loaders: bool = False
+    used_a_batch: bool = False
+    reached: bool = False
+    beyond: int = 0
+    being_read: str | None = None
+    refusal: str | None = None
+    lacked_stand_ins: bool = False
+    reshaped: bool = False
+    code_time: float = 0.0
+    nan_origin: Any = None
+    shown: str = ""
+    whereabouts: list[Whereabouts] = field(default_factory=list)
+    process: int = 0
+    seconds: float = 0.0
+
+
+class OutcomeFile:
+    """Fields of an `Outcome`, each written as soon as it is known, since the trial may be killed."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+    def note(self, **fields: Any) -> None:
+        """`batch=(number, batch)` sets one of `batches`."""
+        os.write(self._descriptor, pickle.dumps(fields))
+
+
+def read_outcome(path: Path, outcome: Outcome, start: int) -> int:
+    """Add what was noted from byte `start` on, and return the byte that is next."""
+    with path.open("rb") as file:
+        file.seek(start)
+        while True:
+            try:
+                fields = pickle.load(file)
+            except (EOFError, pickle.UnpicklingError):
+                return start
+            start = file.tell()
+            if "batch" in fields:
+                number, batch = fields.pop("batch")
+                outcome.batches[number : number + 1] = [batch]
+            vars(outcome).update(fields)

@@ -1,0 +1,1 @@
+"""One trial, in a process of its own: the user's program, given the batches of a plan."""

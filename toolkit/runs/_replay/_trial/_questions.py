@@ -1,0 +1,59 @@
+"""Answering what only the program's own loaders know: where a tag is, and what a batch holds."""
+
+from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress, show_sequences
+from toolkit.runs._replay._plan import Locating, OutcomeFile, Showing, Trial, Whereabouts
+
+# A sequence need not be in every epoch, as with `partition_epoch`.
+_EPOCHS_SEARCHED = 3
+
+
+class Answers:
+    def __init__(self, trial: Trial, notes: OutcomeFile) -> None:
+        self._question = trial.question
+        self._notes = notes
+        self._marks = {mark.loader: mark.address for mark in trial.route.position.loaders}
+        self._unmet = set(self._marks)
+        self._found: list[Whereabouts] = []
+
+    def are_complete_with(self, loader: str, handle: LoaderHandle) -> bool:
+        """Ask a new loader, and tell whether the trial has nothing more to find out."""
+        match self._question:
+            case Showing(wanted, address, tags) if wanted == loader:
+                self._notes.note(shown=_show(handle, address, tags))
+                return True
+            case Locating(tags, show):
+                self._unmet.discard(loader)
+                places = (self._locate(loader, handle, tag, show) for tag in tags)
+                self._found += filter(None, places)
+                self._notes.note(whereabouts=self._found)
+                return not self._unmet and {place.tag for place in self._found} >= set(tags)
+        return False
+
+    def _locate(self, loader: str, handle: LoaderHandle, tag: str, show: bool) -> Whereabouts | None:
+        is_known = handle.knows(tag)
+        if is_known is False:
+            return None
+        mark = self._marks.get(loader) or handle.next_address()
+        uses = handle.find(tag, mark)
+        last_use = next((use for use in reversed(uses) if use.batch <= mark.batch), None)
+        for epoch in reversed(range(max(1, mark.epoch - _EPOCHS_SEARCHED + 1), mark.epoch)):
+            if last_use is None and handle.resumes:
+                earlier = handle.find(tag, mark._replace(epoch=epoch, batch=0, history=()))
+                last_use = next(reversed(earlier), None)
+        somewhere = last_use or next(iter(uses), None)
+        if not (is_known or somewhere):
+            return None
+        shown = _show(handle, somewhere, (tag,)) if show and somewhere else ""
+        return Whereabouts(loader, tag, handle.resumes, last_use, shown)
+
+
+def _show(handle: LoaderHandle, address: BatchAddress, tags: tuple[str, ...]) -> str:
+    sequences = []
+    for number, tag in enumerate(handle.tags(address)):
+        try:
+            sequences.append(handle.read(SequenceAddress(address, number)))
+        except Exception:  # A neighbour that cannot be read is only missing from the comparison.
+            if tag in tags:
+                raise
+    picked = [number for number, seq in enumerate(sequences) if seq.tag in tags or not tags]
+    return show_sequences(handle.dataset, sequences, picked)

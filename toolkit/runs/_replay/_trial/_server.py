@@ -1,0 +1,178 @@
+"""The process that has imported the program, and forks itself for each trial.
+
+A trial then costs no imports, and changes nothing that a later one sees. Where a fork is not safe,
+the process becomes the trial, and the parent starts another for the next.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import os
+import pickle
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitError, contextmanager
+from toolkit.diagnostics._api import library_of
+from toolkit.runs._live._run import Run
+from toolkit.runs._live._target import run_target
+from toolkit.runs._replay._plan import Trial
+from toolkit.runs._replay._trial._trial import as_trial
+from toolkit.runs._resume._handover import Handover, receive
+from toolkit.runs._resume._saved_config import saved_tree
+from toolkit.runs._store._folder import RunFolder
+
+
+@contextmanager
+def serving_trials(handover: Handover) -> Iterator[Run]:
+    """Run the block once for each trial that the parent asks for."""
+    had_torch = "torch" in sys.modules
+    trial, workspace = _next_trial_in_child(handover.pipes or [])
+    # A run does not seed a PyTorch that the program imports later, so neither may its trial.
+    torch = None if had_torch else sys.modules.get("torch")
+    unseeded = torch and torch.get_rng_state()
+    with as_trial(RunFolder(handover.folder), trial, workspace) as run:
+        if torch is not None:
+            torch.set_rng_state(unseeded)
+        yield run
+
+
+def _next_trial_in_child(pipes: list[int]) -> tuple[Trial, Path]:
+    requests, replies = os.fdopen(pipes[0], "rb", buffering=0), pipes[1]
+    for descriptor in pipes:
+        os.set_inheritable(descriptor, False)
+    offsets = _file_offsets()
+    while True:
+        try:
+            trial, workspace, imports_along = pickle.load(requests)
+        except (EOFError, KeyboardInterrupt):
+            os._exit(0)
+        if not _can_fork():
+            return trial, workspace
+        for descriptor, offset in offsets.items():  # A fork shares them with us.
+            with contextlib.suppress(OSError):
+                os.lseek(descriptor, offset, os.SEEK_SET)
+        heard, told = os.pipe()
+        if (child := _fork()) == 0:
+            for descriptor in (heard, replies):
+                os.close(descriptor)
+            if imports_along:
+                sys.meta_path.insert(0, _ImportTeller(told))
+            return trial, workspace
+        os.close(told)
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # It may be meant for a debugger.
+        if imports_along:
+            _import_along(heard)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        signal.signal(signal.SIGINT, handler)
+        os.close(heard)
+        os.write(replies, b"%d\n" % status)
+
+
+def _fork() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    with warnings.catch_warnings(action="ignore"):  # Of threads, which `_can_fork` has judged.
+        return os.fork()
+
+
+def _can_fork() -> bool:
+    """CUDA does not survive a fork, nor do the thread pools of OpenMP, JAX or gloo."""
+    threads, torch = Path("/proc/self/task"), sys.modules.get("torch")
+    processes = sys.modules.get("multiprocessing")
+    if not threads.is_dir() or (processes and processes.active_children()):
+        return False
+    if torch and torch.cuda.is_initialized():
+        return False
+
+    def is_alone() -> bool:
+        with contextlib.suppress(OSError):
+            names = [(thread / "comm").read_text() for thread in threads.iterdir()]
+            return sum(not name.startswith("jemalloc") for name in names) == 1
+        return False
+
+    if not is_alone():  # Threads that are ready for a fork, as OpenBLAS's, end before one.
+        if (child := _fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    return is_alone()
+
+
+def _file_offsets() -> dict[int, int]:
+    offsets = {}
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if int(link.name) > 2:
+                offsets[int(link.name)] = os.lseek(int(link.name), 0, os.SEEK_CUR)
+    return offsets
+
+
+class _ImportTeller:
+    """Finds no module, but tells the server each name, with the environment that it is read in."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._process = os.getpid()
+        self._environment = dict(os.environ)
+        # Without a reader, the trial must not wait.
+        os.set_blocking(descriptor, False)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if os.getpid() == self._process:
+            changes = {} if "." in name else dict(os.environ.items() - self._environment.items())
+            with contextlib.suppress(OSError):
+                os.write(self._descriptor, json.dumps([name, changes]).encode() + b"\n")
+
+
+def _import_along(heard: int) -> None:
+    """Import the libraries that the trial does, as it runs. `torch.optim` alone takes a second."""
+    environment = dict(os.environ)
+    with os.fdopen(os.dup(heard), "rb") as lines, _silenced():
+        for line in lines:
+            with contextlib.suppress(Exception):
+                name, variables = json.loads(line)
+                if name not in sys.modules and _is_installed(name):
+                    os.environ.update(variables)
+                    importlib.import_module(name)
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def _is_installed(name: str) -> bool:
+    """The user's own modules are left to each trial, since importing them may do anything."""
+    spec = importlib.util.find_spec(name.partition(".")[0])
+    return spec is not None and spec.origin is not None and bool(library_of(spec.origin))
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    with open(os.devnull, "w") as sink:
+        originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+        for descriptor in originals:
+            os.dup2(sink.fileno(), descriptor)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            for descriptor, original in originals.items():
+                os.dup2(original, descriptor)
+                os.close(original)
+
+
+def serve_config() -> None:
+    """Be the server of a run that was made from a config file."""
+    handover = receive()
+    if handover is None or handover.pipes is None:
+        raise SystemExit("This process is started by `toolkit replay`.")
+    try:
+        tree = saved_tree(RunFolder(handover.folder), handover.overrides)
+    except ToolkitError as error:
+        os.write(handover.pipes[1], json.dumps(str(error)).encode() + b"\n")
+        raise SystemExit(2) from None
+    with serving_trials(handover):
+        run_target(tree)

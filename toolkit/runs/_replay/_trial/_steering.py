@@ -1,0 +1,138 @@
+"""The loaders of a trial: where they begin, what their batches hold, and when they have done."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from toolkit._errors import ToolkitError
+from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress, Stage
+from toolkit.runs._participants._loaders import Loaders
+from toolkit.runs._participants._participant import Attempt, MetricsEvent
+from toolkit.runs._replay._nan import NanFinder
+from toolkit.runs._replay._plan import EVERY_LOADER, GivenBatch, OutcomeFile, Trial
+from toolkit.runs._replay._trial._addresses import batches_before
+from toolkit.runs._replay._trial._horizon import Horizon
+from toolkit.runs._replay._trial._questions import Answers
+from toolkit.runs._replay._trial._stand_ins import Editor
+from toolkit.runs._store._generators import seed_all
+
+
+class Steering(Loaders):
+    """`not_finite` hears of a logged value that is the failure; `over` ends the trial."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        trial: Trial,
+        notes: OutcomeFile,
+        *,
+        not_finite: Callable[[MetricsEvent, str], NoReturn],
+        over: Callable[[], NoReturn],
+    ) -> None:
+        super().__init__(attempt)
+        self.nan_finder = None if trial.find_nan_from is None else NanFinder()
+        self._trial, self._notes = trial, notes
+        self._not_finite, self._over = not_finite, over
+        self._horizon = Horizon(trial)
+        self._editor = Editor(trial.edit, notes)
+        self._answers = Answers(trial, notes)
+        self._marks = {position.loader: position for position in trial.route.position.loaders}
+        self._pending: dict[str, list[BatchAddress]] = {}  # What a jump has yet to give.
+        self._numbers = itertools.count()
+        self._untagged: dict[str, tuple[int, GivenBatch]] = {}
+
+    def start(self) -> None:
+        super().start()
+        if self.nan_finder is not None and not self._marks:
+            self.nan_finder.start()
+
+    def adopt(self, handle: LoaderHandle) -> None:
+        if handle in self.names:
+            return
+        self._notes.note(has_loaders=True)
+        try:
+            super().adopt(handle)
+        except ToolkitError as error:
+            self._notes.note(refusal=str(error))
+            self._over()
+        name = self.names[handle]
+        if self._answers.are_complete_with(name, handle):
+            self._over()
+        if handle.resumes:
+            self._jump(name, handle)
+
+    def prepare(self, name: str, handle: LoaderHandle) -> None:
+        handle.replay_as(self.attempt.rank, self.attempt.record["attempts"][-1]["world_size"])
+        if skipped := self._skipped(name):
+            handle.leave_out(skipped)
+
+    def iteration_starts(self, handle: LoaderHandle) -> None:
+        super().iteration_starts(handle)
+        name = self.names[handle]
+        if not handle.resumes:
+            self._pending.pop(name, None)
+        self._jump(name, handle)
+
+    def revise(self, handle: LoaderHandle, address: BatchAddress) -> list[SequenceAddress] | None:
+        name, step = self.names[handle], self.attempt.step
+        if self._horizon.is_past_with_batch(name, address, handle.resumes, step):
+            self._notes.note(reached=self._horizon.reached)
+            self._over()
+        if address in self._pending.get(name, ()):
+            self._pending[name].remove(address)
+        number, batch = self._untagged[name] = next(self._numbers), GivenBatch(name, address, [], step)
+        self._notes.note(batch=(number, batch), reached=self._horizon.reached, beyond=self._horizon.beyond)
+        if self.nan_finder is not None and self._marks and number == self._trial.find_nan_from:
+            self.nan_finder.start()
+        return self._editor.revise(number, name, handle, address, self._skipped(name))
+
+    def moved(
+        self,
+        handle: LoaderHandle,
+        address: BatchAddress,
+        stage: Stage,
+        tags: Callable[[], Sequence[str]],
+    ) -> None:
+        super().moved(handle, address, stage, tags)
+        number, batch = self._untagged.get(name := self.names[handle], (None, None))
+        if batch is not None and batch.address == address and (found := list(tags())):
+            del self._untagged[name]
+            self._notes.note(batch=(number, batch._replace(tags=found)))
+        if stage == "in use":
+            self._notes.note(used_a_batch=True)
+        if stage == "fetching" and (reseed := self._trial.edit.reseed) and reseed[0] == number:
+            seed_all(reseed[1])
+
+    def peeking(
+        self, handle: LoaderHandle, address: BatchAddress, tags: Callable[[], Sequence[str]]
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def metrics(self, event: MetricsEvent) -> None:
+        expected = self._trial.expected
+        if expected[:1] == ("not finite",) and not math.isfinite(event.row.get(expected[1], 0)):
+            self._not_finite(event, expected[1])
+        is_past = self._horizon.is_past_with_log(event.step)
+        self._notes.note(reached=self._horizon.reached)
+        if is_past:
+            self._over()
+
+    def _skipped(self, name: str) -> set[str]:
+        more = self._trial.left_out
+        earlier = self.attempt.record["skipped"].get(name, ())
+        return {*earlier, *more.get(name, ()), *more.get(EVERY_LOADER, ())}
+
+    def _jump(self, name: str, handle: LoaderHandle) -> None:
+        """Go to the next batch that the route wants. A loader with none in hand gives its last."""
+        last, mark = self._trial.route.last, self._marks.get(name)
+        if last is None or mark is None:
+            return
+        if name not in self._pending:
+            is_latest = mark is self._trial.route.position.loaders[-1]
+            count = last - 1 if mark.is_open or is_latest else 0
+            earlier = itertools.islice(batches_before(handle, mark.address), count)
+            self._pending[name] = [*reversed(list(earlier)), mark.address]
+        if self._pending[name]:
+            handle.go_to(self._pending[name][0])

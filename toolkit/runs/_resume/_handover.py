@@ -1,0 +1,107 @@
+"""Resuming or replaying a run whose loop is in the user's own script.
+
+Such a script is started again, and its `runs.start` finds in the environment what to do.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from toolkit import params
+from toolkit._errors import ToolkitValueError
+from toolkit._secrets import HIDDEN, MaskedArguments, remember
+from toolkit.params._api import list_settings, unsaved_keys
+from toolkit.runs._resume._saved_config import (
+    recorded_overrides,
+    require_secrets,
+    secrets_lacking,
+)
+from toolkit.runs._store._folder import RunFolder
+
+_VARIABLE = "TOOLKIT_HANDOVER"
+
+
+@dataclass(frozen=True)
+class Handover:
+    """For a resume, `options` has fields of its `Request`. A replay has `pipes` to its parent."""
+
+    folder: str
+    overrides: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    pipes: list[int] | None = None
+
+    def environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(asdict(self))}
+
+
+def receive() -> Handover | None:
+    """Return what the parent process asked for. Our own children will not see it."""
+    text = os.environ.pop(_VARIABLE, None)
+    return None if text is None else Handover(**json.loads(text))
+
+
+def catch_up(tree: params.Params, handover: Handover) -> None:
+    """Bring the tree that the script has made up to the run's values."""
+    remember(MaskedArguments(handover.overrides).secrets)
+    folder = RunFolder(handover.folder)
+    saved, attempts = params.load(folder.path), folder.read()["attempts"]
+    unsaved = unsaved_keys(saved)
+    require_secrets(folder, attempts, unsaved, handover.overrides)
+    tree.Override(*recorded_overrides(attempts))
+    now = {setting.key: setting.text for setting in list_settings(tree)}
+    changed = [
+        f"{setting.key} is {now.get(setting.key, 'gone')}, and was {setting.text}"
+        for setting in list_settings(saved)
+        if now.get(setting.key) != setting.text and setting.key not in unsaved
+    ]
+    if changed:
+        raise ToolkitValueError(
+            f"The script no longer makes the config of the run {folder}: {'; '.join(changed)}. "
+            f"The script as it was is in {folder.config_copy}."
+        )
+    tree.Override(*handover.overrides)
+
+
+def script_command(folder: RunFolder, given: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the command that starts the script again, and those of `given` that are overrides.
+
+    The others take the place of the secrets that were masked in the recorded command.
+    """
+    record = folder.read()
+    if record["script"] is None:
+        raise ToolkitValueError(
+            f"The run {folder} was made by runs.start() in a notebook or under another program, "
+            "so there is nothing to start again. To go on with it from there, call "
+            f"runs.start(config, dir={str(folder)!r}, resume=True)."
+        )
+    recorded, unused, missing = record["command"], list(given), []
+    command = [sys.executable, *recorded[1:]]
+    for at in (at for at, word in enumerate(recorded) if HIDDEN in word):
+        name, is_apart = _name_of_secret(recorded, at)
+        word = next((word for word in unused if _gives(word, name, recorded[at])), None)
+        if word is None:
+            missing.append(f"{name}=VALUE" if name else recorded[at].replace(HIDDEN, "VALUE"))
+        else:
+            unused.remove(word)
+            command[at] = word.partition("=")[2] if is_apart and name else word
+    if missing:
+        raise secrets_lacking(folder, ["--", *missing])
+    return command, unused
+
+
+def _name_of_secret(command: Sequence[str], at: int) -> tuple[str | None, bool]:
+    """Return a masked word's flag or key, and whether that is a word of its own."""
+    name, equals, _ = command[at].partition("=")
+    if equals and HIDDEN not in name and "://" not in name:
+        return name, False
+    flag = command[at - 1]
+    return (flag if flag.startswith("-") and "=" not in flag else None), True
+
+
+def _gives(word: str, name: str | None, masked: str) -> bool:
+    if name is not None:
+        return word.startswith(f"{name}=")
+    return MaskedArguments([word]).shown == [masked] or (masked == HIDDEN and "=" not in word)

@@ -1,0 +1,70 @@
+"""A run's saved values, bound to today's code."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit import params
+from toolkit._errors import ToolkitFileNotFoundError, ToolkitValueError
+from toolkit._secrets import HIDDEN, MaskedArguments, remember
+from toolkit.params._api import check, fill_unsaved, import_config, unsaved_keys
+from toolkit.runs._store._folder import RunFolder
+
+
+def saved_tree(folder: RunFolder, overrides: Sequence[str] = ()) -> params.Params:
+    remember(MaskedArguments(overrides).secrets)
+    record, file = folder.read(), config_file(folder)
+    import_config(file)
+    tree = params.load(folder.path)
+    require_secrets(folder, record["attempts"], unsaved_keys(tree), overrides)
+    if unsaved_keys(tree):
+        config = f"{file}:{record['function']}" if record["function"] else file
+        fill_unsaved(tree, params.load(config, *recorded_overrides(record["attempts"][:1])))
+    check(tree.Override(*overrides))
+    return tree
+
+
+def config_file(folder: RunFolder) -> Path:
+    recorded = folder.read()["config"]
+    if recorded is None:
+        raise ToolkitValueError("That run was made by a script, not from a config file.")
+    if (file := folder.locate(recorded)) is None:
+        raise ToolkitFileNotFoundError(
+            f"The run {folder} takes its code from {recorded}, which is gone. "
+            f"Put it back; there is a copy in {folder.config_copy}."
+        )
+    return file
+
+
+def recorded_overrides(attempts: Sequence[dict[str, Any]]) -> list[str]:
+    """Return them in order, without those whose value is only the mask of a secret."""
+    return [item for attempt in attempts for item in attempt["overrides"] if HIDDEN not in item]
+
+
+def require_secrets(
+    folder: RunFolder,
+    attempts: Sequence[dict[str, Any]],
+    unsaved: Sequence[str],
+    overrides: Sequence[str],
+) -> None:
+    """Refuse to go on with another value than the run had, where that was a secret override."""
+    latest = {_key(item): item for attempt in attempts for item in attempt["overrides"]}
+    given = set(map(_key, overrides))
+    missing = [
+        f"{key}=VALUE"
+        for key, item in latest.items()
+        if HIDDEN in item and key not in given and any(lost.startswith(key) for lost in unsaved)
+    ]
+    if missing:
+        raise secrets_lacking(folder, missing)
+
+
+def secrets_lacking(folder: RunFolder, words: Sequence[str]) -> ToolkitValueError:
+    return ToolkitValueError(
+        f"The run {folder} was given a secret, which is never saved. Give it again, at the end of "
+        f"this command: {' '.join(words)}"
+    )
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
