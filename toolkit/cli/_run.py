@@ -14,7 +14,9 @@ from toolkit.cli._report import print_runs
 Seed = Annotated[
     int | None, typer.Option(metavar="N", help="Seeds random, NumPy and PyTorch; 0 by default.")
 ]
-TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Short for --tracker tensorboard.")]
+TensorBoard = Annotated[
+    bool, typer.Option("--tensorboard", help="Short for --tracker tensorboard.")
+]
 Trackers = Annotated[
     list[str] | None,
     typer.Option(
@@ -29,7 +31,9 @@ Stall = Annotated[
 ]
 StopOnNan = Annotated[
     bool | None,
-    typer.Option("--stop-on-nan/--no-stop-on-nan", help="End at a logged value that is not finite."),
+    typer.Option(
+        "--stop-on-nan/--no-stop-on-nan", help="End at a logged value that is not finite."
+    ),
 ]
 
 

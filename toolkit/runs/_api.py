@@ -18,20 +18,20 @@ from toolkit.runs._store._folder import RunFolder, find_runs
 
 __all__ = [
     "RUNS",
+    "ReplayOptions",
     "Request",
     "RunFolder",
     "RunSummary",
     "_metrics",
     "_page",
-    "ReplayOptions",
-    "replay",
-    "show_data",
     "_report",
     "_sweep",
     "distinguishing_settings",
     "find_runs",
     "format_duration",
+    "replay",
     "resume_run",
     "run_config",
+    "show_data",
     "summarize",
 ]

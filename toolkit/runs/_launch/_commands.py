@@ -66,7 +66,9 @@ def resume_run(folder: RunFolder, request: Request, skip: Sequence[str] = ()) ->
         handover = Handover(str(folder.path), overrides, options)
         os.execve(sys.executable, command, {**os.environ, **handover.environment()})
     tree = saved_tree(folder, request.overrides)
-    return _execute(tree, replace(request, dir=folder.path, resume=True, config=config_file(folder)))
+    return _execute(
+        tree, replace(request, dir=folder.path, resume=True, config=config_file(folder))
+    )
 
 
 def checked_tree(config: str, overrides: Sequence[str]) -> params.Params:

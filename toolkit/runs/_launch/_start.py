@@ -35,7 +35,7 @@ def start(
 
     Args:
         config: The settings to record: a `Params` tree, a mapping, a dataclass, an
-            `argparse.Namespace` or a `DictConfig`. Building from it, inside the block, is up to you.
+            `argparse.Namespace` or a `DictConfig`. Building from it is up to you.
         dir: The run's folder; by default a new one under `runs/`.
         seed: Seeds `random`, NumPy and, if it is imported, PyTorch; by default with 0.
         resume: Go on from the last checkpoint if `dir` already holds a run.

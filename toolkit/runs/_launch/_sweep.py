@@ -20,12 +20,12 @@ from toolkit._errors import (
     ToolkitValueError,
 )
 from toolkit._extras import require
+from toolkit._secrets import MaskedArguments
 from toolkit.params._api import split_config
 from toolkit.runs._launch._commands import checked_tree
 from toolkit.runs._live._opening import fresh_folder
 from toolkit.runs._report._summary import summarize
 from toolkit.runs._store._folder import RunFolder, find_runs
-from toolkit._secrets import MaskedArguments
 
 MAX_RUNS = 1000
 _NO_TIME_LIMIT_MINUTES = 10_000_000

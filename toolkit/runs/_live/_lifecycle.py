@@ -130,7 +130,9 @@ def print_crash(run: Run, report: diagnostics.Report, error: BaseException) -> N
 def _end_by(error: BaseException, fatal: bool) -> EndEvent:
     if is_clean_exit(error):
         return EndEvent("done")
-    return EndEvent("interrupted" if isinstance(error, KeyboardInterrupt) else "crashed", error, fatal)
+    return EndEvent(
+        "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed", error, fatal
+    )
 
 
 @contextmanager

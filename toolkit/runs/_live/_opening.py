@@ -11,19 +11,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from toolkit._errors import ToolkitError, ToolkitFileExistsError, ToolkitRuntimeError, contextmanager
-from toolkit._secrets import MaskedArguments, hide_known, remember
-from toolkit.runs._live._request import Request, Skipping
-from toolkit.runs._store._nan_note import forget_nan_after
+from toolkit._errors import (
+    ToolkitError,
+    ToolkitFileExistsError,
+    ToolkitRuntimeError,
+    contextmanager,
+)
 from toolkit._files import write_atomically
 from toolkit._run_record import NEWEST_VERSION
+from toolkit._secrets import MaskedArguments, hide_known, remember
 from toolkit.params import Params
 from toolkit.params._api import save_what_can_be, secrets_of
 from toolkit.runs._live import _ranks
+from toolkit.runs._live._request import Request, Skipping
 from toolkit.runs._store import _metrics, _provenance
-from toolkit.runs._store._checkpoints import latest_checkpoint, read_checkpoint, recover, set_aside_after
+from toolkit.runs._store._checkpoints import (
+    latest_checkpoint,
+    read_checkpoint,
+    recover,
+    set_aside_after,
+)
 from toolkit.runs._store._folder import RunFolder, find_runs, last_sign_of_life
 from toolkit.runs._store._lock import locked
+from toolkit.runs._store._nan_note import forget_nan_after
 
 RUNS = Path("runs")
 # Freed when the run ends, so that a full disk has room for the crash that it caused.
@@ -33,7 +43,9 @@ _RESERVE_BYTES = 128 << 10
 @contextmanager
 def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterator[RunFolder]:
     """Open the folder that all ranks share, and hold it."""
-    remember([*secrets_of(tree), *MaskedArguments([*sys.orig_argv[1:], *request.overrides]).secrets])
+    remember(
+        [*secrets_of(tree), *MaskedArguments([*sys.orig_argv[1:], *request.overrides]).secrets]
+    )
     wanted = None if request.dir is None else RunFolder(request.dir).path
     parent, name = (wanted.parent, wanted.name) if wanted else (RUNS.absolute(), "")
     place = _ranks.meeting_place(parent, name)
@@ -189,7 +201,9 @@ def _begin_skipping(
 ) -> None:
     for loader, tags in skipping.tags.items():
         record["skipped"][loader] = list(dict.fromkeys([*record["skipped"].get(loader, ()), *tags]))
-    spared = read_checkpoint(folder.checkpoints / skipping.checkpoint) if skipping.checkpoint else None
+    spared = (
+        read_checkpoint(folder.checkpoints / skipping.checkpoint) if skipping.checkpoint else None
+    )
     set_aside_after(folder, spared, earlier / folder.checkpoints.name)
 
 
@@ -221,4 +235,6 @@ def _record_attempt(
     }
     # Written last: a folder with this file in it is complete.
     attempts = [*record["attempts"], attempt]
-    folder.write({**record, **request.remembered(record), "status": "running", "attempts": attempts})
+    folder.write(
+        {**record, **request.remembered(record), "status": "running", "attempts": attempts}
+    )

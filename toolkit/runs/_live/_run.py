@@ -42,7 +42,9 @@ class Run:
         self._logbook = Logbook(attempt)
         self._end: EndEvent | None = None
         resumed_from = attempt.resumed_from
-        self._last_checkpoint = resumed_from and self.dir / "checkpoints" / resumed_from.path.name
+        self._last_checkpoint = (
+            self.dir / "checkpoints" / resumed_from.path.name if resumed_from else None
+        )
         self._checkpoints = CheckpointWriter(
             attempt.folder, attempt.rank, attempt.world_size, resumed_from
         )
@@ -82,7 +84,9 @@ class Run:
     def track(self, iterable: Iterable[Item]) -> Iterator[Item]:
         """Iterate, with a progress bar if this is rank 0 and on a terminal."""
         bar = self._attempt.find(ProgressBar)
-        return bar.track(iterable) if bar and not self.rank and sys.stderr.isatty() else iter(iterable)
+        return (
+            bar.track(iterable) if bar and not self.rank and sys.stderr.isatty() else iter(iterable)
+        )
 
     def watch(self, **objects: Any) -> None:
         """Restore these objects now, if the run is resumed or replayed, and save them from now on.

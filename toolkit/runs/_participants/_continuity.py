@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit._files import write_atomically
+from toolkit._run_record import read_json
 from toolkit.datasets._api import BatchAddress
 from toolkit.runs._participants._participant import (
     Attempt,
@@ -24,7 +25,6 @@ from toolkit.runs._participants._participant import (
     Participant,
 )
 from toolkit.runs._store._checkpoints import Checkpoint
-from toolkit._run_record import read_json
 from toolkit.runs._store._generators import RandomState, random_state, restore_random, seed_all
 
 

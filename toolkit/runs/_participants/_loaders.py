@@ -23,7 +23,9 @@ class Loaders(Participant):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self.names = LoaderNames()
-        self._to_restore = dict(attempt.resumed_from.state["loaders"] if attempt.resumed_from else {})
+        self._to_restore = dict(
+            attempt.resumed_from.state["loaders"] if attempt.resumed_from else {}
+        )
         self._just_restored: set[str] = set()
 
     def start(self) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from toolkit._errors import contextmanager
@@ -57,7 +57,7 @@ class Positions(Participant):
 
     def end(self, event: EndEvent) -> None:
         # A loader cannot tell an exception from a `break`; the exception knows the loops it left.
-        failed_in = loops_of(event.error) if event.error else ()
+        failed_in: Sequence[Mapping[str, Any]] = loops_of(event.error) if event.error else ()
         for position in self.loaders:
             if facts := next((f for f in failed_in if _describes(f, position)), None):
                 stage = self._open_stages[position.loader]

@@ -23,7 +23,9 @@ def locate(
     question = Locating(tuple(dict.fromkeys(tags)), show)
     outcome = _ask(summary, question, overrides)
     failure = failure_of(summary)
-    in_hand = {mark.loader: mark.address[:2] for mark in failure.position.batches} if failure else {}
+    in_hand = (
+        {mark.loader: mark.address[:2] for mark in failure.position.batches} if failure else {}
+    )
     chosen = []
     for tag in question.tags:
         places = [place for place in outcome.whereabouts if place.tag == tag]
@@ -51,7 +53,9 @@ def show_data(path: str | Path, *, tags: Sequence[str], step: int | None) -> str
         question = Showing(loader, address._replace(rank=rank), tuple(tags))
         outcome = _ask(summary, question, ())
         if outcome.shown:
-            parts.append(f"Step {step}: {describe_batch(loader, question.address)}\n{outcome.shown}")
+            parts.append(
+                f"Step {step}: {describe_batch(loader, question.address)}\n{outcome.shown}"
+            )
     if not parts:
         reason = outcome.refusal or outcome.headline or "it holds no such sequence"
         raise ToolkitValueError(f"Cannot show {describe_batch(loader, address)}: {reason}")
@@ -65,7 +69,9 @@ def _ask(summary: RunSummary, question: Locating | Showing, overrides: Sequence[
         route = Route(exact.rank, exact.position, exact.checkpoint, last=1)
     else:  # From the start, since a run that is done has no batch left after its last checkpoint.
         checkpoint = None if summary.status == "done" else latest_checkpoint(folder)
-        route = Route(0, read_position(folder, 0), checkpoint and checkpoint.path.name, last=1)
+        route = Route(
+            0, read_position(folder, 0), checkpoint.path.name if checkpoint else None, last=1
+        )
     pairs = zip(overrides, MaskedArguments(overrides).shown, strict=True)
     secrets = [given for given, shown in pairs if HIDDEN in shown]
     with Trials(folder, secrets) as trials:

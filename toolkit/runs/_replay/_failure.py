@@ -42,7 +42,7 @@ def failure_of(summary: RunSummary) -> Failure | None:
     was_ended = summary.status in ("interrupted", "stopped") or summary.record["stop_on_nan"]
     if nan is not None and (ending is None or was_ended or ending.is_consequence):
         return Failure(nan.rank, nan.position, nan.time, str(nan), not_finite(nan.metric))
-    return ending and _from_ending(summary, ending)
+    return _from_ending(summary, ending) if ending else None
 
 
 def required_failure(summary: RunSummary) -> Failure:

@@ -93,7 +93,9 @@ class Isolation:
         route = self._trial.route
         last = len(self._baseline.batches) - (culprit.number or 0)
         untrained = replace(route, checkpoint=None, last=last, from_failure=False)
-        return self._run(replace(self._trial, route=untrained)).signature != self._baseline.signature
+        return (
+            self._run(replace(self._trial, route=untrained)).signature != self._baseline.signature
+        )
 
     def _step_of(self, culprit: Culprit) -> int | None:
         """After a jump, the trial's steps are not the run's."""
@@ -115,7 +117,7 @@ class Isolation:
         if why == "any data":
             words = "it fails whichever sequences it is given, so the cause is in the code"
             unseen = "" if self._trial.route.position.batch else f" {_ATTACH}"
-            return Verdict("code", f"{_NO_SEQUENCE}: {words}, or the state that it builds up.{unseen}")
+            return Verdict("code", f"{_NO_SEQUENCE}: {words} or its state.{unseen}")
         if why == "returns":
             words = "other sequences only put the failure off, so it is the weights or other state"
             return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")

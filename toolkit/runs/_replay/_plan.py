@@ -180,7 +180,7 @@ class Outcome:
 
 
 class OutcomeFile:
-    """Fields of an `Outcome`, each written as soon as it is known, since the trial may be killed."""
+    """Fields of an `Outcome`, written as soon as they are known, since a trial may be killed."""
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)

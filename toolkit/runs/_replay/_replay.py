@@ -42,13 +42,15 @@ class ReplayOptions:
 
 
 def replay(folder: RunFolder, options: ReplayOptions, say: Say) -> Verdict:
-    """Replay the run's failure, telling `say` what happens. The last that it hears is the verdict."""
+    """Replay the run's failure. `say` hears what happens, and last of all the verdict."""
     if options.isolate and options.pdb:
         raise ToolkitValueError("Use --isolate or --pdb, not both.")
     if options.all and options.last:
         raise ToolkitValueError("Use --all or --last, not both.")
     many = options.isolate
-    with Trials(folder, options.overrides, are_many=many, keeps_stdout=options.keeps_stdout) as trials:
+    with Trials(
+        folder, options.overrides, are_many=many, keeps_stdout=options.keeps_stdout
+    ) as trials:
         verdict = _Inquiry(folder, options, trials, say).verdict()
     if verdict.nan_origin is not None:
         say(verdict.nan_origin.describe())
@@ -111,7 +113,7 @@ class _Inquiry:
         return self._options.all or self._routes.is_affordable(self._routes.exact)
 
     def _explain(self, trial: Trial, outcome: Outcome, *, is_same: bool) -> bool:
-        """Make the best verdict on a failed trial, and tell whether no wider route could better it."""
+        """Judge a failed trial, and tell whether no wider route could judge it better."""
         is_first = self._best is None
         if is_first:
             if outcome.report is not None and not trial.pdb:
@@ -146,7 +148,9 @@ class _Inquiry:
         elif not is_final and route.last is not None and not self._can_run_exact:
             verdict = self._too_costly("No sequence of the last batches is to blame")
         elif not is_final and self._may_be_in_checkpoint(route, outcome):
-            words = f"Cannot decide: the harm is already in the state of checkpoint {route.checkpoint}"
+            words = (
+                f"Cannot decide: the harm is already in the state of checkpoint {route.checkpoint}"
+            )
             verdict = Verdict("weights", f"{words}. A run from before it would tell.", False)
         is_last = is_final or (route.last is None and not any(routes.earlier()[:1]))
         origin = self._best.nan_origin if self._best else None
@@ -157,9 +161,13 @@ class _Inquiry:
 
     def _may_be_in_checkpoint(self, route: Route, outcome: Outcome) -> bool:
         is_at_once = not outcome.reached or len(outcome.batches) == 1
-        return route.last is None and route.checkpoint is not None and is_at_once and not self._growth
+        return (
+            route.last is None and route.checkpoint is not None and is_at_once and not self._growth
+        )
 
-    def _nan_origin(self, trial: Trial, outcome: Outcome, culprit: Culprit | None) -> NanOrigin | None:
+    def _nan_origin(
+        self, trial: Trial, outcome: Outcome, culprit: Culprit | None
+    ) -> NanOrigin | None:
         if trial.pdb or not (self._failure.is_nan or _SPEAKS_OF_NAN.search(outcome.headline)):
             return None
         # Looking is slow, and a NaN in the gradients shows one batch later.
@@ -210,12 +218,15 @@ class _Inquiry:
         words = "The failure did not come back"
         is_changed = self._code_has_changed()
         if world_size > 1 and (self._failure.may_be_a_hang or not is_changed):
-            words += f" on any one rank, so it needs several of the {world_size} or came from outside"
+            words += (
+                f" on any one rank, so it needs several of the {world_size} or came from outside"
+            )
             return Verdict("undecided", f"{words}. Only a resume with all ranks can tell.", False)
         if is_changed:
             return Verdict("gone", f"{words}, with the code as it is now.")
         causes = "chance, the hardware, or something outside such as a time limit"
-        words += f", though the code is unchanged. Unless you mended the data or the setup, it was {causes}."
+        words += ", though the code is unchanged. Unless you mended the data or the setup, "
+        words += f"it was {causes}."
         # Asked for a cause, there is none to give; asked whether it is gone, it is for now.
         return Verdict("undecided" if self._options.isolate else "gone", words, conclusive=False)
 

@@ -44,7 +44,7 @@ class Finding:
 
 
 class Search:
-    """`baseline` is the outcome of `trial`, which failed. The last `cleared` batches are innocent."""
+    """`baseline` is how `trial` failed. Its last `cleared` batches are known to be innocent."""
 
     def __init__(
         self, run: Callable[[Trial], Outcome], trial: Trial, baseline: Outcome, cleared: int = 0
@@ -100,7 +100,9 @@ class Search:
         @functools.cache
         def fails(batch: int, kept: int) -> bool:
             later = (Suspect(batch, tag) for tag in self._tags[batch][kept:])
-            replaced = {n: tags for n, tags in self._replacing([*found, *later]).items() if n <= batch}
+            replaced = {
+                n: tags for n, tags in self._replacing([*found, *later]).items() if n <= batch
+            }
             return self._is_same(self._try({batch: frozenset(), **replaced}, batch))
 
         # Going back in growing steps keeps the stand-ins recent, and most causes are near.
@@ -126,7 +128,9 @@ class Search:
             count = bisect.bisect_left(
                 range(1, len(candidates)),
                 True,
-                key=lambda count: self._is_same(self._keeping([*candidates[:count], *group], found)),
+                key=lambda count: self._is_same(
+                    self._keeping([*candidates[:count], *group], found)
+                ),
             )
             group.insert(0, candidates[count])
             del candidates[count:]
@@ -152,7 +156,10 @@ class Search:
         return any(self._is_same(self._keeping(group, found, reseed)) for reseed in seeds)
 
     def _keeping(
-        self, group: Sequence[Suspect], found: Sequence[Suspect], reseed: tuple[int, int] | None = None
+        self,
+        group: Sequence[Suspect],
+        found: Sequence[Suspect],
+        reseed: tuple[int, int] | None = None,
     ) -> Outcome:
         """Try `group` with stand-ins for the rest of its batch, and for all later batches."""
         batch = group[0].batch

@@ -28,7 +28,7 @@ def plan_skipping(
     earlier = summary.record["skipped"]
     news = [place for place in places if place.tag not in earlier.get(place.loader, ())]
     checkpoint = _unharmed(summary, failure, news, say)
-    return Skipping(by_loader, checkpoint and checkpoint.path.name)
+    return Skipping(by_loader, checkpoint.path.name if checkpoint else None)
 
 
 def _unharmed(

@@ -1,4 +1,4 @@
-"""Running trials from the outside, where a segfault, a kill or a hang is a result like any other."""
+"""Running trials from the outside, where a segfault, a kill or a hang is just a result."""
 
 import contextlib
 import json

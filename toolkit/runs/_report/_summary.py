@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit import ToolkitError, params
-from toolkit._secrets import HIDDEN, hide_secrets, is_secret_setting
 from toolkit.params._api import list_settings
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._crash import Ending, endings
@@ -81,7 +80,5 @@ def _settings(folder: RunFolder) -> dict[str, ShownSetting]:
     # A damaged config file must not hide the crash that the user came to read.
     with contextlib.suppress(ToolkitError):
         for setting in list_settings(params.load(folder.path)):
-            secret = not setting.is_default and is_secret_setting(setting.key, setting.value)
-            text = HIDDEN if secret else hide_secrets(setting.text)
-            settings[setting.key] = ShownSetting(text, setting.where, setting.is_default)
+            settings[setting.key] = ShownSetting(setting.text, setting.where, setting.is_default)
     return settings

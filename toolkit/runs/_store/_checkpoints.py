@@ -14,8 +14,8 @@ from typing import Any
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitValueError, contextmanager
 from toolkit._files import write_atomically
-from toolkit.runs._store._folder import RunFolder
 from toolkit._run_record import read_json
+from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._nan_note import first_nan
 
 STATE_FILE = ".toolkit.json"

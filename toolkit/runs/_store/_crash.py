@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from toolkit._files import write_atomically
+from toolkit._secrets import hide_known
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._api import failure_of
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._last_words import LastWords, last_words
 from toolkit.runs._store._positions import RankPosition, read_position
-from toolkit._secrets import hide_known
 
 # What gloo, NCCL, torch's store and a joint checkpoint say when it is another rank that is gone.
 _PEER_LOST = re.compile(

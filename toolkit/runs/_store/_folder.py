@@ -10,7 +10,6 @@ from toolkit._errors import ToolkitFileNotFoundError, ToolkitValueError
 from toolkit._files import write_atomically
 from toolkit._run_record import NEWEST_VERSION, RECORD_NAME, locate_recorded, read_record
 
-
 Status = Literal["running", "done", "crashed", "interrupted", "stopped", "died"]
 
 
@@ -98,7 +97,12 @@ def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
     if record["version"] > 1:
         return record
     trackers = ["tensorboard"] if record.pop("tensorboard", False) else []
-    added = {"trackers": trackers, "stall": None, "stop_on_nan": False, "skipped": {}}
+    added: dict[str, Any] = {
+        "trackers": trackers,
+        "stall": None,
+        "stop_on_nan": False,
+        "skipped": {},
+    }
     return {**record, **added, "version": NEWEST_VERSION}
 
 

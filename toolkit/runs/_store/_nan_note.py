@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolkit._files import write_atomically
-from toolkit.runs._store._folder import RunFolder
 from toolkit._run_record import read_json
+from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._positions import LoaderPosition, RankPosition
 
 

@@ -27,7 +27,8 @@ def save(folder: Path, name: str, thing: Any) -> None:
         return
     arrays: dict[str, Any] = {}
     structure = json.dumps(_encode(state, name, arrays))
-    np.savez(folder / f"{name}.npz", **arrays, **{_STRUCTURE: np.array(structure)})
+    arrays[_STRUCTURE] = np.array(structure)
+    np.savez(folder / f"{name}.npz", **arrays)
 
 
 def load(folder: Path, name: str, thing: Any) -> bool:
@@ -83,7 +84,8 @@ def _for_torch(value: Any, path: str, torch: Any) -> Any:
         items = {key: _for_torch(item, f"{path}[{key!r}]", torch) for key, item in value.items()}
         if type(value).__name__ not in ("OrderedDict", "Counter"):
             return items
-        copy = type(value)(items)
+        kind: Any = type(value)
+        copy = kind(items)
         vars(copy).update(vars(value))  # A module's `_metadata` has its layers' versions.
         return copy
     if type(value) in (list, tuple):
@@ -97,7 +99,9 @@ def _for_torch(value: Any, path: str, torch: Any) -> Any:
 def _from_torch(value: Any) -> Any:
     if isinstance(value, dict):
         if (structure := value.pop(f"toolkit.{_STRUCTURE}", None)) is not None:
-            return _decode(json.loads(structure), {k: np.asarray(v.cpu()) for k, v in value.items()})
+            return _decode(
+                json.loads(structure), {k: np.asarray(v.cpu()) for k, v in value.items()}
+            )
         for key, item in value.items():
             value[key] = _from_torch(item)
     return type(value)(map(_from_torch, value)) if type(value) in (list, tuple) else value
@@ -145,7 +149,7 @@ def _decode(node: Any, arrays: Mapping[str, Any]) -> Any:
             return {_decode(key, arrays): _decode(item, arrays) for key, item in pairs}
         case ["namedtuple", items, module, name]:
             # Only a class that the program has loaded anyway: the file makes nothing run.
-            kind = getattr(sys.modules.get(module), name, None)
+            kind: Any = getattr(sys.modules.get(module), name, None)
             is_known = isinstance(kind, type) and issubclass(kind, tuple)
             return tuple.__new__(kind if is_known else tuple, [_decode(i, arrays) for i in items])
         case ["jax key", data, implementation]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError, add_note
 from toolkit._files import write_atomically
+from toolkit._run_record import read_json
 from toolkit.runs._participants._participant import (
     Attempt,
     BatchEvent,
@@ -19,7 +20,6 @@ from toolkit.runs._participants._participant import (
 from toolkit.runs._participants._watched import _files, _sharded
 from toolkit.runs._store._crash import lost_a_peer
 from toolkit.runs._store._folder import RunFolder
-from toolkit._run_record import read_json
 from toolkit.runs._store._generators import copy_generators, to_json
 
 _SUBFOLDER = "watched"
@@ -44,7 +44,9 @@ class Watched(Participant):
         for name, thing in objects.items():
             _check(name, thing)
         # The same object again, as from a call in each epoch, must not be turned back.
-        new = {name: thing for name, thing in objects.items() if self.objects.get(name) is not thing}
+        new = {
+            name: thing for name, thing in objects.items() if self.objects.get(name) is not thing
+        }
         self.objects |= new
         if self.source is None:
             return

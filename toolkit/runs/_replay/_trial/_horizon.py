@@ -21,7 +21,7 @@ class Horizon:
         self._marks = {loader.loader: loader.address[:2] for loader in position.loaders}
         target = position.batch or next(reversed(position.loaders), None)
         self._target = target and target.loader
-        # An evaluation passes its mark each time, so it counts only once the training is at its own.
+        # An evaluation passes its mark each time, so it counts only once training is at its own.
         self._awaited = {self._target} if self._jumps or not target else set(self._marks)
         self._at: dict[str, tuple[int, int]] = {}
         self.reached = False
@@ -29,7 +29,9 @@ class Horizon:
         self._others = self._logs = 0
         self._is_threaded = False
 
-    def is_past_with_batch(self, loader: str, address: BatchAddress, resumes: bool, step: int) -> bool:
+    def is_past_with_batch(
+        self, loader: str, address: BatchAddress, resumes: bool, step: int
+    ) -> bool:
         """Count a batch that is asked for, and tell whether the trial ends before it."""
         self._is_threaded |= threading.current_thread() is not threading.main_thread()
         if loader == self._target and self.reached:

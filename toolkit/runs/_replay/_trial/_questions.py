@@ -29,7 +29,9 @@ class Answers:
                 return not self._unmet and {place.tag for place in self._found} >= set(tags)
         return False
 
-    def _locate(self, loader: str, handle: LoaderHandle, tag: str, show: bool) -> Whereabouts | None:
+    def _locate(
+        self, loader: str, handle: LoaderHandle, tag: str, show: bool
+    ) -> Whereabouts | None:
         is_known = handle.knows(tag)
         if is_known is False:
             return None

@@ -21,7 +21,9 @@ def make_scratch(folder: RunFolder, start: Checkpoint | None, scratch: Path) -> 
             is_checkpoint = source.parent == folder.checkpoints and (source / STATE_FILE).exists()
             if is_checkpoint and (start is None or read_checkpoint(source).time > start.time):
                 return  # It did not exist yet.
-            if source.is_symlink() and not (is_checkpoint or source in (folder.path, folder.checkpoints)):
+            if source.is_symlink() and not (
+                is_checkpoint or source in (folder.path, folder.checkpoints)
+            ):
                 target.mkdir()  # It may lead to a whole corpus, or in a circle.
                 return
             target.mkdir()

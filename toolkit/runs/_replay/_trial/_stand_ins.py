@@ -1,29 +1,45 @@
 """Editing a trial's batches: which sequences take the place of those under suspicion."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress
-from toolkit.runs._replay._plan import Edit, OutcomeFile
+from toolkit.runs._replay._plan import OutcomeFile, Trial
 from toolkit.runs._replay._trial._addresses import batches_after, batches_before
 
 _POOL_BATCHES = 64
 _POOL_SEQUENCES = 1024
 _LEAST_BATCHES_WORTH = 2
+_MOST_READ = 64  # Of the pool, where only reading a sequence tells its length.
 
 
-class _Member(NamedTuple):
+@dataclass(eq=False)
+class _Member:
+    handle: LoaderHandle
     address: SequenceAddress
     tag: str
-    lengths: tuple[int, ...]
+    indexed_lengths: tuple[int, ...] | None
+
+    @functools.cached_property
+    def lengths(self) -> tuple[int, ...]:
+        if self.indexed_lengths is not None:
+            return self.indexed_lengths
+        with contextlib.suppress(Exception):
+            values = self.handle.read(self.address).values()
+            return tuple(len(value) for value in values if getattr(value, "ndim", 0))
+        return ()
 
 
 class Editor:
-    def __init__(self, edit: Edit, notes: OutcomeFile) -> None:
-        self._edit = edit
+    def __init__(self, trial: Trial, notes: OutcomeFile) -> None:
+        self._edit = trial.edit
         self._notes = notes
         self._pools: dict[str, list[_Member]] = {}
+        # If the run failed in reading, reading a suspect only to measure it could fail as well.
+        self._may_read = all(mark.stage != "fetching" for mark in trial.route.position.loaders)
 
     def revise(
         self,
@@ -45,21 +61,31 @@ class Editor:
             return [member.address for member in staying[:1]]
         if loader not in self._pools:
             self._pools[loader] = self._pool(handle, address, staying, len(members), skipped)
-        taken = {member.tag for member in members} if edit.stand_ins == "others" else set()
-        free = [member for member in self._pools[loader] if member.tag not in taken]
+        is_indexed = all(member.indexed_lengths is not None for member in members)
+        measures = is_indexed or (self._may_read and not replaces_all)
+        batch = self._filled(members, staying, self._pools[loader], measures)
+        if len(batch) < len(members):
+            self._notes.note(lacked_stand_ins=True)
+        if replaced and (not measures or _longest(batch) != _longest(members)):
+            self._notes.note(reshaped=True)
+        return [member.address for member in batch]
+
+    def _filled(
+        self, members: list[_Member], staying: list[_Member], pool: list[_Member], measures: bool
+    ) -> list[_Member]:
+        # Two of a kind in one batch can be a failure too, so a tag is used once while others last.
+        is_distinct = self._edit.stand_ins == "others"
+        taken = {member.tag for member in members if is_distinct}
+        free = list({other.tag: other for other in pool if other.tag not in taken}.values())
         batch = []
         for member in members:
             if member in staying:
                 batch.append(member)
-            elif candidates := free or staying or self._pools[loader]:
-                batch.append(stand_in := _most_like(member, candidates))
-                if edit.stand_ins == "others":  # Two of a kind in one batch can be a failure too.
-                    free = [other for other in free if other.tag != stand_in.tag]
-        if len(batch) < len(members):
-            self._notes.note(lacked_stand_ins=True)
-        if replaced and _longest(batch) != _longest(members):
-            self._notes.note(reshaped=True)
-        return [member.address for member in batch]
+            elif candidates := free or staying or pool:
+                batch.append(_most_like(member, candidates) if measures else candidates[0])
+                if is_distinct and free:
+                    free.remove(batch[-1])
+        return batch
 
     def _pool(
         self,
@@ -85,12 +111,13 @@ class Editor:
         return pool or staying
 
 
-def _members(handle: LoaderHandle, address: BatchAddress, without: Collection[str]) -> list[_Member]:
-    tags = handle.tags(address)
-    lengths = handle.lengths(address) or [()] * len(tags)
+def _members(
+    handle: LoaderHandle, address: BatchAddress, without: Collection[str]
+) -> list[_Member]:
+    tags, lengths = handle.tags(address), handle.lengths(address)
     return [
-        _Member(SequenceAddress(address, number), tag, tuple(lengths[number]))
-        for number, tag in enumerate(tags)
+        _Member(handle, SequenceAddress(address, n), tag, tuple(lengths[n]) if lengths else None)
+        for n, tag in enumerate(tags)
         if tag not in without
     ]
 
@@ -101,6 +128,8 @@ def _most_like(member: _Member, candidates: Sequence[_Member]) -> _Member:
     def distance(other: _Member) -> int:
         return sum(abs(a - b) for a, b in zip(member.lengths, other.lengths, strict=False))
 
+    if member.indexed_lengths is None:
+        candidates = candidates[:_MOST_READ]
     same = next((other for other in candidates if other.lengths == member.lengths), None)
     return same or min(candidates, key=distance)
 

@@ -1,12 +1,11 @@
 """The loaders of a trial: where they begin, what their batches hold, and when they have done."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
-from toolkit._errors import ToolkitError
+from toolkit._errors import ToolkitError, contextmanager
 from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress, Stage
 from toolkit.runs._participants._loaders import Loaders
 from toolkit.runs._participants._participant import Attempt, MetricsEvent
@@ -36,10 +35,11 @@ class Steering(Loaders):
         self._trial, self._notes = trial, notes
         self._not_finite, self._over = not_finite, over
         self._horizon = Horizon(trial)
-        self._editor = Editor(trial.edit, notes)
+        self._editor = Editor(trial, notes)
         self._answers = Answers(trial, notes)
         self._marks = {position.loader: position for position in trial.route.position.loaders}
         self._pending: dict[str, list[BatchAddress]] = {}  # What a jump has yet to give.
+        self._is_peeking = False
         self._numbers = itertools.count()
         self._untagged: dict[str, tuple[int, GivenBatch]] = {}
 
@@ -77,13 +77,20 @@ class Steering(Loaders):
 
     def revise(self, handle: LoaderHandle, address: BatchAddress) -> list[SequenceAddress] | None:
         name, step = self.names[handle], self.attempt.step
+        if self._is_peeking:  # It is not the loop's batch, and is edited when the loop asks for it.
+            return None
         if self._horizon.is_past_with_batch(name, address, handle.resumes, step):
             self._notes.note(reached=self._horizon.reached)
             self._over()
         if address in self._pending.get(name, ()):
             self._pending[name].remove(address)
-        number, batch = self._untagged[name] = next(self._numbers), GivenBatch(name, address, [], step)
-        self._notes.note(batch=(number, batch), reached=self._horizon.reached, beyond=self._horizon.beyond)
+        number, batch = self._untagged[name] = (
+            next(self._numbers),
+            GivenBatch(name, address, [], step),
+        )
+        self._notes.note(
+            batch=(number, batch), reached=self._horizon.reached, beyond=self._horizon.beyond
+        )
         if self.nan_finder is not None and self._marks and number == self._trial.find_nan_from:
             self.nan_finder.start()
         return self._editor.revise(number, name, handle, address, self._skipped(name))
@@ -105,10 +112,15 @@ class Steering(Loaders):
         if stage == "fetching" and (reseed := self._trial.edit.reseed) and reseed[0] == number:
             seed_all(reseed[1])
 
+    @contextmanager
     def peeking(
         self, handle: LoaderHandle, address: BatchAddress, tags: Callable[[], Sequence[str]]
-    ) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    ) -> Iterator[None]:
+        self._is_peeking = True
+        try:
+            yield
+        finally:
+            self._is_peeking = False
 
     def metrics(self, event: MetricsEvent) -> None:
         expected = self._trial.expected

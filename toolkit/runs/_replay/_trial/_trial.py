@@ -105,7 +105,9 @@ class _Ending:
 
 def _code_time() -> float:
     """Return when the newest of the user's own modules was changed."""
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
     own = (file for file in files if isinstance(file, str) and not _is_library(file))
     return max((os.path.getmtime(file) for file in own if os.path.isfile(file)), default=0.0)
 
