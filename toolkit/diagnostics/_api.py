@@ -9,6 +9,7 @@ from toolkit.diagnostics._model._report import failure_of
 from toolkit.diagnostics._process._hooks import capture_fatal, is_installed
 from toolkit.diagnostics._process._transport import pack_error, unpack_error
 from toolkit.diagnostics._render import _text
+from toolkit.diagnostics._render._text import printable
 from toolkit.diagnostics._render._html import page, render_fragment
 from toolkit.diagnostics._render._output import print_report
 
@@ -25,6 +26,7 @@ __all__ = [
     "pack_error",
     "page",
     "print_report",
+    "printable",
     "render_fragment",
     "summarize",
     "unpack_error",
