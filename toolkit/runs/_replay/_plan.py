@@ -53,7 +53,7 @@ class Route:
     """
 
     rank: int
-    position: RankPosition
+    position: RankPosition = field(compare=False)
     checkpoint: str | None
     last: int | None = None
     from_failure: bool = False
