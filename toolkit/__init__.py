@@ -3,3 +3,18 @@
 from toolkit._errors import ToolkitError
 
 __all__ = ["ToolkitError"]
+__version__ = "0.2.0"
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Called by `%load_ext toolkit`."""
+    import importlib
+
+    importlib.import_module("toolkit._integrations._ipython").load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    """Called by `%unload_ext toolkit`."""
+    import importlib
+
+    importlib.import_module("toolkit._integrations._ipython").unload(shell)

@@ -31,7 +31,7 @@ def test_a_run_records_where_it_came_from(cli, experiment, tmp_path):
     experiment.write_text(experiment.read_text() + "# not committed\n")
     assert cli("run", experiment, "epochs=1", "--dir", "run", "--seed", 7).returncode == 0
     record = json.loads((tmp_path / "run/run.json").read_text())
-    assert (record["version"], record["status"], record["seed"]) == (1, "done", 7)
+    assert (record["version"], record["status"], record["seed"]) == (2, "done", 7)
     assert "epochs=1" in record["command"]
     assert record["cwd"] == str(tmp_path)
     assert record["versions"]["numpy"] == np.__version__
@@ -213,7 +213,7 @@ def test_a_newer_format_is_refused(start, cli, tmp_path):
     with start():
         pass
     record = tmp_path / "run/run.json"
-    record.write_text(record.read_text().replace('"version": 1', '"version": 99'))
+    record.write_text(record.read_text().replace('"version": 2', '"version": 99'))
     done = cli("report", "run")
     assert done.returncode == 2
     assert "Upgrade" in done.stderr

@@ -28,7 +28,7 @@ def test_a_replay_gets_the_very_batch_changes_nothing_and_confirms_a_fix(cli, cr
     assert failing_on(again) == failing_on(original) != []
     fixed = cli("replay", "run")
     assert fixed.returncode == 0
-    assert "depends on state built up since the checkpoint" in fixed.stdout
+    assert "did not come back" in fixed.stdout
     assert contents("run") == before
 
 

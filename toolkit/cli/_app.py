@@ -3,11 +3,12 @@
 import io
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperArgument, TyperCommand
 
+from toolkit import __version__
 from toolkit.cli import _config, _data, _registry, _report, _run
 from toolkit.cli._output import bad_input_exits
 
@@ -59,6 +60,21 @@ app = _group(
 )
 _DATA_COMMANDS = (_data.info, _data.check, _data.stats, _data.dump)
 app.add_typer(_group("Look at, check, measure or convert a dataset.", *_DATA_COMMANDS), name="data")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"toolkit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from toolkit import ToolkitError, diagnostics
-from toolkit.diagnostics._api import _text, library_of, print_report
+from toolkit.diagnostics._api import library_of, print_report
+from toolkit.diagnostics._api import printable as _printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,7 +21,7 @@ _UNLIMITED_WIDTH = 10_000
 
 def printable(text: object) -> str:
     """Spell out control characters, which could otherwise drive the terminal."""
-    return _text.printable(str(text))
+    return _printable(str(text))
 
 
 def console(*, stderr: bool = False) -> "Console":

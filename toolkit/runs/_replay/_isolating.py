@@ -133,7 +133,10 @@ class Isolation:
             trial = replace(self._trial, left_out={EVERY_LOADER: tags}, beyond=1)
             outcome = self._run(trial)
             if outcome.being_read in tags:
-                break
+                words = (
+                    "Cannot decide: reading fails, also with the sequence that it was at left out."
+                )
+                return Verdict("undecided", f"{words} --pdb stops at the failure.", False)
             if outcome.signature == self._baseline.signature and outcome.being_read is not None:
                 tags = [*tags, outcome.being_read]
             elif outcome.used_a_batch:

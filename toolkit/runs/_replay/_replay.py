@@ -78,6 +78,8 @@ class _Inquiry:
 
     def verdict(self) -> Verdict:
         self._say(f"The run's failure: {self._failure.headline}")
+        if self._failure.position.batch is None and self._can_run_exact:
+            self._say("It was not in a batch, so the run is simply run again.")
         for route in self._ever_wider():
             self._say(f"Replaying {self._routes.describe(route)}.")
             trial = Trial(route, self._failure.signature, pdb=self._options.pdb, is_quiet=False)

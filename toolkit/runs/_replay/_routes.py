@@ -28,7 +28,8 @@ class Routes:
     def cheap(self, last: int | None) -> Iterator[Route]:
         """Yield the routes that jump to the last batches."""
         failure = self._failure
-        if not failure.position.loaders:
+        is_needless = failure.position.batch is None and self.is_affordable(self.exact) and not last
+        if is_needless or not failure.position.loaders:
             return
         # The batch before a hang takes the time that any first batch does.
         count = last or 1 + failure.may_be_a_hang * (failure.signature[0] == "stall")

@@ -11,6 +11,8 @@ _MAX_LINES = 25
 # The lines of the stacks that Python's fault handler prints on a signal.
 _THREAD = re.compile(r"(Current thread|Thread) 0x|Stack \(most recent call first\)")
 _FRAME = re.compile(r'  File "(.*)", line \S+ in ')
+# Python 3.14 adds these, which would push the user's frames out.
+_C_STACK = ("Current thread's C stack", "  Binary file ", "  <truncated rest", "  <cannot get C")
 
 
 class LastWords(NamedTuple):
@@ -42,6 +44,7 @@ def _is_in_stacks(line: str) -> bool:
 def _folded(lines: list[str]) -> str:
     """Keep each thread's innermost frame, and the user's own. The main thread comes last."""
     kept = []
+    lines = [line for line in lines if not line.startswith(_C_STACK)]
     for previous, line in zip(["", *lines], lines, strict=False):
         frame = _FRAME.match(line)
         is_noise = frame and library_of(frame[1]) and not _THREAD.match(previous)
