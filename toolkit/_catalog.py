@@ -28,6 +28,7 @@ DATASETS = (
     # Files
     Row("HDFDataset", "_hdf._dataset", (".hdf", ".hdf5", ".h5"), magic=b"\x89HDF"),
     # Speech
+    Row("AudioDataset", "_audio._dataset", (".json", ".jsonl", FOLDER)),
     Row("LibriSpeechCorpus", "_audio._librispeech"),
     Row("OggZipDataset", "_audio._ogg_zip", (".zip",)),
     Row("SprintCacheDataset", "_audio._sprint", (".bundle",), magic=b"SP_ARC1"),
@@ -55,6 +56,7 @@ VOCABULARIES = (
     Row("BytePairEncoding", "_text._bpe"),
     Row("CharacterTargets", "_text._characters"),
     Row("HuggingFaceTokenizer", "_text._hugging_face"),
+    Row("SamplingBytePairEncoding", "_text._sampling._bpe"),
     Row("SentencePieces", "_text._sentence_pieces"),
     Row("Utf8ByteTargets", "_text._characters"),
     Row("Vocabulary", "_text._vocabulary"),

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from toolkit import _catalog
+from toolkit.datasets._audio._features import AudioFeatures
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._normalization import NormalizationData
@@ -17,6 +18,7 @@ from toolkit.datasets._wrappers._stages import LaplaceOrdering, Sequential
 
 # Only for editors and type checkers. The rows of `toolkit/_catalog.py` are what exports these.
 if TYPE_CHECKING:
+    from toolkit.datasets._audio._dataset import AudioDataset as AudioDataset
     from toolkit.datasets._audio._librispeech import LibriSpeechCorpus as LibriSpeechCorpus
     from toolkit.datasets._audio._ogg_zip import OggZipDataset as OggZipDataset
     from toolkit.datasets._audio._sprint import SprintCacheDataset as SprintCacheDataset
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
     from toolkit.datasets._text._characters import Utf8ByteTargets as Utf8ByteTargets
     from toolkit.datasets._text._hugging_face import HuggingFaceTokenizer as HuggingFaceTokenizer
     from toolkit.datasets._text._lm import LmDataset as LmDataset
+    from toolkit.datasets._text._sampling._bpe import (
+        SamplingBytePairEncoding as SamplingBytePairEncoding,
+    )
     from toolkit.datasets._text._sentence_pieces import SentencePieces as SentencePieces
     from toolkit.datasets._text._translation import TranslationDataset as TranslationDataset
     from toolkit.datasets._text._translation import (
@@ -54,6 +59,7 @@ if TYPE_CHECKING:
 _MODULES = {row.name: row.module for row in (*_catalog.DATASETS, *_catalog.VOCABULARIES)}
 
 __all__ = [
+    "AudioFeatures",
     "Batch",
     "DataError",
     "Dataset",

@@ -96,13 +96,10 @@ def test_raw_options_apply_in_order(corpus, write):
     assert (dataset.spec["data"].shape, dataset.lengths("data").tolist()) == ((None, 2, 2), [2])
 
 
-def test_users_functions_may_change_the_length_but_not_draw(corpus):
+def test_users_functions_may_change_the_length(corpus):
     options = {"path": corpus({"a.wav": [1, 2, 3, 4]}), "targets": None}
     halve = OggZipDataset(**options, audio={**RAW, "pre_process": lambda audio, **_: audio[::2]})
     assert halve.lengths("data").tolist() == [2]
-    noisy = {**RAW, "pre_process": lambda audio, random_state, **_: audio + random_state.normal()}
-    with pytest.raises(ToolkitError, match="PostprocessingDataset"):
-        OggZipDataset(**options, audio=noisy)[0]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +147,8 @@ def test_a_damaged_or_truncated_archive_is_an_error(corpus):
 @pytest.mark.parametrize(
     ("audio", "message"),
     [
-        ({"random_permute": True}, "random_permute is not supported"),
+        ({"random_permute": {"rnd_scale": 1}}, "Did you mean 'rnd_scale_"),
+        ({"resample": True}, "set sample_rate"),
         ({"features": "f0"}, "features='f0' is not supported"),
         ({"raw_ogg_opts": {}}, "'raw_ogg_opts' is not supported"),
         ({"step_length": 0.01}, "Did you mean 'step_len'"),

@@ -162,9 +162,9 @@ def test_sentence_pieces_encode_as_the_library_does_also_after_pickling(model_fi
     assert (pieces.num_labels, pieces.eos_label_id, pieces.pad_label_id) == (20, 2, None)
 
 
-def test_sentence_pieces_refuse_sampling_and_foreign_files(model_file, write):
-    with pytest.raises(ToolkitError, match="'enable_sampling' is not supported"):
-        SentencePieces(model_file, enable_sampling=True)
+def test_sentence_pieces_refuse_idle_options_and_foreign_files(model_file, write):
+    with pytest.raises(ToolkitError, match="nbest_size above 1"):
+        SentencePieces(model_file, enable_sampling=True, nbest_size=1)
     with pytest.warns(UserWarning, match="alpha"):
         SentencePieces(model_file, alpha=0.1)
     with pytest.raises(DataError, match=r"other\.model.*expected a SentencePiece model"):

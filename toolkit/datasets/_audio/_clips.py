@@ -11,9 +11,17 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
+from toolkit.datasets._bytes import (
+    FilePath,
+    PinnedFile,
+    absolute,
+    decode,
+    is_url,
+    open_file,
+    read_text,
+    shown,
+)
 from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._files import FilePath, absolute, decode, open_file, read_text
-from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._spec import Indices
 from toolkit.datasets._strings import Strings
 
@@ -54,10 +62,13 @@ class Folder:
         self._dataset = dataset
 
     def path(self, name: str) -> str:
-        return os.path.join(self._root, name)
+        return shown(self.location(name))
+
+    def location(self, name: str) -> str:
+        return name if is_url(name) else os.path.join(self._root, name)
 
     def read_text(self, name: str) -> str:
-        return read_text(self.path(name), dataset=self._dataset)
+        return read_text(self.location(name), dataset=self._dataset)
 
     def clips(self, names: Sequence[str]) -> Clips:
         return _LooseClips(self, Strings(names))
@@ -72,7 +83,7 @@ class _LooseClips:
         return self._folder.path(self._names[index])
 
     def open(self, index: int, *, whole: bool) -> BinaryIO:
-        return open_file(self.path(index), dataset=None)
+        return open_file(self._folder.location(self._names[index]), dataset=None)
 
 
 class Archive:
@@ -80,8 +91,9 @@ class Archive:
 
     def __init__(self, path: FilePath, *, dataset: str) -> None:
         self._file = PinnedFile(path, dataset=dataset)
+        local_path = self._file.path
         try:
-            with zipfile.ZipFile(self._file.path) as archive:
+            with zipfile.ZipFile(local_path) as archive:
                 self.members = {member.filename: member for member in archive.infolist()}
         except _DAMAGED as error:
             problem = f"expected a zip archive, found a foreign or truncated file ({error})."
@@ -125,7 +137,7 @@ class _ZippedClips:
             header = self._file.read(descriptor, member.header_offset, _LOCAL_HEADER.size)
             start = member.header_offset + len(header) + sum(_LOCAL_HEADER.unpack(header))
             if member.compress_type == zipfile.ZIP_STORED and not whole:
-                yield cast(BinaryIO, _Window(descriptor, start, member.compress_size))
+                yield cast(BinaryIO, Window(descriptor, start, member.compress_size))
                 return
             stored = io.BytesIO(self._file.read(descriptor, start, member.compress_size))
         try:
@@ -135,7 +147,7 @@ class _ZippedClips:
         yield io.BytesIO(content)
 
 
-class _Window(io.RawIOBase):
+class Window(io.RawIOBase):
     """A part of a file, as a file."""
 
     def __init__(self, descriptor: int, start: int, size: int) -> None:

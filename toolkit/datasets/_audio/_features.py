@@ -1,20 +1,22 @@
-"""From an audio file to its features: the `audio` option of the speech datasets."""
+"""From samples to features: the `audio` option of the speech datasets."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from os import PathLike
-from typing import Any, BinaryIO, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit._extras import require
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._audio._spectra import SPECTRA, Framing, count_frames, librosa
+from toolkit.datasets._audio._permuting import Permutation
+from toolkit.datasets._audio._spectra import SPECTRA, Framing, count_frames, librosa, too_short
+from toolkit.datasets._bytes import FilePath, read_text
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_text
 from toolkit.datasets._options import warn_no_effect, whole_number
 from toolkit.datasets._spec import Array, Spec
 from toolkit.registry._api import check_arguments
@@ -23,24 +25,44 @@ _Statistic: TypeAlias = float | Array | FilePath | None
 
 _PER_SEQ = "per_seq"
 _SMALLEST_STD_DEV = 0.01
-_NO_RANDOMNESS = (
-    "a dataset's audio is the same in every epoch. Augment it in a PostprocessingDataset, "
-    "whose map_seq gets each sequence's own rng"
+_NO_GENERATOR = (
+    "there is no generator to draw from. Outside a dataset, pass rng=. A dataset hands one out "
+    "only if the function draws for its shortest or its longest sequence, so draw for every one"
 )
 
 
 class _NoRandomState:
-    """What users' functions get as `random_state`: RETURNN's signatures fit, and a draw fails."""
+    """What users' functions get as `random_state` where nothing should be drawn."""
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise ToolkitValueError(f"random_state.{name} is not supported: {_NO_RANDOMNESS}.")
+        raise ToolkitValueError(f"random_state.{name} was used, but {_NO_GENERATOR}.")
 
 
 @dataclass(kw_only=True, eq=False)
 class AudioFeatures:
-    """The fields are RETURNN's audio options. The manual describes them."""
+    """The speech datasets' `audio` options as a function of samples, for use in a `map_seq`.
+
+    Args:
+        features: "raw", the name of a spectrum such as "log_mel_filterbank", or a function.
+        window_len: A frame's length, in seconds.
+        step_len: From one frame to the next, in seconds.
+        num_feature_filters: The size of a frame. The default is 40, or 1 for "raw".
+        feature_options: Further arguments of the spectrum or the function.
+        with_delta: Appends this many orders of differences.
+        norm_mean: Is subtracted: a number, an array, a text file of numbers, or "per_seq".
+        norm_std_dev: Divides, and is given in the same way.
+        join_frames: Stacks this many frames into one.
+        sample_rate: Audio at another rate is an error, unless `resample` is set.
+        resample: Convert audio to `sample_rate`.
+        num_channels: For "raw" only; the shape becomes `(frames, channels, 1)`.
+        peak_normalization: Divides the samples by their largest magnitude.
+        preemphasis: Subtracts this share of the sample before.
+        pre_process: A function of `audio`, `sample_rate` and `random_state` that returns samples.
+        post_process: A function of the features and `seq_name` that returns features.
+        random_permute: Changes loudness, speed, tempo and pitch at random: True, or the ranges.
+    """
 
     features: str | Callable[..., Array] = "mfcc"
     window_len: float = 0.025
@@ -52,58 +74,86 @@ class AudioFeatures:
     norm_std_dev: _Statistic = None
     join_frames: int | None = None
     sample_rate: int | None = None
+    resample: bool = False
     num_channels: int | None = None
     peak_normalization: bool = True
     preemphasis: float | None = None
     pre_process: Callable[..., Array] | None = None
     post_process: Callable[..., Array] | None = None
     random_permute: Any = None
-    dataset: str = field(default="", init=False)
 
     _refused_options: ClassVar = {
-        "random_state": _NO_RANDOMNESS,
+        "random_state": "each sequence gets its own; see random_seed_offset",
         "raw_ogg_opts": "Ogg files are decoded to samples; use features='raw'",
     }
 
-    @classmethod
-    def from_option(cls, audio: Mapping[str, Any], *, dataset: str) -> "AudioFeatures":
-        """Check the `audio` dict, and read the files that it names."""
-        if not isinstance(audio, Mapping):
-            raise ToolkitTypeError(
-                f"Dataset {dataset!r}: audio must be a dict such as {{'features': 'raw'}}, "
-                f"or None; found {audio!r}."
-            )
-        check_arguments(cls, (), audio, label="audio")
-        self = cls(**audio)
-        self.dataset = dataset
+    def __post_init__(self) -> None:
         self._check_kind()
         self._check_numbers()
-        self.norm_mean = self._load_statistic("norm_mean", self.norm_mean)
-        self.norm_std_dev = self._load_statistic("norm_std_dev", self.norm_std_dev)
-        if self.features == "raw":
-            for option in ("window_len", "step_len", "feature_options"):
-                if audio.get(option):
-                    warn_no_effect(option, "raw audio has no frames", dataset=dataset)
-        return self
+        self._permutation = Permutation.from_option(self.random_permute)
+        self._mean = self._load_statistic("norm_mean", self.norm_mean)
+        self._std_dev = self._load_statistic("norm_std_dev", self.norm_std_dev)
 
     @property
     def spec(self) -> Spec:
-        """The type of what `extract` returns."""
+        """The type of the features."""
         channels = () if self.num_channels is None else (self.num_channels,)
         return Spec(np.float32, (None, *channels, self._frame_size * (self.join_frames or 1)))
 
-    def extract(self, file: BinaryIO, tag: str) -> Array:
-        """Decode a file and return its features."""
-        with _sound(file) as sound:
-            audio, rate = sound.read(dtype="float64"), sound.samplerate
-            self._check_format(rate, sound.channels)
-            # An MP3 file's header only estimates its length.
-            if len(audio) != sound.frames and sound.format != "MP3":
-                raise DataError(
-                    f"its header promises {sound.frames} samples, but {len(audio)} can be decoded. "
-                    "The file is damaged."
-                )
-        features = self._analyse(self._prepare(audio, rate), rate)
+    def __call__(
+        self,
+        samples: npt.ArrayLike,
+        sample_rate: int | None = None,
+        *,
+        rng: np.random.Generator | None = None,
+        tag: str = "",
+    ) -> Array:
+        """Return the features of `samples`: floats, with time as axis 0 and any channels after it.
+
+        Args:
+            samples: They are left as they are. A dataset's "raw" data fits.
+            sample_rate: Their rate. The default is the option of that name.
+            rng: For options that draw.
+            tag: What `post_process` gets as `seq_name`.
+        """
+        audio, rate = np.asarray(samples), sample_rate or self.sample_rate
+        if rate is None:
+            raise self._refusal("pass the samples' sample_rate, or set the option of that name")
+        while audio.ndim > 1 and audio.shape[-1] == 1:
+            audio = audio[..., 0]
+        if audio.dtype.kind != "f" or audio.ndim not in (1, 2):
+            raise DataError(
+                f"expected samples as floats from -1 to 1, in the shape (time,) or "
+                f"(time, channels); found {audio.dtype}{list(audio.shape)}."
+            )
+        return self._extract(audio.astype(self._precision), rate, tag, rng)
+
+    # What the datasets call.
+
+    @property
+    def _precision(self) -> type[np.floating[Any]]:
+        """The type to decode to."""
+        is_enough = self.features == "log_mel_filterbank" and not self.pre_process
+        return np.float32 if is_enough else np.float64
+
+    @property
+    def _may_draw(self) -> bool:
+        return bool(self.pre_process) or callable(self.features)
+
+    @property
+    def _has_functions(self) -> bool:
+        """Whether a function of the user's may change the number of frames."""
+        return self._may_draw or bool(self.post_process)
+
+    def _extract(self, audio: Array, rate: int, tag: str, rng: np.random.Generator | None) -> Array:
+        """Return the features of samples, which are overwritten."""
+        audio, rate = self._at_sample_rate(audio, rate)
+        self._check_channels(1 if audio.ndim == 1 else audio.shape[1])
+        random_state = np.random.RandomState(rng.bit_generator) if rng else _NoRandomState()
+        audio = self._prepare(audio, rate, rng)
+        if self.pre_process:
+            audio = self.pre_process(audio=audio, sample_rate=rate, random_state=random_state)
+        features = self._analyse(audio, rate, random_state)
         if self.with_delta:
             orders = range(1, self.with_delta + 1)
             with _librosa_errors():
@@ -112,16 +162,30 @@ class AudioFeatures:
         features = self._join(self._normalize(features))
         return self.post_process(features, seq_name=tag) if self.post_process else features
 
-    def count_frames(self, file: BinaryIO, tag: str) -> int:
-        """Return the length of `extract`: from the header, unless a user's function decides it."""
-        if self.pre_process or self.post_process or callable(self.features):
-            return len(self.extract(file, tag))
-        with _sound(file) as sound:
-            frames, rate = int(sound.frames), sound.samplerate
+    def _count_frames(self, samples: int, rate: int) -> int:
+        """Return the length of `_extract`, as far as the built-in steps decide it."""
+        if self.resample and self.sample_rate:
+            samples, rate = -(-samples * self.sample_rate // rate), self.sample_rate
         if self.features != "raw":
             center = (self.feature_options or {}).get("center", True)
-            frames = count_frames(self.features, frames, self._framing(rate), center=center)
-        return -(-frames // (self.join_frames or 1))
+            name = "" if callable(self.features) else self.features
+            samples = count_frames(name, samples, self._framing(rate), center=center)
+        return -(-samples // (self.join_frames or 1))
+
+    def _at_sample_rate(self, audio: Array, rate: int) -> tuple[Array, int]:
+        if self.sample_rate is None or self.sample_rate == rate:
+            return audio, rate
+        if not self.resample:
+            raise DataError(
+                f"expected audio at {self.sample_rate} Hz, found {rate} Hz. "
+                "Set the audio option resample=True."
+            )
+        result = np.zeros(
+            (-(-len(audio) * self.sample_rate // rate), *audio.shape[1:]), audio.dtype
+        )
+        resampled = require("soxr", purpose="Resampling").resample(audio, rate, self.sample_rate)
+        result[: len(resampled)] = resampled[: len(result)]
+        return result, self.sample_rate
 
     @property
     def _filters(self) -> int:
@@ -137,16 +201,19 @@ class AudioFeatures:
             raise self._refusal(f"window_len and step_len must be a sample or more at {rate} Hz")
         return Framing(rate, window, step, self._filters)
 
-    def _prepare(self, audio: Array, rate: int) -> Array:
+    def _prepare(self, audio: Array, rate: int, rng: np.random.Generator | None) -> Array:
         if self.preemphasis:
             audio[1:] -= self.preemphasis * audio[:-1]
-        if self.peak_normalization and (peak := np.abs(audio).max(initial=0)):
+        if self.peak_normalization and (peak := max(audio.max(initial=0), -audio.min(initial=0))):
             audio /= peak
-        if self.pre_process:
-            return self.pre_process(audio=audio, sample_rate=rate, random_state=_NoRandomState())
-        return audio
+        if self._permutation is None:
+            return audio
+        if rng is None:
+            raise self._refusal("random_permute draws at random, so pass rng=")
+        with _librosa_errors():
+            return self._permutation.apply(audio, rate, rng)
 
-    def _analyse(self, audio: Array, rate: int) -> Array:
+    def _analyse(self, audio: Array, rate: int, random_state: object) -> Array:
         options = self.feature_options or {}
         if self.features == "raw":
             channels = () if self.num_channels is None else (self.num_channels,)
@@ -154,14 +221,14 @@ class AudioFeatures:
         elif callable(self.features):
             known = {"window_len": self.window_len, "step_len": self.step_len, "sample_rate": rate}
             known |= {"num_feature_filters": self._filters, **options}
-            features = self.features(audio=audio, random_state=_NoRandomState(), **known)
+            features = self.features(audio=audio, random_state=random_state, **known)
         else:
             with _librosa_errors():
                 features = SPECTRA[self.features](audio, self._framing(rate), **options).T
         return np.array(features, np.float32, order="C")
 
     def _normalize(self, features: Array) -> Array:
-        mean, std_dev = self.norm_mean, self.norm_std_dev
+        mean, std_dev = self._mean, self._std_dev
         if mean is not None and len(features):
             features -= features.mean(axis=0) if isinstance(mean, str) else mean
         if std_dev is not None and len(features):
@@ -177,11 +244,7 @@ class AudioFeatures:
         grouped = np.moveaxis(features.take(frames, axis=0, mode="clip"), 1, -2)
         return grouped.reshape(count, *features.shape[1:-1], self.join_frames * features.shape[-1])
 
-    def _check_format(self, rate: int, channels: int) -> None:
-        if self.sample_rate not in (None, rate):
-            raise DataError(
-                f"expected audio at {self.sample_rate} Hz, found {rate} Hz. Resample the file."
-            )
+    def _check_channels(self, channels: int) -> None:
         if channels != (self.num_channels or 1) and not self.pre_process:
             raise DataError(
                 f"expected audio with {self.num_channels or 1} channel(s), found {channels}. "
@@ -189,8 +252,8 @@ class AudioFeatures:
             )
 
     def _check_kind(self) -> None:
-        if self.random_permute:
-            raise self._refusal(f"random_permute is not supported: {_NO_RANDOMNESS}")
+        if self.resample not in (True, False) or (self.resample and not self.sample_rate):
+            raise self._refusal("to resample, set sample_rate to the rate and resample=True")
         if self.features == "raw":
             if self._filters != 1:
                 raise self._refusal("raw audio has num_feature_filters=1")
@@ -211,9 +274,9 @@ class AudioFeatures:
     def _check_numbers(self) -> None:
         for option in ("num_feature_filters", "join_frames", "sample_rate", "num_channels"):
             if (value := getattr(self, option)) is not None:
-                setattr(self, option, whole_number(value, option, dataset=self.dataset, minimum=1))
+                setattr(self, option, whole_number(value, option, minimum=1))
         if not isinstance(self.with_delta, bool):
-            self.with_delta = whole_number(self.with_delta, "with_delta", dataset=self.dataset)
+            self.with_delta = whole_number(self.with_delta, "with_delta")
         for option in ("window_len", "step_len"):
             if not isinstance(value := getattr(self, option), Real) or value <= 0:
                 raise self._refusal(f"{option} must be a number of seconds; found {value!r}")
@@ -223,37 +286,44 @@ class AudioFeatures:
             return value
         file = value if isinstance(value, str | PathLike) else None
         expected = f"expected {self._frame_size} numbers as {option}"
-        text = "" if file is None else read_text(file, dataset=self.dataset)
+        text = "" if file is None else read_text(file, dataset=None)
         try:
             vector = np.array(value) if file is None else np.loadtxt(text.split("\n"), ndmin=1)
             vector = vector.astype(np.float32)
         except ValueError as error:
-            raise DataError(f"{expected}: {error}", dataset=self.dataset, file=file) from None
+            raise DataError(f"{expected}: {error}", file=file) from None
         if vector.shape != (self._frame_size,):
             problem = f"{expected}, found the shape {vector.shape}."
-            raise DataError(problem, dataset=self.dataset, file=file)
+            raise DataError(problem, file=file)
         return vector
 
     def _refusal(self, problem: str) -> ToolkitValueError:
-        return ToolkitValueError(f"Dataset {self.dataset!r}, option audio: {problem}.")
+        return ToolkitValueError(f"The audio options cannot be used: {problem}.")
 
 
-@contextlib.contextmanager
-def _sound(file: BinaryIO) -> Iterator[Any]:
-    soundfile = require("soundfile", purpose="Reading audio")
-    try:
-        with soundfile.SoundFile(file) as sound:
-            yield sound
-    except soundfile.LibsndfileError as error:
-        raise DataError(
-            f"expected audio such as WAV, FLAC or Ogg, found a foreign or damaged file "
-            f"({error.error_string or 'it cannot be decoded'})."
-        ) from None
+def as_features(audio: AudioFeatures | Mapping[str, Any], *, dataset: str) -> AudioFeatures:
+    """Accept features, or a dict of their options."""
+    if isinstance(audio, AudioFeatures):
+        return audio
+    if not isinstance(audio, Mapping):
+        raise ToolkitTypeError(
+            f"Dataset {dataset!r}: audio must be a dict such as {{'features': 'raw'}}, "
+            f"or None; found {audio!r}."
+        )
+    check_arguments(AudioFeatures, (), audio, label="audio")
+    if audio.get("features") == "raw":
+        for option in ("window_len", "step_len", "feature_options"):
+            if audio.get(option):
+                warn_no_effect(option, "raw audio has no frames", dataset=dataset)
+    return AudioFeatures(**audio)
 
 
 @contextlib.contextmanager
 def _librosa_errors() -> Iterator[None]:
     try:
         yield
-    except librosa().ParameterError as error:
-        raise DataError(f"its features cannot be computed; it may be too short: {error}.") from None
+    except Exception as error:
+        # By name, since importing librosa takes seconds and log-mel features do without it.
+        if type(error).__name__ != "ParameterError":
+            raise
+        raise too_short(error) from None

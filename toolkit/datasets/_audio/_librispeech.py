@@ -3,7 +3,6 @@
 import glob
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,21 +10,23 @@ import numpy as np
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio._clips import Archive, Folder, Store
 from toolkit.datasets._audio._curriculum import Curriculum
-from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, random_subset
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._audio._features import AudioFeatures
+from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, chain, random_subset
+from toolkit.datasets._bytes import FilePath, absolute, find_files, is_url
 from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._files import FilePath
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._folders import inside
+from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Chained, Selected
+from toolkit.datasets._views import Selected
 
 _TRANSCRIPTION = re.compile(r"(\d+)-(\d+)-(\d+)(?:\s(.*))?")
 _SHORTHANDS = {"bpe": "BytePairEncoding", "chars": "CharacterTargets"}
 _SUBSET_SEED = 42
 
 
-class LibriSpeechCorpus(Dataset):
-    """LibriSpeech's folders of FLAC files. Needs `soundfile`, and `librosa` for spectra.
+class LibriSpeechCorpus(DrawingDataset):
+    """LibriSpeech's folders of FLAC files. Needs the `audio` extra.
 
     The keys are "data" (audio features), "classes" (the text's ids) and "raw" (the text).
     Orders sort by the number of characters in the text.
@@ -47,7 +48,7 @@ class LibriSpeechCorpus(Dataset):
             `{(1, 5): {"subdirs": [...], "max_mean_len": 75, "use_new_filter": True}}`.
     """
 
-    path: Path
+    path: FilePath
     prefix: str
     subdirs: list[str]
     targets: Vocabulary | None
@@ -57,7 +58,7 @@ class LibriSpeechCorpus(Dataset):
         self,
         path: FilePath,
         prefix: str,
-        audio: Mapping[str, Any] | None,
+        audio: AudioFeatures | Mapping[str, Any] | None,
         *,
         targets: Vocabulary | Mapping[str, Any] | Literal["bpe", "chars"] | None = None,
         bpe: Mapping[str, Any] | None = None,
@@ -71,7 +72,7 @@ class LibriSpeechCorpus(Dataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.path, self.prefix = Path(path).expanduser(), prefix
+        self.path, self.prefix = inside(path), prefix
         self._tag_format = self._checked_format(seq_tag_format)
         self._clean = as_cleaner(orth_post_process, option="orth_post_process")
         self._extension = ".flac.ogg" if use_ogg else ".flac"
@@ -80,7 +81,7 @@ class LibriSpeechCorpus(Dataset):
         self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
 
         self.subdirs = self._find_subdirs(use_zip)
-        rows = Chained([self._read_subdir(subdir, use_zip, outputs) for subdir in self.subdirs])
+        rows = chain([self._read_subdir(each, use_zip, outputs) for each in self.subdirs], outputs)
         self._corpus = random_subset(rows, fixed_random_subset, _SUBSET_SEED, dataset=self.name)
         parts = np.repeat(np.arange(len(self.subdirs)), np.diff(rows.starts))
         parts = parts[self._corpus.indices] if isinstance(self._corpus, Selected) else parts
@@ -119,12 +120,15 @@ class LibriSpeechCorpus(Dataset):
         return tag_format
 
     def _find_subdirs(self, use_zip: bool) -> list[str]:
-        matches = list(self.path.glob(f"{glob.escape(self.prefix)}*"))
-        folders = sorted(match.name for match in matches if match.is_dir())
-        archives = sorted(match.stem for match in matches if match.suffix == ".zip")
-        if found := archives if use_zip else folders:
-            return found
-        others = sorted(entry.name for entry in self.path.glob("*"))
+        start = glob.escape(self.prefix)
+        if use_zip:
+            found = {name.removesuffix(".zip") for name in self._matching(f"{start}*.zip")}
+        else:
+            folders = f"{start}*/*/*/*.trans.txt" if is_url(self.path) else f"{start}*/"
+            found = {name.split("/")[0] for name in self._matching(folders)}
+        if found:
+            return sorted(found)
+        others = sorted(self._matching("*"))
         raise MissingFileError(
             f"expected {'archives' if use_zip else 'folders'} whose names start with "
             f"{self.prefix!r}, found {others[:10] or 'nothing'}. Check path, prefix and use_zip.",
@@ -132,15 +136,26 @@ class LibriSpeechCorpus(Dataset):
             file=self.path,
         )
 
+    def _matching(self, pattern: str) -> list[str]:
+        """Return the names that match, relative to `path`. At a URL, only files have names."""
+        if not is_url(self.path):
+            return glob.glob(pattern, root_dir=self.path)
+        root = absolute(self.path).rstrip("/")
+        try:
+            found = find_files(f"{root}/{pattern}", "path", dataset=self.name)
+        except MissingFileError:
+            return []
+        return ["/".join(str(name).split("/")[-1 - pattern.count("/") :]) for name in found]
+
     def _read_subdir(self, subdir: str, use_zip: bool, outputs: Outputs) -> SpeechRows:
         store: Store
         if use_zip:
-            store = Archive(self.path / f"{subdir}.zip", dataset=self.name)
+            store = Archive(inside(self.path, f"{subdir}.zip"), dataset=self.name)
             root = f"LibriSpeech/{subdir}"
             names = [name for name in store.members if name.startswith(f"{root}/")]
         else:
             store, root = Folder(self.path, dataset=self.name), subdir
-            names = glob.glob(f"{glob.escape(root)}/*/*/*.trans.txt", root_dir=self.path)
+            names = self._matching(f"{glob.escape(root)}/*/*/*.trans.txt")
         files = [name for name in names if name.endswith(".trans.txt")]
         texts = dict(entry for name in files for entry in self._transcriptions(store, name))
         if not texts:
@@ -151,7 +166,9 @@ class LibriSpeechCorpus(Dataset):
             fields = {"subdir": subdir, "speaker": speaker, "chapter": chapter, "seq": seq}
             file = f"{root}/{speaker}/{chapter}/{speaker}-{chapter}-{seq:04}{self._extension}"
             utterances.append(Utterance(self._tag_format % fields, text, file, len(text)))
-        return SpeechRows(utterances, store, outputs)
+        return SpeechRows(
+            utterances, outputs.whole_files(store, utterances), outputs, store.path(root)
+        )
 
     def _transcriptions(self, store: Store, name: str) -> Iterator[tuple[tuple[int, ...], str]]:
         for number, line in enumerate(map(str.strip, store.read_text(name).split("\n")), 1):

@@ -8,21 +8,38 @@ from typing import Any
 
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio._clips import Archive, Folder, Store
-from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, random_subset
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._audio._features import AudioFeatures
+from toolkit.datasets._audio._speech import (
+    Outputs,
+    SegmentList,
+    SpeechRows,
+    Utterance,
+    chain,
+    random_subset,
+)
+from toolkit.datasets._bytes import (
+    FilePath,
+    absolute,
+    find_files,
+    is_folder,
+    is_url,
+    parse_literal,
+    read_literal,
+    shown,
+)
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, as_paths, parse_literal, read_literal, read_tag_list
 from toolkit.datasets._order._epoch_filter import EpochWiseFilter
 from toolkit.datasets._tags import sample_tags
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Chained, Selected
+from toolkit.datasets._views import Selected
 
 _SEPARATE_INDEX = ".txt.gz"
 
 
-class OggZipDataset(Dataset):
-    """Audio with transcriptions, in zip archives. Needs `soundfile`, and `librosa` for spectra.
+class OggZipDataset(DrawingDataset):
+    """Audio with transcriptions, in zip archives. Needs the `audio` extra.
 
     `NAME.zip` holds the audio as `NAME/FILE`, and `NAME.txt`: a list of dicts with `text`,
     `duration`, `file` and optionally `seq_name`. The keys are "data" (audio features), "classes"
@@ -57,7 +74,7 @@ class OggZipDataset(Dataset):
         self,
         path: FilePath | Sequence[FilePath],
         *,
-        audio: Mapping[str, Any] | None,
+        audio: AudioFeatures | Mapping[str, Any] | None,
         targets: Vocabulary | Mapping[str, Any] | None,
         targets_post_process: Cleaning = None,
         content_name: str | Sequence[str] | None = None,
@@ -78,30 +95,23 @@ class OggZipDataset(Dataset):
             self._warn_no_effect("resolve_symlink_for_name", "content_name gives the name")
         clean = as_cleaner(targets_post_process, option="targets_post_process")
         outputs = Outputs.from_options(
-            audio, targets, dataset=self.name, clean=clean, with_orth=True
+            audio, targets, dataset=self.name, clean=clean, text_keys=("orth", "raw")
         )
-        self.paths = [os.path.expanduser(one) for one in as_paths(path, "path", dataset=self.name)]
+        self.paths = [
+            os.path.expanduser(one) for one in find_files(path, "path", dataset=self.name)
+        ]
         self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
         self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
 
-        listed = read_tag_list(segment_file, dataset=self.name) if segment_file else None
-        wanted, parts, examples = set(listed or ()), [], []
+        listed, parts = SegmentList(segment_file, dataset=self.name), []
         names = self._content_names(content_name, resolve_symlink_for_name)
         for name, store, file, entries in self._indexes(names):
             prefix = f"{name}/" if zip_audio_files_have_name_as_prefix else ""
             found = self._utterances(entries, file, prefix, needs_file=audio is not None)
-            examples += [utterance.tag for utterance in found[:4]]
-            kept = found if listed is None else [each for each in found if each.tag in wanted]
-            parts.append(SpeechRows(kept, store, outputs))
-        rows = Chained(parts)
-        if listed is not None and not len(rows):
-            raise DataError(
-                f"segment_file leaves nothing. The dataset has the tags "
-                f"{sample_tags(examples)}; the file lists "
-                f"{sample_tags(listed)}.",
-                dataset=self.name,
-                file=segment_file,
-            )
+            kept = [each for each in found if listed.has(each.tag)]
+            parts.append(SpeechRows(kept, outputs.whole_files(store, kept), outputs, shown(file)))
+        rows = chain(parts, outputs)
+        listed.require_some(rows)
         seed = fixed_random_subset_seed
         self._corpus = random_subset(rows, fixed_random_subset, seed, dataset=self.name)
 
@@ -113,7 +123,7 @@ class OggZipDataset(Dataset):
 
     def _content_names(self, given: str | Sequence[str] | None, resolve: bool) -> list[str]:
         if given is None:
-            return [_stem(Path(path).resolve() if resolve else Path(path)) for path in self.paths]
+            return [_stem(path, resolve) for path in self.paths]
         names = [given] * len(self.paths) if isinstance(given, str) else list(given)
         if len(names) != len(self.paths):
             raise ToolkitValueError(
@@ -125,7 +135,7 @@ class OggZipDataset(Dataset):
     def _indexes(self, names: list[str]) -> Iterator[tuple[str, Store, FilePath, Any]]:
         """Yield each archive's name and store, its index file and what that holds."""
         named = list(zip(names, self.paths, strict=True))
-        separate = {name: path for name, path in named if str(path).endswith(_SEPARATE_INDEX)}
+        separate = {name: path for name, path in named if shown(path).endswith(_SEPARATE_INDEX)}
         archives = [(name, path) for name, path in named if path not in separate.values()]
         if alone := separate.keys() - {name for name, _ in archives}:
             raise ToolkitValueError(
@@ -134,8 +144,8 @@ class OggZipDataset(Dataset):
             )
         for name, path in archives:
             store: Store
-            if os.path.isdir(path):
-                store = Folder(Path(path).absolute().parent, dataset=self.name)
+            if is_folder(path, dataset=self.name):
+                store = Folder(os.path.dirname(absolute(path).rstrip("/")), dataset=self.name)
             else:
                 store = Archive(path, dataset=self.name)
             if name in separate:
@@ -178,10 +188,11 @@ class OggZipDataset(Dataset):
         return utterances
 
 
-def _stem(path: Path) -> str:
+def _stem(given: FilePath, resolve: bool) -> str:
+    path = Path(given).resolve() if resolve and not is_url(given) else Path(shown(given))
     if path.name.endswith(_SEPARATE_INDEX):
         return path.name.removesuffix(_SEPARATE_INDEX)
-    return path.name if path.is_dir() else path.stem
+    return path.name if is_folder(given) else path.stem
 
 
 def _utterance(entry: Any, prefix: str, needs_file: bool) -> Utterance | None:

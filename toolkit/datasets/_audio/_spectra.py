@@ -1,17 +1,24 @@
-"""Spectral features by librosa, with RETURNN's definitions. Each returns `(filters, frames)`.
+"""Spectral features, with RETURNN's definitions. Each returns `(filters, frames)`.
 
-The keywords with defaults are what `feature_options` can set.
+The keywords with defaults are what `feature_options` can set. Mel spectra equal librosa's, but are
+computed here: in blocks that stay in the processor's cache, with filters that are made only once.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from toolkit._extras import require
+from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array
 
 _NOISE_FLOOR = 1e-3
+_FRAMES_PER_BLOCK = 128
+# Slaney's mel scale is linear up to 1 kHz, which is 15 mel, and logarithmic from there on.
+_KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 
 class Framing(NamedTuple):
@@ -36,7 +43,7 @@ def mfcc(
     fmax: float | None = None,
     center: bool = True,
 ) -> Array:
-    mel = _mel(audio, framing._replace(filters=n_mels), fmin=fmin, fmax=fmax, center=center)
+    mel = _mel(audio, framing._replace(filters=n_mels), fmin, fmax, center)
     features: Array = librosa().feature.mfcc(S=librosa().power_to_db(mel), n_mfcc=framing.filters)
     # The signal's energy takes the place of the first coefficient.
     features[0] = librosa().feature.rms(
@@ -46,11 +53,12 @@ def mfcc(
 
 
 def log_mel_filterbank(audio: Array, framing: Framing) -> Array:
-    return np.asarray(np.log(_mel(audio, framing).clip(min=_NOISE_FLOOR)))
+    # The floor lies far above the rounding errors of float32, which is twice as fast.
+    return _log_mel(audio.astype(np.float32, copy=False), framing)
 
 
 def log_log_mel_filterbank(audio: Array, framing: Framing) -> Array:
-    return np.asarray(librosa().amplitude_to_db(log_mel_filterbank(audio, framing)))
+    return np.asarray(librosa().amplitude_to_db(_log_mel(audio, framing)))
 
 
 def db_mel_filterbank(
@@ -62,8 +70,7 @@ def db_mel_filterbank(
     min_amp: float = 1e-10,
     center: bool = True,
 ) -> Array:
-    mel = _mel(audio, framing, fmin=fmin, fmax=fmax, center=center)
-    return np.asarray(20 * np.log10(mel.clip(min=min_amp)))
+    return np.asarray(20 * np.log10(_mel(audio, framing, fmin, fmax, center).clip(min=min_amp)))
 
 
 def linear_spectrogram(audio: Array, framing: Framing, *, center: bool = True) -> Array:
@@ -96,9 +103,57 @@ def count_frames(name: str, samples: int, framing: Framing, *, center: bool) -> 
     return max(1 + (padded - size) // framing.step, 0)
 
 
-def _mel(audio: Array, framing: Framing, **options: Any) -> Array:
-    rate, window, step, filters = framing
-    mel: Array = librosa().feature.melspectrogram(
-        y=audio, sr=rate, n_fft=window, hop_length=step, n_mels=filters, **options
-    )
-    return mel
+def too_short(reason: object) -> DataError:
+    return DataError(f"its features cannot be computed; it may be too short: {reason}.")
+
+
+def _log_mel(audio: Array, framing: Framing) -> Array:
+    mel = _mel(audio, framing)
+    return np.asarray(np.log(np.maximum(mel, _NOISE_FLOOR, out=mel), out=mel))
+
+
+def _mel(
+    audio: Array, framing: Framing, fmin: float = 0, fmax: float | None = None, center: bool = True
+) -> Array:
+    rfft = require("scipy.fft", purpose="Computing audio features").rfft
+    if audio.ndim != 1 or audio.dtype.kind != "f":
+        raise DataError(f"expected mono samples as floats, found {audio.dtype}{list(audio.shape)}.")
+    if not np.isfinite(audio).all():
+        raise DataError("its features cannot be computed: some of its samples are not finite.")
+    padded = np.pad(audio, framing.window // 2) if center else audio
+    if len(padded) < framing.window:
+        raise too_short(f"it has {len(audio)} samples, and a window has {framing.window}")
+    window, filters = _analysis(framing, fmin, fmax or framing.rate / 2, audio.dtype)
+    frames = sliding_window_view(padded, framing.window)[:: framing.step]
+    mel = np.empty((len(frames), framing.filters), audio.dtype)
+    for at in range(0, len(frames), _FRAMES_PER_BLOCK):
+        block = slice(at, at + _FRAMES_PER_BLOCK)
+        power = np.abs(rfft(frames[block] * window))
+        power *= power
+        mel[block] = (filters @ power.T).T
+    return mel.T
+
+
+@functools.lru_cache(maxsize=16)
+def _analysis(
+    framing: Framing, fmin: float, fmax: float, dtype: np.dtype[Any]
+) -> tuple[Array, Any]:
+    """Return a Hann window, and triangles of equal area that are evenly spaced in mel."""
+    sparse = require("scipy.sparse", purpose="Computing audio features")
+    window = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(framing.window) / framing.window)
+    mels = np.linspace(_to_mel(fmin), _to_mel(fmax), framing.filters + 2)
+    above_knee = _KNEE_HZ * np.exp(_LOG_STEP * (mels - _KNEE_MEL))
+    corners = np.where(mels < _KNEE_MEL, mels * _KNEE_HZ / _KNEE_MEL, above_knee)
+    bins = np.fft.rfftfreq(framing.window, 1 / framing.rate)
+    triangles = [
+        np.interp(bins, three, [0, 2 / (three[2] - three[0]), 0])
+        for three in sliding_window_view(corners, 3)
+    ]
+    # A sparse product also keeps BLAS from starting threads, which would spin in every worker.
+    return window.astype(dtype), sparse.csr_array(np.array(triangles, np.float32).astype(dtype))
+
+
+def _to_mel(hertz: float) -> float:
+    if hertz < _KNEE_HZ:
+        return hertz * _KNEE_MEL / _KNEE_HZ
+    return float(_KNEE_MEL + np.log(hertz / _KNEE_HZ) / _LOG_STEP)

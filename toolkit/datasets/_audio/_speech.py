@@ -1,6 +1,8 @@
 """What the corpora of transcribed audio share."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import random
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -9,28 +11,34 @@ import numpy as np
 
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio._clips import Store
-from toolkit.datasets._audio._features import AudioFeatures
+from toolkit.datasets._audio._features import AudioFeatures, as_features
+from toolkit.datasets._audio._recordings import Recordings, Signals
+from toolkit.datasets._bytes import FilePath, read_tag_list
 from toolkit.datasets._checks import check_seq
-from toolkit.datasets._errors import blame, blaming
-from toolkit.datasets._rows import Padded, Rows, pad
+from toolkit.datasets._errors import DataError, blame, blaming
+from toolkit.datasets._rows import Location, Padded, Rows, pad
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._strings import Strings
+from toolkit.datasets._tags import sample_tags
 from toolkit.datasets._text._characters import BYTE_LABELS
 from toolkit.datasets._text._cleaning import Cleaner
 from toolkit.datasets._text._columns import label_spec
+from toolkit.datasets._text._sampling._drawing import DrawingRows
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
-from toolkit.datasets._views import Selected
+from toolkit.datasets._views import Chained, Selected
 
 Result = TypeVar("Result")
 
 
 class Utterance(NamedTuple):
-    """One entry of a corpus' index."""
+    """One entry of a corpus' index, and its line there if it has one."""
 
     tag: str
     text: str
     file: str
     sort_length: int
+    line: int = 0
+    speaker: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,65 +49,88 @@ class Outputs:
     audio: AudioFeatures | None
     vocabulary: Vocabulary | None
     clean: Cleaner | None
-    spec: Mapping[str, Spec]
+    text_keys: Sequence[str]
 
     @classmethod
     def from_options(
         cls,
-        audio: Mapping[str, Any] | None,
+        audio: AudioFeatures | Mapping[str, Any] | None,
         targets: Vocabulary | Mapping[str, Any] | None,
         *,
         dataset: str,
         clean: Cleaner | None = None,
-        with_orth: bool = False,
+        text_keys: Sequence[str] = ("raw",),
     ) -> "Outputs":
         """Build the features and the vocabulary."""
         with blaming(dataset=dataset):
             vocabulary = None if targets is None else as_vocabulary(targets, option="targets")
-        features = None if audio is None else AudioFeatures.from_option(audio, dataset=dataset)
-        spec = {"data": features.spec} if features else {}
-        if vocabulary is not None:
-            spec["classes"] = label_spec(vocabulary, np.int32)
-        if with_orth:
-            spec["orth"] = Spec(np.uint8, (None,), labels=BYTE_LABELS)
-        return cls(dataset, features, vocabulary, clean, {**spec, "raw": Spec(object, ())})
+            features = None if audio is None else as_features(audio, dataset=dataset)
+        return cls(dataset, features, vocabulary, clean, text_keys)
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
         """The vocabulary of each key that has one."""
         return {} if self.vocabulary is None else {"classes": self.vocabulary}
 
+    def whole_files(self, store: Store, utterances: Sequence[Utterance]) -> Signals | None:
+        """Return the features of utterances that each have a file of their own."""
+        if self.audio is None:
+            return None
+        return Recordings(store.clips([utterance.file for utterance in utterances]), self.audio)
 
-class SpeechRows(Rows):
-    """The utterances of one archive or folder."""
 
-    def __init__(self, utterances: Sequence[Utterance], store: Store, outputs: Outputs) -> None:
-        self.spec = outputs.spec
-        self._outputs = outputs
+class SpeechRows(DrawingRows):
+    """The utterances that one index file lists."""
+
+    def __init__(
+        self, utterances: Sequence[Utterance], data: Signals | None, outputs: Outputs, index: str
+    ) -> None:
+        self._outputs, self._data, self._index = outputs, data, index
         self._tags = Strings(utterance.tag for utterance in utterances)
         self._texts = Strings(utterance.text for utterance in utterances)
-        self._clips = store.clips([utterance.file for utterance in utterances if outputs.audio])
+        self._speakers = Strings(
+            utterance.speaker for utterance in utterances if "speaker" in outputs.text_keys
+        )
+        self._lines = np.array([utterance.line for utterance in utterances], np.int64)
         self._sort_lengths = np.array([utterance.sort_length for utterance in utterances], np.int64)
-        self._lengths = {"orth": self._texts.sizes, "raw": np.ones(len(utterances), np.int64)}
+        ones = np.ones(len(utterances), np.int64)
+        self._lengths = {"orth": self._texts.sizes, "raw": ones, "speaker": ones}
+        spec = {} if data is None else {"data": data.spec}
+        if outputs.vocabulary is not None:
+            spec["classes"] = label_spec(outputs.vocabulary, np.int32)
+        self.spec = spec | {
+            key: Spec(np.uint8, (None,), labels=BYTE_LABELS) if key == "orth" else Spec(object, ())
+            for key in outputs.text_keys
+        }
+        self.draws = {"classes": 1} if outputs.vocabulary and outputs.vocabulary._draws else {}
 
     def __len__(self) -> int:
         return len(self._tags)
 
     def read(self, index: int) -> dict[str, Array]:
-        return {key: self._array(index, key) for key in self.spec}
+        return {key: self.draw(index, key, None) for key in self.spec}
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         # Key by key, so that no audio is decoded for those who want only the text.
         return {
-            key: pad([self._array(index, key) for index in indices.tolist()], self.spec[key], value)
+            key: pad([self.draw(at, key, None) for at in indices.tolist()], self.spec[key], value)
             for key, value in pad_values.items()
         }
+
+    def draw(self, index: int, key: str, rng: np.random.Generator | None) -> Array:
+        value, spec = {key: self._at(index, key, self._make, rng)}, {key: self.spec[key]}
+        dataset = self._outputs.dataset
+        return check_seq(value, spec, dataset=dataset, tag=self._tags[index], origin="source")[key]
 
     def tags(self, indices: Indices) -> list[str]:
         return self._tags.take(indices)
 
     def tag_array(self) -> Array:
         return self._tags.to_array()
+
+    def locate(self, index: int) -> list[Location]:
+        listed = Location(self._index, int(self._lines[index]) or None, "line")
+        return [listed] if self._data is None else [Location(self._data.path(index)), listed]
 
     def lengths(self, key: str) -> Indices:
         if key not in self._lengths:
@@ -110,34 +141,101 @@ class SpeechRows(Rows):
     def sort_lengths(self) -> Indices:
         return self._sort_lengths
 
-    def _array(self, index: int, key: str) -> Array:
-        value, spec = {key: self._at(index, key, self._make)}, {key: self.spec[key]}
-        dataset = self._outputs.dataset
-        return check_seq(value, spec, dataset=dataset, tag=self._tags[index], origin="source")[key]
+    def has_estimated_lengths(self, key: str) -> bool:
+        return key == "data"
 
-    def _make(self, index: int, key: str) -> Any:
+    def tries_to_draw(self, index: int) -> bool:
+        """Say whether a sequence's audio functions use their generator."""
+        rng = self.fixed_rng(index, "data")
+        before = rng.bit_generator.state
+        # What goes wrong here will go wrong again, and be reported, when the sequence is read.
+        with contextlib.suppress(Exception):
+            if self._data is not None:
+                self._data.read(index, self._tags[index], rng)
+        return rng.bit_generator.state != before
+
+    def _make(self, index: int, key: str, rng: np.random.Generator | None) -> Any:
         outputs, text = self._outputs, self._texts[index]
-        if key == "data" and outputs.audio:
-            with self._clips.open(index, whole=True) as file:
-                return outputs.audio.extract(file, self._tags[index])
-        if key == "classes" and outputs.vocabulary is not None:
-            ids = outputs.vocabulary.encode(outputs.clean(text) if outputs.clean else text)
+        if key in self.draws:
+            rng = rng or self.fixed_rng(index, key)
+        if key == "data" and self._data is not None:
+            return self._data.read(index, self._tags[index], rng if key in self.draws else None)
+        if key == "classes" and (vocabulary := outputs.vocabulary) is not None:
+            text = outputs.clean(text) if outputs.clean else text
+            ids = vocabulary._sample(text, rng) if rng else vocabulary.encode(text)
             return np.array(ids, np.int32)
+        if key == "speaker":
+            return self._speakers[index]
         return np.frombuffer(bytearray(text.encode()), np.uint8) if key == "orth" else text
 
     def _count(self, index: int, key: str) -> int:
-        if key == "data" and self._outputs.audio:
-            with self._clips.open(index, whole=False) as file:
-                return self._outputs.audio.count_frames(file, self._tags[index])
-        return len(self._make(index, key))
+        audio = self._outputs.audio
+        must_decode = audio is not None and audio._has_functions and "data" not in self.draws
+        if key == "data" and self._data is not None and not must_decode:
+            return self._data.count(index)
+        return len(self._make(index, key, None))
 
-    def _at(self, index: int, key: str, function: Callable[[int, str], Result]) -> Result:
+    def _at(self, index: int, key: str, function: Callable[..., Result], *more: Any) -> Result:
         try:
-            return function(index, key)
+            return function(index, key, *more)
         except Exception as error:
-            file = self._clips.path(index) if key == "data" else None
-            blame(error, dataset=self._outputs.dataset, file=file, tag=self._tags[index], key=key)
+            file, line, _ = self.locate(index)[0 if key == "data" else -1]
+            place = {"file": file, "line": line, "tag": self._tags[index], "key": key}
+            blame(error, dataset=self._outputs.dataset, **place)
             raise
+
+
+def chain(parts: Sequence[SpeechRows], outputs: Outputs) -> Chained:
+    """Join a corpus' parts, once it is known whether their audio is drawn at random."""
+    audio = outputs.audio
+    if audio and (audio.random_permute or (audio._may_draw and _functions_draw(parts))):
+        for part in parts:
+            part.draws, part.exact_lengths = {**part.draws, "data": 2}, False
+    return Chained(parts)
+
+
+def _functions_draw(parts: Sequence[SpeechRows]) -> bool:
+    """Try the user's functions on the shortest and the longest utterance.
+
+    Those that draw nothing keep exact lengths, which can only be found by running them.
+    """
+    ends = [
+        (int(part.sort_lengths()[index]), number, int(index))
+        for number, part in enumerate(parts)
+        if len(part)
+        for index in (part.sort_lengths().argmin(), part.sort_lengths().argmax())
+    ]
+    tried = dict.fromkeys([min(ends), max(ends)] if ends else [])
+    # The trial must not shift the draws of a function that uses the global generators.
+    states = random.getstate(), np.random.get_state()
+    try:
+        return any(parts[number].tries_to_draw(index) for _, number, index in tried)
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+class SegmentList:
+    """The option `segment_file`: the tags to keep, or with no file, all."""
+
+    def __init__(self, file: FilePath | None, *, dataset: str) -> None:
+        self._place: dict[str, Any] = {"dataset": dataset, "file": file}
+        self._listed = read_tag_list(file, dataset=dataset) if file else None
+        self._wanted = set(self._listed or ())
+        self._seen: list[str] = []
+
+    def has(self, tag: str) -> bool:
+        if len(self._seen) < 4:
+            self._seen.append(tag)
+        return self._listed is None or tag in self._wanted
+
+    def require_some(self, kept: Sized) -> None:
+        if self._listed is not None and not len(kept):
+            raise DataError(
+                f"segment_file leaves nothing. The dataset has the tags {sample_tags(self._seen)}; "
+                f"the file lists {sample_tags(self._listed)}.",
+                **self._place,
+            )
 
 
 def random_subset(rows: Rows, size: float | None, seed: int, *, dataset: str) -> Rows:

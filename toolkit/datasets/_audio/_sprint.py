@@ -9,10 +9,9 @@ import numpy as np
 
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio import _sprint_archive as archive
+from toolkit.datasets._bytes import FilePath, PinnedFile, has_suffix, read_lines
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._files import FilePath, has_suffix, read_lines
-from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._rows import Rows
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._tags import TagIndex, decode_tags, encode_tags

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._bytes import PinnedFile
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._spec import Array
 
 _MAGIC = b"SP_ARC1\0"

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from toolkit.datasets._files import FilePath, decode
+from toolkit.datasets._bytes import FilePath, decode
 from toolkit.datasets._spec import Array, Indices
 
 BLOCK_BYTES = 1 << 20
@@ -15,6 +15,8 @@ _LF, _CR, _SPACE = b"\n\r "
 _IS_ASCII_SPACE = np.array([byte < 128 and chr(byte).isspace() for byte in range(256)])
 # What else `str.split` splits at. U+3000 is the last of them.
 _WIDE_SPACES = [chr(code).encode() for code in range(128, 0x3001) if chr(code).isspace()]
+_MAY_START_SPACE = _IS_ASCII_SPACE | np.isin(np.arange(256), [each[0] for each in _WIDE_SPACES])
+_MAY_END_SPACE = _IS_ASCII_SPACE | np.isin(np.arange(256), [each[-1] for each in _WIDE_SPACES])
 
 
 def read_blocks(source: BinaryIO, *, dataset: str | None, file: FilePath) -> Iterator[bytes]:
@@ -41,9 +43,8 @@ def find_lines(block: bytes, *, is_first: bool, skip_blank: bool) -> tuple[Indic
     ends -= (ends > starts) & (codes[ends - 1] == _CR)
     if skip_blank:
         kept = ends > starts
-        suspects = np.flatnonzero(kept & (codes[starts] <= _SPACE) & (codes[ends - 1] <= _SPACE))
-        spans = zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True)
-        kept[suspects] = [not block[start:end].isspace() for start, end in spans]
+        if (kept & _MAY_START_SPACE[codes[starts]] & _MAY_END_SPACE[codes[ends - 1]]).any():
+            kept = count_words(block[begin:], starts - begin, ends - starts) > 0
         starts, ends = starts[kept], ends[kept]
     return starts, ends - starts
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from toolkit.datasets._files import FilePath
+from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._text._vocabulary import Ids, Label, Vocabulary
 
 BYTE_LABELS = tuple(map(chr, range(256)))
@@ -17,6 +17,7 @@ class CharacterTargets(Vocabulary):
     """
 
     _default_unknown_label = "@"
+    _labels_are_characters = True
     _refused_options: ClassVar = {"single_whitespace_split": "this vocabulary makes no words"}
 
     def __init__(

@@ -14,6 +14,7 @@ from toolkit.datasets._text._characters import CharacterTargets, Utf8ByteTargets
 from toolkit.datasets._text._cleaning import Cleaner
 from toolkit.datasets._text._hugging_face import HuggingFaceTokenizer
 from toolkit.datasets._text._lines import TextLines
+from toolkit.datasets._text._sampling._bpe import SamplingBytePairEncoding
 from toolkit.datasets._text._sentence_pieces import SentencePieces
 from toolkit.datasets._text._symbols import SymbolVocabulary
 from toolkit.datasets._text._vocabulary import Vocabulary
@@ -23,6 +24,7 @@ _BUILT_IN = (
     BytePairEncoding,
     CharacterTargets,
     HuggingFaceTokenizer,
+    SamplingBytePairEncoding,
     SentencePieces,
     SymbolVocabulary,
     Utf8ByteTargets,
@@ -58,6 +60,10 @@ class Column:
     def encode(self, text: str) -> Sequence[int]:
         """Return one line's ids."""
         return self.vocabulary.encode(self.clean(text) if self.clean else text)
+
+    def draw(self, text: str, rng: np.random.Generator) -> Sequence[int]:
+        """Return one line's ids from a vocabulary that samples."""
+        return self.vocabulary._sample(self.clean(text) if self.clean else text, rng)
 
     def count(self, text: str) -> int:
         """Return how many ids `encode` gives."""
@@ -112,6 +118,9 @@ class DelayedColumn(Column):
 
     def encode(self, text: str) -> Sequence[int]:
         return [self._start, *super().encode(text)][:-1]
+
+    def draw(self, text: str, rng: np.random.Generator) -> Sequence[int]:
+        return [self._start, *super().draw(text, rng)][:-1]
 
     def encode_all(self, texts: list[str]) -> None:
         return None

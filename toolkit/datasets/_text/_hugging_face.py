@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit._extras import require
+from toolkit.datasets._bytes import FilePath, beside, is_file, is_folder, read_literal, read_text
 from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._files import FilePath, read_literal, read_text
+from toolkit.datasets._text._folders import inside
 from toolkit.datasets._text._label_files import labels_from_dict
-from toolkit.datasets._text._sentence_pieces import NO_SAMPLING
 from toolkit.datasets._text._vocabulary import Ids, Vocabulary
 
 _ROLES = ("unk_token", "bos_token", "eos_token", "pad_token")
+_NO_SAMPLING = (
+    "its draws could not be repeated on a resume. SentencePieces and SamplingBytePairEncoding "
+    "can sample"
+)
 
 
 class HuggingFaceTokenizer(Vocabulary):
@@ -22,7 +25,7 @@ class HuggingFaceTokenizer(Vocabulary):
     Sequences get the tokenizer's special tokens, and are neither truncated nor padded.
 
     Args:
-        huggingface_repo_dir: A `tokenizer.json`, or the local folder that holds one.
+        huggingface_repo_dir: A `tokenizer.json`, or the folder that holds one.
         tokenizer: A loaded tokenizer of `tokenizers` or `transformers`, instead of a folder.
         map_bos_to_eos: Give `bos_label_id` the value of `eos_label_id`.
         text_preprocessing: A function that is applied to text before it is encoded.
@@ -45,19 +48,19 @@ class HuggingFaceTokenizer(Vocabulary):
         bpe_dropout: float = 0.0,
     ) -> None:
         if bpe_dropout:
-            raise ToolkitValueError(f"The option 'bpe_dropout' is not supported: {NO_SAMPLING}.")
+            raise ToolkitValueError(f"The option 'bpe_dropout' is not supported: {_NO_SAMPLING}.")
         if (huggingface_repo_dir is None) == (tokenizer is None):
             raise ToolkitTypeError(
                 "HuggingFaceTokenizer needs either huggingface_repo_dir or tokenizer."
             )
-        file = None if huggingface_repo_dir is None else _find(Path(huggingface_repo_dir))
+        file = None if huggingface_repo_dir is None else _find(huggingface_repo_dir)
         added = list(add_special_tokens or ())
         if file is None:
             self._tokenizer, unknown = _adopt(tokenizer, added)
             roles = {role: getattr(tokenizer, role, None) for role in _ROLES}
         else:
             self._tokenizer, unknown = _build(read_text(file, dataset=None), added, file)
-            roles = _read_roles(file.parent)
+            roles = _read_roles(file)
         labels = labels_from_dict(self._tokenizer.get_vocab(), file=file, gaps=True)
         ids = {role: labels.ids.get(token) for role, token in roles.items() if token}
         super().__init__(
@@ -83,10 +86,9 @@ class HuggingFaceTokenizer(Vocabulary):
         return str(self._tokenizer.decode(self._checked(ids), skip_special_tokens=True))
 
 
-def _find(path: Path) -> Path:
-    path = path.expanduser()
-    file = path / "tokenizer.json" if path.is_dir() else path
-    if not file.exists():
+def _find(path: FilePath) -> FilePath:
+    file = inside(path, "tokenizer.json") if is_folder(path) else inside(path)
+    if not is_file(file):
         raise MissingFileError(
             "there is no such file, and nothing is downloaded. Save the tokenizer with "
             "`save_pretrained(folder)` and give that folder, or pass it as `tokenizer`.",
@@ -110,13 +112,13 @@ def _adopt(tokenizer: Any, added: list[str]) -> tuple[Any, str | None]:
     return tokenizer, None
 
 
-def _build(text: str, added: list[str], file: Path | None) -> tuple[Any, str | None]:
+def _build(text: str, added: list[str], file: FilePath | None) -> tuple[Any, str | None]:
     """Return the tokenizer that some JSON describes, and its model's unknown token."""
     library = require("tokenizers", purpose="HuggingFaceTokenizer")
     try:
         description: dict[str, Any] = {**json.loads(text), "padding": None, "truncation": None}
         if description["model"].get("dropout"):
-            raise ValueError(f"it has BPE dropout, but {NO_SAMPLING}")
+            raise ValueError(f"it has BPE dropout, but {_NO_SAMPLING}")
         tokenizer = library.Tokenizer.from_str(json.dumps(description))
         tokenizer.add_special_tokens(added)
         # From version 1 of `tokenizers` on, only a compiled tokenizer encodes.
@@ -126,11 +128,12 @@ def _build(text: str, added: list[str], file: Path | None) -> tuple[Any, str | N
     return tokenizer, description["model"].get("unk_token")
 
 
-def _read_roles(folder: Path) -> dict[str, Any]:
+def _read_roles(tokenizer_file: FilePath) -> dict[str, Any]:
     """Return the special tokens that `transformers` saves beside a tokenizer."""
     roles = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        saved = read_literal(folder / name, dataset=None) if (folder / name).exists() else {}
+        file = beside(tokenizer_file, name)
+        saved = read_literal(file, dataset=None) if is_file(file) else {}
         for role in _ROLES:
             if isinstance(saved, dict) and (token := saved.get(role)):
                 roles[role] = token.get("content") if isinstance(token, dict) else token

@@ -4,14 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import (
+from toolkit.datasets._bytes import (
     FilePath,
     has_suffix,
     parse_literal,
     read_plain_pickle,
     read_text,
+    shown,
 )
+from toolkit.datasets._errors import DataError
 from toolkit.datasets._options import warn
 
 _MOST_UNUSED_IDS = 1 << 20
@@ -50,19 +51,20 @@ def labels_from_dict(ids: Any, *, file: FilePath | None = None, gaps: bool = Fal
     return Labels(filled.names, {**filled.ids, **ids})
 
 
-def read_vocabulary_file(path: FilePath, *, keep_spaces: bool) -> Labels:
+def read_vocabulary_file(path: FilePath, *, keep_spaces: bool, characters: bool) -> Labels:
     """Read a pickled dict, a Python dict, or one label per line."""
     if has_suffix(path, ".pkl"):
         return labels_from_dict(read_plain_pickle(path, dataset=None), file=path)
     text = read_text(path, dataset=None)
     if text.lstrip().startswith("{") or has_suffix(path, ".json"):
         return labels_from_dict(parse_literal(text, dataset=None, file=path), file=path)
-    return _one_per_line(text, path, keep_spaces)
+    return _one_per_line(text, path, keep_spaces=keep_spaces, characters=characters)
 
 
-def read_symbol_list(path: FilePath) -> Labels:
+def read_symbol_list(path: FilePath, *, characters: bool) -> Labels:
     """Read one label per line."""
-    return _one_per_line(read_text(path, dataset=None), path, keep_spaces=False)
+    text = read_text(path, dataset=None)
+    return _one_per_line(text, path, keep_spaces=False, characters=characters)
 
 
 def read_symbol_map(path: FilePath) -> Labels:
@@ -83,14 +85,18 @@ def read_symbol_map(path: FilePath) -> Labels:
     return labels_from_dict(ids, file=path)
 
 
-def _one_per_line(text: str, path: FilePath, keep_spaces: bool) -> Labels:
-    if not text.strip("\n"):
+def _one_per_line(text: str, path: FilePath, *, keep_spaces: bool, characters: bool) -> Labels:
+    names = text.split("\n")
+    # Where a space can be encoded, a line of one whitespace character is that character's label.
+    blank = [
+        not name.strip() and not (len(name) == 1 and (characters or keep_spaces)) for name in names
+    ]
+    if all(blank):
         raise DataError("expected one label per line, found an empty file.", file=path)
-    names = text.rstrip("\n").split("\n")
-    if "" in names:
+    del names[len(names) - blank[::-1].index(False) :]
+    if True in blank[: len(names)]:
         warn(
-            f"Line {names.index('') + 1} of the vocabulary {str(path)!r} is empty. "
+            f"Line {blank.index(True) + 1} of the vocabulary {shown(path)!r} is empty. "
             "A line's number is its label's id, so the empty line takes an id too."
         )
-    # A line of whitespace alone is a label: the space, in a list of characters.
     return labels_from_list(names if keep_spaces else [name.strip() or name for name in names])

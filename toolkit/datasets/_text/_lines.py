@@ -10,9 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from toolkit.datasets._files import GZIP_MAGIC, FilePath, open_unzipped
+from toolkit.datasets._bytes import (
+    GZIP_MAGIC,
+    FilePath,
+    PinnedFile,
+    fetch_ahead,
+    open_unzipped,
+    pin_files,
+)
 from toolkit.datasets._options import warn
-from toolkit.datasets._pinned import PinnedFile
 from toolkit.datasets._spec import Indices
 from toolkit.datasets._text._bliss import HEAD_BYTES, is_bliss, read_bliss_blocks
 from toolkit.datasets._text._blocks import BLOCK_BYTES, count_words, find_lines, read_blocks
@@ -48,8 +54,10 @@ class TextLines:
         self._files: list[_TextFile] = []
         self.counts: list[int] = []
         starts, sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        for path in paths:
-            file = self._recognize(PinnedFile(path, dataset=dataset), xml)
+        pinned_files = pin_files(paths, dataset=dataset)
+        fetch_ahead(pinned_files)
+        for pinned in pinned_files:
+            file = self._recognize(pinned, xml)
             found = list(self._scan(file, skip_blank and file.kind != "bliss"))
             starts += [part for part, _ in found]
             sizes += [part for _, part in found]

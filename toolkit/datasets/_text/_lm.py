@@ -8,9 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._bytes import FilePath, find_files, read_tag_list
 from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._files import FilePath, as_paths, read_tag_list
 from toolkit.datasets._options import warn
 from toolkit.datasets._spec import Array, Spec
 from toolkit.datasets._tags import encode_tags
@@ -18,6 +17,7 @@ from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._columns import Column, DelayedColumn
 from toolkit.datasets._text._lines import TextLines
 from toolkit.datasets._text._rows import TextRows
+from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._symbols import SymbolOptions, SymbolVocabulary
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
 from toolkit.datasets._views import Selected
@@ -28,14 +28,14 @@ _LatePath: TypeAlias = FilePath | Callable[[], FilePath] | None
 _NO_PHONES = "phoneme sequences are drawn at random. Make them in a PostprocessingDataset"
 
 
-class LmDataset(Dataset):
+class LmDataset(DrawingDataset):
     """A text corpus: each line is one sequence of label ids, under the key "data".
 
     The text stays on disk. Give one of `orth_vocab`, `orth_symbols_file` and
     `orth_symbols_map_file`. Orders sort by a line's size in bytes.
 
     Args:
-        corpus_file: One or more files of UTF-8 text or Bliss XML. They may be gzipped.
+        corpus_file: One or more files or patterns, of UTF-8 text or Bliss XML. They may be gzipped.
         orth_vocab: A vocabulary, or a dict that describes one.
         skip_empty_lines: Leave out blank lines.
         seq_list_file: A list of tags, one for each sequence, or such a list for each file.
@@ -125,7 +125,7 @@ class LmDataset(Dataset):
             self._warn_no_effect("tag_prefix", "the tags come from seq_list_file")
 
         clean = as_cleaner(orth_post_process, option="orth_post_process")
-        self.corpus_files = as_paths(_called(corpus_file), "corpus_file", dataset=self.name)
+        self.corpus_files = find_files(_called(corpus_file), "corpus_file", dataset=self.name)
         lines = TextLines(
             self.corpus_files, dataset=self.name, skip_blank=skip_empty_lines, xml=True
         )
@@ -166,7 +166,7 @@ class LmDataset(Dataset):
         return dtype
 
     def _read_tags(self, seq_list_file: _Paths, lines: TextLines) -> Array:
-        paths = as_paths(seq_list_file, "seq_list_file", dataset=self.name)
+        paths = find_files(seq_list_file, "seq_list_file", dataset=self.name)
         counts = [len(lines)] if len(paths) == 1 else lines.counts
         if len(paths) != len(counts):
             raise ToolkitValueError(

@@ -1,5 +1,6 @@
 """Rows whose keys are encoded lines of text."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -7,22 +8,24 @@ import numpy as np
 
 from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import blame
-from toolkit.datasets._rows import Fingerprint, Padded, Rows, digest, tags_fingerprint
+from toolkit.datasets._rows import Fingerprint, Location, Padded, digest, measure, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._tags import decode_tags
 from toolkit.datasets._text._columns import Column, end_to_end
 from toolkit.datasets._text._lines import TextLines
+from toolkit.datasets._text._sampling._drawing import DrawingRows
 
 Result = TypeVar("Result")
 
 
-class TextRows(Rows):
+class TextRows(DrawingRows):
     """Row `i` is line `i` of each column. `tags` is an array of them, or a prefix to number."""
 
     def __init__(
         self, columns: Mapping[str, Column], tags: Array | str, *, dataset: str, sort_by_bytes: bool
     ) -> None:
         self.spec = {key: column.spec for key, column in columns.items()}
+        self.draws = {key: 1 for key, column in columns.items() if column.vocabulary._draws}
         self._columns = columns
         self._tags = tags
         self._dataset = dataset
@@ -34,15 +37,23 @@ class TextRows(Rows):
         return len(self._main_lines)
 
     def read(self, index: int) -> dict[str, Array]:
-        arrays = {}
-        for key, column in self._columns.items():
-            (ids,) = self._each(column.encode, [column.lines.read_one(index)], [index], key)
-            if not column.is_built_in:
-                self._check_labels(ids, index, key)
-            arrays[key] = np.array(ids, column.spec.dtype)
-        return arrays
+        return {
+            key: self.draw(index, key, self.fixed_rng(index, key))
+            if self.draws
+            else self._read(index, key, column.encode)
+            for key, column in self._columns.items()
+        }
+
+    def draw(self, index: int, key: str, rng: np.random.Generator) -> Array:
+        return self._read(index, key, functools.partial(self._columns[key].draw, rng=rng))
+
+    def locate(self, index: int) -> list[Location]:
+        sides = dict.fromkeys(column.lines for column in self._columns.values())
+        return [Location(*lines.locate(index), "line") for lines in sides]
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        if self.draws:
+            return super().gather(indices, pad_values)
         padded = {}
         for key, (ids, lengths) in self._encode(indices, pad_values).items():
             filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
@@ -63,7 +74,9 @@ class TextRows(Rows):
         return np.char.add(self._tags.encode(), numbers)
 
     def lengths(self, key: str) -> Indices:
-        if key not in self._lengths:
+        if key not in self._lengths and self.draws:
+            self._lengths |= measure(self)
+        elif key not in self._lengths:
             counts = self._columns[key].count_all()
             self._lengths[key] = (
                 self.scan(key, self._columns[key].count) if counts is None else counts
@@ -84,6 +97,13 @@ class TextRows(Rows):
             results[done:end] = self._each(function, texts, range(done, end), key)
             done = end
         return results
+
+    def _read(self, index: int, key: str, encode: Callable[[str], Sequence[int]]) -> Array:
+        column = self._columns[key]
+        (ids,) = self._each(encode, [column.lines.read_one(index)], [index], key)
+        if not column.is_built_in:
+            self._check_labels(ids, index, key)
+        return np.array(ids, column.spec.dtype)
 
     def _encode(self, indices: Indices, keys: Iterable[str]) -> dict[str, tuple[Array, Indices]]:
         texts_of: dict[TextLines, list[str]] = {}

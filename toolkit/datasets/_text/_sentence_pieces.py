@@ -3,17 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit._extras import require
+from toolkit.datasets._bytes import FilePath, read_bytes
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_bytes
 from toolkit.datasets._options import warn
+from toolkit.datasets._text._sampling._pieces import PieceSampler
 from toolkit.datasets._text._vocabulary import Ids, Label, Vocabulary
-
-NO_SAMPLING = (
-    "a dataset's sequences and lengths are the same in every epoch. "
-    "Sample in a PostprocessingDataset, whose map_seq gets each sequence's own rng"
-)
 
 
 class SentencePieces(Vocabulary):
@@ -28,9 +26,10 @@ class SentencePieces(Vocabulary):
         seq_postfix: Ids to append to every sequence.
         control_symbols: A dict from name to label; sets `control_symbol_ids`.
         user_defined_symbols: A dict from name to label; sets `user_defined_symbol_ids`.
-        enable_sampling: Must be false.
-        nbest_size: Has no effect.
-        alpha: Has no effect.
+        enable_sampling: Cut each text in another way in each epoch.
+        nbest_size: A unigram model draws among this many likeliest cuts. The default, -1, is all.
+        alpha: For a unigram model, 0 makes all cuts equally likely, and 1 as likely as it finds
+            them. For a BPE model, the chance that a merge is passed over. The default is 0.1.
     """
 
     add_bos: bool
@@ -57,13 +56,14 @@ class SentencePieces(Vocabulary):
         nbest_size: int | None = None,
         alpha: float | None = None,
     ) -> None:
-        if enable_sampling:
+        if enable_sampling and nbest_size in (0, 1):
             raise ToolkitValueError(
-                f"The option 'enable_sampling' is not supported: {NO_SAMPLING}."
+                f"SentencePieces: enable_sampling needs an nbest_size above 1, or -1 for all "
+                f"cuts; found {nbest_size}."
             )
         for option, value in (("nbest_size", nbest_size), ("alpha", alpha)):
-            if value is not None:
-                warn(f"SentencePieces: {option} has no effect: nothing is sampled.")
+            if value is not None and not enable_sampling:
+                warn(f"SentencePieces: {option} has no effect: enable_sampling is not set.")
         if (model_file is None) == (model_proto is None):
             raise ToolkitTypeError("SentencePieces needs either model_file or model_proto.")
         library = require("sentencepiece", purpose="SentencePieces")
@@ -88,10 +88,14 @@ class SentencePieces(Vocabulary):
         self.add_bos, self.add_eos, self.reverse = add_bos, add_eos, reverse
         self._before = self._marker("add_bos", self.bos_label_id) if add_bos else []
         self._after = self._marker("add_eos", self.eos_label_id) if add_eos else []
+        self._draws = bool(enable_sampling)
+        if self._draws:
+            alpha = 0.1 if alpha is None else alpha
+            self._sampler = PieceSampler(model, nbest_size=nbest_size or -1, alpha=alpha)
 
-    def encode(self, text: str) -> list[int]:
-        """Return the ids of `text`, followed by `seq_postfix`."""
-        ids = self._model.encode(text)
+    def encode(self, text: str, rng: np.random.Generator | None = None) -> list[int]:
+        """Return the ids of `text`, followed by `seq_postfix`. Without `rng`, nothing is drawn."""
+        ids = self._sampler.sample(text, rng) if rng and self._draws else self._model.encode(text)
         return [
             *self._before,
             *(ids[::-1] if self.reverse else ids),

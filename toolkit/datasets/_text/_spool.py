@@ -5,6 +5,8 @@ import tempfile
 import weakref
 from typing import IO
 
+from toolkit._errors import add_note
+
 _IN_MEMORY_BYTES = 1 << 20
 
 
@@ -26,19 +28,20 @@ class Spool:
         self._memory += block
         if self.size <= _IN_MEMORY_BYTES:
             return
-        if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
         try:
-            self._file.write(self._memory)
-            self._file.flush()
+            if self._file is None:
+                # Unbuffered, or closing it on a full disk would fail a second time.
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            while self._memory:
+                del self._memory[: self._file.write(self._memory)]
         except OSError as error:
-            error.add_note(
-                f"While unpacking a corpus into {tempfile.gettempdir()}. "
-                "Set TMPDIR to a folder with room for it, or unpack the corpus yourself."
+            add_note(
+                error,
+                f"While unpacking a corpus into {tempfile.tempdir or 'a temporary file'}. "
+                "Set TMPDIR to a folder with room for it, or unpack the corpus yourself.",
             )
             raise
-        self._memory.clear()
 
     def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         """Return several ranges."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toolkit.datasets._bytes import FilePath, read_literal
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_literal
 from toolkit.datasets._text._label_files import read_symbol_list, read_symbol_map
 from toolkit.datasets._text._vocabulary import Ids, Vocabulary
 from toolkit.registry._api import check_arguments
@@ -146,7 +146,8 @@ class SymbolVocabulary(Vocabulary):
         space: str,
         stand_in: Sequence[str] | None,
     ) -> None:
-        labels = read_symbol_map(file) if is_map else read_symbol_list(file)
+        characters = not orthography.word_based
+        labels = read_symbol_map(file) if is_map else read_symbol_list(file, characters=characters)
         super().__init__(labels=labels.names, unknown_label=None)
         self.vocab_file = file
         self._ids = labels.ids

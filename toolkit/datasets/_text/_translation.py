@@ -1,17 +1,17 @@
 """Parallel text: a source and a target file with one sentence per line."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._bytes import FilePath, is_file, read_numbered_lines, read_plain_pickle
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._files import FilePath, read_numbered_lines, read_plain_pickle
 from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._text._columns import Column
+from toolkit.datasets._text._folders import inside
 from toolkit.datasets._text._label_files import labels_from_dict
 from toolkit.datasets._text._lines import TextLines
 from toolkit.datasets._text._rows import TextRows
@@ -40,7 +40,7 @@ class TranslationDataset(Dataset):
             those lines, in that order.
     """
 
-    path: Path
+    path: FilePath
     file_postfix: str
     vocabularies: Mapping[str, Vocabulary]
 
@@ -58,7 +58,7 @@ class TranslationDataset(Dataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.path = Path(path).expanduser()
+        self.path = inside(path)
         self.file_postfix = file_postfix
         self.vocabularies = self._read_vocabularies(source_only, unknown_label)
         postfixes = {"source": source_postfix, "target": target_postfix}
@@ -89,9 +89,9 @@ class TranslationDataset(Dataset):
         key = _MAIN_KEYS[side]
         return {key: _Words(lines, self.vocabularies[key], postfix)}
 
-    def _find(self, name: str) -> Path:
-        plain, zipped = self.path / name, self.path / f"{name}.gz"
-        return zipped if zipped.exists() and not plain.exists() else plain
+    def _find(self, name: str) -> FilePath:
+        plain, zipped = inside(self.path, name), inside(self.path, f"{name}.gz")
+        return zipped if not is_file(plain) and is_file(zipped) else plain
 
     def _read_vocabularies(
         self, source_only: bool, unknown: str | Mapping[str, str | None] | None

@@ -10,8 +10,8 @@ import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._bytes import FilePath, read_literal
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._files import FilePath, read_literal
 from toolkit.datasets._spec import Array
 from toolkit.datasets._text._label_files import (
     Labels,
@@ -61,6 +61,9 @@ class Vocabulary:
     single_whitespace_split: bool = False
 
     _default_unknown_label = "UNK"
+    # Whether a dataset hands `encode` each sequence's `rng`, as its second argument.
+    _draws = False
+    _labels_are_characters = False
 
     def __init__(
         self,
@@ -119,6 +122,11 @@ class Vocabulary:
         source = "" if self.vocab_file is None else f" from {str(self.vocab_file)!r}"
         return f"<{type(self).__name__} of {self.num_labels} labels{source}>"
 
+    def _sample(self, text: str, rng: np.random.Generator) -> list[int]:
+        """Encode `text`, with `rng` if this vocabulary draws."""
+        encode: Callable[..., list[int]] = self.encode
+        return encode(text, rng) if self._draws else encode(text)
+
     def _look_up(self, tokens: Sequence[str]) -> list[int]:
         """Return the ids of some tokens, followed by `seq_postfix`."""
         unknown = self.unknown_label_id
@@ -150,7 +158,11 @@ class Vocabulary:
 
     def _load(self, labels: Sequence[str] | Mapping[str, int] | None) -> Labels:
         if self.vocab_file is not None and labels is None:
-            return read_vocabulary_file(self.vocab_file, keep_spaces=self.single_whitespace_split)
+            return read_vocabulary_file(
+                self.vocab_file,
+                keep_spaces=self.single_whitespace_split,
+                characters=self._labels_are_characters,
+            )
         if self.vocab_file is not None or labels is None:
             raise ToolkitTypeError(f"{type(self).__name__} needs either vocab_file or labels.")
         return labels_from_dict(labels) if isinstance(labels, Mapping) else labels_from_list(labels)

@@ -1,0 +1,109 @@
+"""From an audio file to samples, by soundfile."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from toolkit._extras import require
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._spec import Array
+
+# Times in an index are rounded, so a segment may end this many seconds after its file.
+_ROUNDING = 0.1
+# A damaged header may promise more samples than memory holds, so they are asked for in steps.
+_SAMPLES_PER_READ = 1 << 22
+
+
+class Span(NamedTuple):
+    """A part of a recording.
+
+    Attributes:
+        start: In seconds.
+        duration: In seconds. None goes to the end.
+        channels: Those to keep. None keeps all.
+        is_whole: The file should end where the span does.
+    """
+
+    start: float = 0.0
+    duration: float | None = None
+    channels: tuple[int, ...] | None = None
+    is_whole: bool = False
+
+
+def to_samples(seconds: float, rate: int) -> int:
+    """Round half up, once the error of the product is gone."""
+    return int(round(seconds * rate, 6) + 0.5)
+
+
+def read_header(file: BinaryIO) -> tuple[int, int]:
+    """Return the number of samples, and their rate."""
+    with _sound(file) as sound:
+        return int(sound.frames), int(sound.samplerate)
+
+
+def decode_audio(file: BinaryIO, span: Span, dtype: type[np.floating[Any]]) -> tuple[Array, int]:
+    """Return a span's samples, which have a second axis unless they are mono, and their rate."""
+    with _sound(file) as sound:
+        rate, total = int(sound.samplerate), int(sound.frames)
+        first = to_samples(span.start, rate)
+        count = total - first if span.duration is None else to_samples(span.duration, rate)
+        _check_span(span, total / rate, sound.channels)
+        if 0 < first < total:
+            sound.seek(first)
+        wanted = max(min(count, total - first), 0)
+        audio = _read(sound, wanted, dtype)
+        # An MP3 file's header only estimates its length.
+        leeway = (
+            (np.inf if span.duration is None else _ROUNDING * rate) if sound.format == "MP3" else 0
+        )
+        if wanted - len(audio) > leeway:
+            raise DataError(
+                f"its header promises {total} samples, but {first + len(audio)} can be decoded. "
+                "The file is damaged."
+            )
+    if span.duration is not None and len(audio) < count:
+        audio = np.pad(audio, [(0, count - len(audio)), (0, 0)])
+    audio = audio if span.channels is None else audio[:, span.channels]
+    return audio[:, 0] if audio.shape[1] == 1 else audio, rate
+
+
+def _check_span(span: Span, seconds: float, channels: int) -> None:
+    end = span.start + (span.duration or 0)
+    ends_early = span.is_whole and span.duration is not None and end < seconds - _ROUNDING
+    if end > seconds + _ROUNDING or span.start > seconds or ends_early:
+        raise DataError(
+            f"expected audio from {span.start:g} s to {end:g} s, but the recording has "
+            f"{seconds:g} s. The index is out of date, or the file is truncated."
+        )
+    if span.channels and max(span.channels) >= channels:
+        raise DataError(
+            f"expected the channel {max(span.channels)}, counted from 0, but the recording has "
+            f"{channels} channel(s)."
+        )
+
+
+def _read(sound: Any, count: int, dtype: type[np.floating[Any]]) -> Array:
+    # libsndfile converts to floats one sample at a time, which NumPy does many times faster.
+    is_16_bit = sound.subtype == "PCM_16"
+    parts: list[Array] = []
+    while not parts or (count and len(parts[-1])):
+        size = min(count, _SAMPLES_PER_READ // sound.channels)
+        parts.append(sound.read(size, np.dtype("int16" if is_16_bit else dtype).name, True))
+        count -= len(parts[-1])
+    audio = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.multiply(audio, 2.0**-15, dtype=dtype) if is_16_bit else audio
+
+
+@contextlib.contextmanager
+def _sound(file: BinaryIO) -> Iterator[Any]:
+    soundfile = require("soundfile", purpose="Reading audio")
+    try:
+        with soundfile.SoundFile(file) as sound:
+            yield sound
+    except soundfile.LibsndfileError as error:
+        raise DataError(
+            f"expected audio such as WAV, FLAC or Ogg, found a foreign or damaged file "
+            f"({error.error_string or 'it cannot be decoded'})."
+        ) from None

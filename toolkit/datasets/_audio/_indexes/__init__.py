@@ -1,0 +1,1 @@
+"""The files that list the utterances of an `AudioDataset`."""

@@ -1,0 +1,11 @@
+"""Files in a folder that is here or at a URL."""
+
+import os
+from pathlib import Path
+
+from toolkit.datasets._bytes import FilePath, is_url
+
+
+def inside(folder: FilePath, *names: str) -> FilePath:
+    """Join names to a folder. The result is a `Path`, unless that would break a URL."""
+    return os.path.join(folder, *names) if is_url(folder) else Path(folder, *names).expanduser()

@@ -1,0 +1,1 @@
+"""Random draws inside a source, and the subwords that are drawn."""
