@@ -1,21 +1,34 @@
 """What the toolkit's other packages may use of `diagnostics`, beside its public names."""
 
-from toolkit.diagnostics._capture._capture import summarize
-from toolkit.diagnostics._capture._stack import library_of
-from toolkit.diagnostics._capture._versions import names_in_statement
-from toolkit.diagnostics._context._context import loop_context, loops_of
-from toolkit.diagnostics._context._layers import mark_progress
-from toolkit.diagnostics._model._report import failure_of
-from toolkit.diagnostics._process._hooks import capture_fatal, is_installed
+from toolkit.diagnostics._capture._capture import capture_traceback, summarize
+from toolkit.diagnostics._context._layers import loop_context, mark_progress
+from toolkit.diagnostics._context._lookup import loops_of
+from toolkit.diagnostics._process._hooks import (
+    capture_fatal,
+    install_with,
+    is_installed,
+    report_error,
+    worker_options,
+)
+from toolkit.diagnostics._process._output import print_report
+from toolkit.diagnostics._process._patches import Patches
 from toolkit.diagnostics._process._transport import pack_error, unpack_error
+from toolkit.diagnostics._process._workers import attach_worker_text, worker_text
 from toolkit.diagnostics._render import _text
-from toolkit.diagnostics._render._html import page, render_fragment
-from toolkit.diagnostics._render._output import print_report
+from toolkit.diagnostics._render._html import page
+from toolkit.diagnostics._render._text import printable
+from toolkit.diagnostics._report import failure_of, render_fragment
+from toolkit.diagnostics._source._files import names_in_statement
+from toolkit.diagnostics._source._frames import library_of
 
 __all__ = [
+    "Patches",
     "_text",
+    "attach_worker_text",
     "capture_fatal",
+    "capture_traceback",
     "failure_of",
+    "install_with",
     "is_installed",
     "library_of",
     "loop_context",
@@ -25,7 +38,11 @@ __all__ = [
     "pack_error",
     "page",
     "print_report",
+    "printable",
     "render_fragment",
+    "report_error",
     "summarize",
     "unpack_error",
+    "worker_options",
+    "worker_text",
 ]

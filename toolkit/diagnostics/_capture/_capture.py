@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 import sys
 import types
 
 from toolkit._errors import ToolkitTypeError
+from toolkit._secrets import HIDDEN
 from toolkit.diagnostics._capture import _messages
-from toolkit.diagnostics._capture._stack import Place, StackReader, places_of_traceback
-from toolkit.diagnostics._context._context import layers_of_error, layers_of_thread
+from toolkit.diagnostics._capture._stacks import StackReader, limited
 from toolkit.diagnostics._context._layers import Layer
+from toolkit.diagnostics._context._lookup import layers_of_error, layers_of_thread
+from toolkit.diagnostics._model._blanks import blank_error, blank_frame
 from toolkit.diagnostics._model._options import Options
-from toolkit.diagnostics._model._report import Report, WorkerText, blank_error
+from toolkit.diagnostics._report import Report, WorkerText
+from toolkit.diagnostics._source._frames import LiveFrame, frames_of_traceback
 from toolkit.diagnostics._values import _static as static
 from toolkit.diagnostics._values._guard import Guard
+from toolkit.diagnostics._values._hazards import is_device_failure
 from toolkit.diagnostics._values._redaction import Redactor
 from toolkit.diagnostics._values._summary import WIDTH, Summarizer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from typing import Any
 
     from toolkit.diagnostics._model._schema import Chain, Error, Facts
@@ -29,10 +33,6 @@ if TYPE_CHECKING:
 _FIRST_IN_CHAIN, _LAST_IN_CHAIN = 3, 7
 _MOST_MEMBERS, _MOST_ERRORS, _MOST_NESTED_GROUPS = 15, 60, 10
 _ROOM_FOR_TAGS = 10_000
-_DEVICE_FAILURE = (
-    r"(?i)out ?of ?memory|MemoryError|AcceleratorError|(Xla|Jax)RuntimeError|RESOURCE_EXHAUSTED"
-    r"|\b(cuda|hip|xpu|mps)\b.{0,20}(error|fail)|device-side|illegal memory|cublas|cudnn|nccl"
-)
 
 
 def capture(error: BaseException, **options: object) -> Report:
@@ -43,6 +43,11 @@ def capture(error: BaseException, **options: object) -> Report:
             "Call it as `except Exception as error: capture(error)`."
         )
     return capture_error(error, traceback_of(error), Options(options))
+
+
+def capture_traceback(error: BaseException, traceback: types.TracebackType | None) -> Report:
+    """Like `capture`, for a part of the exception's traceback."""
+    return capture_error(error, traceback, Options({"clear_frames": False}))
 
 
 def capture_error(
@@ -63,7 +68,7 @@ def capture_error(
 
 
 def capture_stacks(
-    stacks: list[tuple[int | None, list[Place]]], options: Options, *, fold: bool
+    stacks: list[tuple[int | None, list[LiveFrame]]], options: Options, *, fold: bool
 ) -> Chain:
     """Describe stacks that have no exception, each with the facts of its thread if it is given."""
     with _Capture(options, Guard()) as session:
@@ -72,11 +77,31 @@ def capture_stacks(
         session.summarizer.reading.read_devices = not (
             may_hang or _follows_device_failure(sys.exception())
         )
-        records = [session.stack(thread, places, fold) for thread, places in stacks]
+        records = [session.stack(thread, frames, fold) for thread, frames in stacks]
         session.redactor.finish(records)
     if options.clear_frames:
         session.clear_frames()
     return records
+
+
+def capture_summaries(summaries: Sequence[Any], options: Options) -> Error:
+    """Describe frames that `traceback` has extracted. They have values only if it kept them."""
+    record, redactor = blank_error(), Redactor(options)
+    for summary in limited(summaries, options.limit):
+        file, line, function, text = summary
+        frame = blank_frame(file, line or 0, function)
+        if text := (text or "").strip():
+            frame["source"] = [{"number": line, "text": text, "mark_start": 0, "mark_end": 0}]
+        stored = getattr(summary, "locals", None) if options.with_vars else None
+        for name, shown in (stored or {}).items():
+            is_secret = redactor.hides(name, shown.strip("'\""))
+            shown = HIDDEN if is_secret else redactor.by_form(shown[: WIDTH + 1000])[:WIDTH]
+            frame["variables"].append(
+                {"name": name, "scope": "local", "value": shown, "same_as": ""}
+            )
+        record["stack"].append(frame)
+    redactor.finish([record])
+    return record
 
 
 def summarize(value: object) -> str:
@@ -87,12 +112,6 @@ def summarize(value: object) -> str:
 
 def traceback_of(error: BaseException) -> types.TracebackType | None:
     return _field(error, "__traceback__")  # type: ignore[no-any-return]
-
-
-def _is_device_failure(error: BaseException) -> bool:
-    """Tell whether reading a tensor on an accelerator could now fail or hang."""
-    texts = [one[:2000] for one in _field(error, "args") if type(one) is str]
-    return bool(re.search(_DEVICE_FAILURE, " ".join([static.exception_name(type(error)), *texts])))
 
 
 def _field(error: BaseException, name: str) -> Any:
@@ -127,7 +146,7 @@ def _follows_device_failure(error: BaseException | None) -> bool:
     while pending and len(seen) < 200:
         if (one := pending.pop()) is not None and id(one) not in seen:
             seen.add(id(one))
-            if _is_device_failure(one):
+            if is_device_failure(one):
                 return True
             pending += [_field(one, "__cause__"), _field(one, "__context__"), *_members(one)]
     return False
@@ -143,7 +162,7 @@ class _Capture:
         self._reader = StackReader(self.summarizer, options)
         self._seen: set[int] = set()
         self._layers_shown: set[int] = set()
-        self._places: list[Place] = []
+        self._frames: list[LiveFrame] = []
         self._nesting = 0
 
     def __enter__(self) -> _Capture:
@@ -152,12 +171,12 @@ class _Capture:
     def __exit__(self, *exception: object) -> None:
         self._guard.close()
 
-    def stack(self, thread: int | None, places: list[Place], fold: bool) -> Error:
+    def stack(self, thread: int | None, frames: list[LiveFrame], fold: bool) -> Error:
         record = blank_error()
-        self._places += places
-        record["stack"] = self._reader.read(places, fold=fold)
+        self._frames += frames
+        record["stack"] = self._reader.read(frames, fold=fold)
         if thread is not None:
-            record["context"] = self._facts(layers_of_thread(thread, places))
+            record["context"] = self._facts(layers_of_thread(thread, frames))
         return record
 
     def chain(self, error: BaseException, traceback: types.TracebackType | None) -> Chain:
@@ -165,8 +184,8 @@ class _Capture:
             self.summarizer.reading.read_devices = False
         linked = self._linked(error)
         tracebacks = [traceback, *(traceback_of(one) for one, _ in linked[1:])]
-        stacks = [places_of_traceback(one) for one in tracebacks]
-        self._places += itertools.chain.from_iterable(stacks)
+        stacks = [frames_of_traceback(one) for one in tracebacks]
+        self._frames += itertools.chain.from_iterable(stacks)
         omitted = max(len(linked) - _FIRST_IN_CHAIN - _LAST_IN_CHAIN, 0) * self._options.fold
         for items in (linked, stacks):
             del items[_LAST_IN_CHAIN : _LAST_IN_CHAIN + omitted]
@@ -192,12 +211,12 @@ class _Capture:
             linked.append((error, link))
             error = before
 
-    def _error(self, error: BaseException, link: str, places: list[Place]) -> Chain:
+    def _error(self, error: BaseException, link: str, frames: list[LiveFrame]) -> Chain:
         worker = _worker_text(error)
         notes = _messages.notes_of(error, self.summarizer)
         if worker:
             *causes, record = worker.chain()
-            stack = self._reader.read(places, fold=self._options.fold, ends_here=False)
+            stack = self._reader.read(frames, fold=self._options.fold, ends_here=False)
             record["stack"][:0] = [*stack, {"kind": "boundary", "label": worker.origin}]
             record["notes"] += notes[worker.notes_sent :]
             return [*causes, record]
@@ -205,9 +224,9 @@ class _Capture:
         record["link"], record["notes"] = link, notes
         record["type"] = static.exception_name(type(error))
         record["message"] = _messages.message_of(error, self.summarizer)
-        record["hint"] = _messages.hint_for(error, record["message"], places)
+        record["hint"] = _messages.hint_for(error, record["message"], frames)
         syntax = _messages.syntax_error_frame(error)
-        record["stack"] = self._reader.read(places, fold=self._options.fold, ends_here=not syntax)
+        record["stack"] = self._reader.read(frames, fold=self._options.fold, ends_here=not syntax)
         record["stack"] += [syntax] if syntax else []
         self._add_members(record, _members(error))
         return [record]
@@ -236,7 +255,7 @@ class _Capture:
         return self.summarizer.named(name, value, _ROOM_FOR_TAGS if name == "tags" else WIDTH)
 
     def clear_frames(self) -> None:
-        for frame, _, _ in self._places:
+        for frame in (live.frame for live in self._frames):
             with contextlib.suppress(RuntimeError):  # It is still running.
                 frame.clear()
                 _ = frame.f_locals  # Before 3.13 this is a copy, and reading it renews it.

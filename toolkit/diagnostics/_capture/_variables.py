@@ -6,9 +6,9 @@ import os
 import types
 
 from toolkit._secrets import HIDDEN
-from toolkit.diagnostics._capture._expressions import Chain, Formula
-from toolkit.diagnostics._capture._source import CO_OPTIMIZED
 from toolkit.diagnostics._model._options import Options
+from toolkit.diagnostics._source._references import Formula, Reference
+from toolkit.diagnostics._source._statements import CO_OPTIMIZED
 from toolkit.diagnostics._values import _static as static
 from toolkit.diagnostics._values._static import MISSING
 from toolkit.diagnostics._values._summary import Summarizer
@@ -50,13 +50,13 @@ class Scope:
         """A variable that the statement does not use may still be quoted in the message."""
         self._summarizer.redactor.search(self._locals or self._frame.f_globals, depth=2)
 
-    def used_by(self, chains: list[Chain], line: int) -> list[Found]:
-        """Describe a statement's chains; of very many, those nearest to the failing `line`."""
-        if len(chains) > _MOST_VARIABLES:
-            chains = sorted(chains, key=lambda chain: abs(chain.position[0] - line))
+    def used_by(self, references: list[Reference], line: int) -> list[Found]:
+        """Describe a statement's references; of very many, those nearest to the failing `line`."""
+        if len(references) > _MOST_VARIABLES:
+            references = sorted(references, key=lambda reference: abs(reference.start[0] - line))
         found: dict[str, Found] = {}
-        for chain in chains:
-            for variable, identity in self._describe(chain):
+        for reference in references:
+            for variable, identity in self._describe(reference):
                 found.setdefault(variable["name"], (variable, identity))
             if len(found) >= _MOST_VARIABLES:
                 break
@@ -89,13 +89,13 @@ class Scope:
                     return scope, value
         return "unknown", MISSING
 
-    def _follow(self, chain: Chain) -> tuple[str, list[tuple[Any, Any]]]:
+    def _follow(self, reference: Reference) -> tuple[str, list[tuple[Any, Any]]]:
         """Return the scope, and the key and value of each link as far as they can be known."""
-        scope, value = self._look_up(chain.name)
-        if chain.is_inner and (scope != "local" or self._code.co_name not in _INNER_SCOPES):
+        scope, value = self._look_up(reference.name)
+        if reference.is_inner and (scope != "local" or self._code.co_name not in _INNER_SCOPES):
             return "inner", []
-        links: list[tuple[Any, Any]] = [] if value is MISSING else [(chain.root, value)]
-        for step in chain.steps if links else ():
+        links: list[tuple[Any, Any]] = [] if value is MISSING else [(reference.root, value)]
+        for step in reference.steps if links else ():
             try:
                 key = self._key(step.key)
                 read: Any = static.attribute if step.is_attribute else static.item
@@ -113,7 +113,7 @@ class Scope:
             operands = [self._key(one) for one in key.operands]
             is_safe = not key.takes or all(static.is_exactly(one, key.takes) for one in operands)
             return key.function(*operands) if is_safe else MISSING
-        if not isinstance(key, Chain):
+        if not isinstance(key, Reference):
             return key
         links = self._follow(key)[1]
         value = links[-1][1] if len(links) > len(key.steps) else MISSING
@@ -124,10 +124,10 @@ class Scope:
         parts = value if type(value) is tuple else [value]
         return MISSING if any(type(part) is slice for part in parts) else value
 
-    def _describe(self, chain: Chain) -> Iterator[Found]:
-        scope, links = self._follow(chain)
+    def _describe(self, reference: Reference) -> Iterator[Found]:
+        scope, links = self._follow(reference)
         if scope == "unknown" and self._options.show_unknown_names:
-            yield _variable(chain.root, scope, "<not found>"), 0
+            yield _variable(reference.root, scope, "<not found>"), 0
         if scope == "builtin" and not self._options.show_builtins:
             return
         owners = [MISSING, *(value for _, value in links)]
@@ -147,7 +147,7 @@ class Scope:
                 value is os.environ or not self._summarizer.has_own_summary(value)
             ):
                 continue
-            name = chain.text(index)
+            name = reference.text(index)
             text = (
                 HIDDEN if is_secret else self._summarizer.variable(value, fold=self._options.fold)
             )

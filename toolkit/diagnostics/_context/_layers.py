@@ -5,10 +5,13 @@ from __future__ import annotations
 import _thread
 import contextvars
 import itertools
-import opcode
 import os
 import sys
 import time
+
+from toolkit._errors import attributes_of
+from toolkit.diagnostics._context import _bytecode
+from toolkit.diagnostics._context._bytecode import Mark
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,9 +19,6 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
 
     Describe = Callable[[], Mapping[str, object]]
-    # A frame's identity and code, then its instruction and line. The frame itself would keep
-    # its tensors alive.
-    Mark = tuple[int, CodeType, int, int]
 
 ATTRIBUTE = "_toolkit_context"
 _CO_GENERATOR = 0x20
@@ -57,7 +57,7 @@ class Layer:
         mark_progress()
 
     def _attach(self, error: BaseException) -> None:
-        attributes = vars(error)
+        attributes = attributes_of(error)
         attributes[ATTRIBUTE] = _Passed([*attributes.get(ATTRIBUTE, ())[:100], self])
 
 
@@ -68,7 +68,7 @@ class Block(Layer):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         open_layers.pop(id(self), None)
-        # No token: a generator may leave the block out of order, or in another context.
+        # `ContextVar.reset` will not do: a generator may leave blocks out of order.
         entered.set(tuple(layer for layer in entered.get() if id(layer) in open_layers))
         if error is not None:
             self._attach(error)
@@ -78,6 +78,7 @@ class Loop(Layer):
     """A generator's facts, with where it was started from and where it was closed from."""
 
     def __enter__(self) -> None:
+        _bytecode.check()
         self.process = os.getpid()
         self.started_by = _consumers(sys._getframe(1))
         self.closed_by: list[Mark] = []
@@ -101,19 +102,25 @@ class Loop(Layer):
             self._attach(handled)  # Closed by a `finally` or a `with` on the exception's way.
             return
         self.closed_by = _consumers(sys._getframe(1))
-        if self.closed_by and not operation_at(self.closed_by[-1]).startswith(
-            ("POP_TOP", "RETURN")
-        ):
+        if self.closed_by and not self.closed_by[-1].leaves_loop():
             closed_loops[:] = [*closed_loops[1 - _MOST_CLOSED_LOOPS :], self]
 
     def _site(self) -> list[tuple[int, CodeType, int]]:
-        return [(frame, code, line) for frame, code, _, line in self.started_by[-1:]]
+        return [(mark.frame_id, mark.code, mark.line) for mark in self.started_by[-1:]]
 
 
-def operation_at(mark: Mark) -> str:
-    """Name a frame's instruction. Once that is specialised, the frame may point past it."""
-    names = (opcode.opname[byte] for byte in mark[1].co_code[mark[2] :: -2])
-    return next((name for name in names if name != "CACHE"), "")
+def context(**facts: object) -> Block:
+    """Return a context manager that shows `facts` in any report from inside it."""
+    return Block(lambda: facts)
+
+
+def loop_context(describe: Describe) -> Loop:
+    """For a generator: show `describe()` in a report from it, or from the loop that consumes it.
+
+    An exception in the consumer's loop never passes through the generator, which is only closed
+    or left suspended. `describe` is called when a report is made, and may be kept after the loop.
+    """
+    return Loop(describe)
 
 
 def _consumers(generator: FrameType) -> list[Mark]:
@@ -122,7 +129,7 @@ def _consumers(generator: FrameType) -> list[Mark]:
     frame = generator.f_back
     while frame:
         code = frame.f_code
-        marks.append((id(frame), code, frame.f_lasti, frame.f_lineno or 0))
+        marks.append(Mark(frame))
         if not (code.co_flags & _CO_GENERATOR or code.co_name in ("__next__", "__del__")):
             break
         frame = frame.f_back

@@ -10,11 +10,11 @@ from toolkit._secrets import hide_secrets
 from toolkit.diagnostics._capture._capture import capture_error
 from toolkit.diagnostics._model import _options
 from toolkit.diagnostics._model._options import Options
-from toolkit.diagnostics._model._report import Report
 from toolkit.diagnostics._process import _signals
+from toolkit.diagnostics._process._output import is_terminal, write
 from toolkit.diagnostics._process._patches import Patches
-from toolkit.diagnostics._render._output import is_terminal, write
 from toolkit.diagnostics._render._text import printable
+from toolkit.diagnostics._report import Report
 from toolkit.diagnostics._values._guard import Guard
 
 TYPE_CHECKING = False
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from types import ModuleType, TracebackType
 
-# The libraries that catch an exception before any hook sees it, and their adapters.
+# The libraries that catch an exception before any hook sees it, and the functions that adapt them.
+_ADAPTERS_MODULE = "toolkit._integrations._caught_errors"
 _ADAPTERS = {
     "asyncio.log": "adapt_asyncio",
     "concurrent.futures._base": "adapt_futures",
@@ -78,7 +79,7 @@ def is_installed() -> bool:
     return _patches is not None
 
 
-def report(
+def report_error(
     error: BaseException, traceback: TracebackType | None, heading: str = "", *, fatal: bool = False
 ) -> None:
     """Print a report to stderr or, if that fails, Python's own."""
@@ -98,9 +99,10 @@ def capture_fatal(
     *,
     exits: bool = True,
 ) -> Report:
-    """Have a draft ready before any of the program's code gets the chance to block the report.
+    """Capture an error that ends the program, even if one of its `__repr__`s never returns.
 
-    If it does, the draft is printed, and with `exits` the process ends.
+    A draft is made first, without calling the program. If the full report then blocks, the draft
+    is printed, and with `exits` the process ends.
     """
     options = Options({"clear_frames": False})
     guard = Guard(calls_program=False)
@@ -117,12 +119,24 @@ def capture_fatal(
 
 
 def _adapt(module: ModuleType) -> None:
-    # A release of the library that lacks what an adapter changes keeps its own tracebacks.
-    with contextlib.suppress(AttributeError):
-        from toolkit.diagnostics._process import _adapters
+    if _patches is None:
+        return
+    import importlib
 
-        if _patches is not None:
-            getattr(_adapters, _ADAPTERS[module.__name__])(module, _patches)
+    adapt = getattr(importlib.import_module(_ADAPTERS_MODULE), _ADAPTERS[module.__name__])
+    try:
+        adapt(module, _patches)
+    except AttributeError as error:
+        text = (
+            f"toolkit: errors that {module.__name__} catches will have no variables, since this "
+            f"version of it is not as expected ({error}). Upgrade the toolkit.\n"
+        )
+        write(lambda color: text)
+
+
+def worker_options() -> dict[str, object]:
+    """Return the options that a new worker process should install reports with."""
+    return {**_options.installed, "post_mortem": False}
 
 
 def _on_uncaught(
@@ -130,7 +144,7 @@ def _on_uncaught(
 ) -> None:
     # Python sets `last_value` before it calls the hook; a program that calls it itself goes on.
     is_fatal = getattr(sys, "last_value", None) is error and not hasattr(sys, "ps1")
-    report(error, traceback, fatal=is_fatal)
+    report_error(error, traceback, fatal=is_fatal)
     if not is_fatal:
         return
     if kind is KeyboardInterrupt:
@@ -146,7 +160,7 @@ def _on_uncaught(
 def _on_thread_error(failure: threading.ExceptHookArgs) -> None:
     if failure.exc_value is not None and failure.exc_type is not SystemExit:
         name = failure.thread.name if failure.thread else threading.get_ident()
-        report(failure.exc_value, failure.exc_traceback, f"Exception in thread {name}:\n")
+        report_error(failure.exc_value, failure.exc_traceback, f"Exception in thread {name}:\n")
 
 
 def _on_unraisable(failure: sys.UnraisableHookArgs) -> None:
@@ -157,4 +171,4 @@ def _on_unraisable(failure: sys.UnraisableHookArgs) -> None:
     heading = hide_secrets(failure.err_msg or "Exception ignored in")
     if failure.object is not None:
         heading += f": {failure.exc_traceback.tb_frame.f_code.co_qualname}"
-    report(failure.exc_value, failure.exc_traceback, heading + "\n")
+    report_error(failure.exc_value, failure.exc_traceback, heading + "\n")

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from toolkit._secrets import hide_secrets
 from toolkit.diagnostics._model._options import Options
 from toolkit.diagnostics._process._printing import format_exception
 
@@ -40,12 +39,3 @@ class LogFormatter(logging.Formatter):
 
     def formatException(self, ei: Any) -> str:
         return "".join(format_exception(*ei, **self._options)).removesuffix("\n")
-
-
-def add_report(record: logging.LogRecord) -> bool:
-    """A filter that gives a record's exception a report, whichever formatter prints it."""
-    if record.exc_info and record.exc_info[1] is not None:
-        record.exc_text = LogFormatter().formatException(record.exc_info)
-        if isinstance(record.msg, str) and not record.args:
-            record.msg = hide_secrets(record.msg)
-    return True

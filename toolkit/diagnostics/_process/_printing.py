@@ -7,28 +7,36 @@ import threading
 import types
 
 from toolkit._errors import ToolkitTypeError
-from toolkit.diagnostics._capture._capture import capture_error, capture_stacks, traceback_of
-from toolkit.diagnostics._capture._stack import places_of_stack, places_of_traceback
+from toolkit.diagnostics._capture._capture import (
+    capture_error,
+    capture_stacks,
+    capture_summaries,
+    traceback_of,
+)
+from toolkit.diagnostics._model._blanks import blank_error
 from toolkit.diagnostics._model._options import Options
-from toolkit.diagnostics._model._report import blank_error
-from toolkit.diagnostics._render._output import write
+from toolkit.diagnostics._process._output import write
 from toolkit.diagnostics._render._text import printable, render_chain, render_stack
+from toolkit.diagnostics._source._frames import frames_of_stack, frames_of_traceback
 from toolkit.diagnostics._values._static import MISSING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Collection, Sequence
+    from traceback import FrameSummary
     from typing import TextIO
 
     from toolkit.diagnostics._model._schema import Chain, Error
 
-Stack = types.TracebackType | types.FrameType | None
+    Stack = types.TracebackType | types.FrameType | Sequence[FrameSummary] | None
 
 
 def format_tb(tb: Stack = None, limit: int | None = None, **options: object) -> list[str]:
-    """Return one string per frame of a traceback, of a frame's stack, or of the current stack."""
+    """Return one string per frame of a traceback, a `StackSummary`, or a frame's or this stack."""
     settings = _settings(options, limit)
-    return render_stack(_stack(tb or sys._getframe(1), settings), bool(settings.with_color))
+    return render_stack(
+        _stack(sys._getframe(1) if tb is None else tb, settings), bool(settings.with_color)
+    )
 
 
 def print_tb(
@@ -36,7 +44,7 @@ def print_tb(
 ) -> None:
     """Write what `format_tb` returns to `file` or stderr."""
     settings = _settings(options, limit)
-    record = _stack(tb or sys._getframe(1), settings)
+    record = _stack(sys._getframe(1) if tb is None else tb, settings)
     write(lambda color: "".join(render_stack(record, color)), file, settings.with_color)
 
 
@@ -85,7 +93,7 @@ def print_threads(
     if options.limit:
         options.limit *= -1
     records = capture_stacks(
-        [(ident, places_of_stack(frames[ident])) for ident in idents], options, fold=options.fold
+        [(ident, frames_of_stack(frames[ident])) for ident in idents], options, fold=options.fold
     )
 
     def render(color: bool) -> str:
@@ -109,17 +117,24 @@ def _settings(options: dict[str, object], limit: int | None, chain: bool = True)
 
 def _stack(start: Stack, options: Options) -> Error:
     if isinstance(start, types.FrameType):
-        places = places_of_stack(start)
+        frames = frames_of_stack(start)
         if options.limit:  # As in `traceback.format_stack`, it counts from the innermost frame.
             options.limit *= -1
     elif isinstance(start, types.TracebackType):
-        places = places_of_traceback(start)
+        frames = frames_of_traceback(start)
+    elif isinstance(start, list | tuple) and all(map(_is_frame_summary, start)):
+        return capture_summaries(start, options)
     else:
         raise ToolkitTypeError(
-            f"Expected a traceback, a frame or None, found {type(start).__name__}. "
+            f"Expected a traceback, a frame, a StackSummary or None, found {type(start).__name__}. "
             "For an exception, use format_exception or print_exception."
         )
-    return capture_stacks([(None, places)], options, fold=False)[0]
+    return capture_stacks([(None, frames)], options, fold=False)[0]
+
+
+def _is_frame_summary(entry: object) -> bool:
+    """`traceback` also takes (file, line, function, text) tuples."""
+    return len(entry) == 4 if isinstance(entry, tuple) else hasattr(entry, "lineno")
 
 
 def _chain(

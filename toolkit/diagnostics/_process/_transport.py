@@ -10,7 +10,7 @@ import pickle
 from typing import Any, NamedTuple
 
 from toolkit.diagnostics._context._layers import ATTRIBUTE
-from toolkit.diagnostics._process._workers import WorkerTraceback, worker_text
+from toolkit.diagnostics._process._workers import attach_worker_text, worker_text
 from toolkit.diagnostics._values import _static as static
 
 
@@ -57,7 +57,7 @@ def unpack_error(data: bytes) -> BaseException:
     """In the parent: rebuild the exception, with the worker's report as its cause."""
     parts, text = pickle.loads(data)
     error = _rebuild(parts)
-    BaseException.__setattr__(error, "__cause__", WorkerTraceback(text))
+    attach_worker_text(error, text)
     return error
 
 

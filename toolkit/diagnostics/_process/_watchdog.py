@@ -15,6 +15,8 @@ from toolkit.diagnostics._context import _layers
 from toolkit.diagnostics._model._options import Options
 from toolkit.diagnostics._process._printing import print_threads
 
+_timer_is_ours = False  # A process has one faulthandler timer, and the program may use it too.
+
 
 class Watchdog:
     """A running watchdog. As a context manager, it stops at the end of the block."""
@@ -52,23 +54,32 @@ class Watchdog:
                 self._arm_timer(left)
             elif progress != reported:
                 reported = progress
-                faulthandler.cancel_dump_traceback_later()
+                _cancel_timer()
                 frames = sys._current_frames()
                 del frames[threading.get_ident()]
                 heading = f"Watchdog: no progress for {self._seconds:g} s.\n"
                 print_threads(frames, heading, None, Options(self._options))
-        faulthandler.cancel_dump_traceback_later()
+        _cancel_timer()
 
     def _arm_timer(self, seconds: float) -> None:
         """If the hang holds the GIL, our thread cannot put this C timer off, and it reports."""
+        global _timer_is_ours
+        _timer_is_ours = True
         faulthandler.dump_traceback_later(seconds + min(self._seconds / 4, 2.0) + 0.1, file=2)
+
+
+def _cancel_timer() -> None:
+    global _timer_is_ours
+    if _timer_is_ours:
+        _timer_is_ours = False
+        faulthandler.cancel_dump_traceback_later()
 
 
 @functools.cache
 def _cancel_timer_at_fork() -> None:
     """A child would wait at its exit for the timer's thread, which it does not have."""
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=faulthandler.cancel_dump_traceback_later)
+        os.register_at_fork(before=_cancel_timer)
 
 
 def watchdog(seconds: float, **options: object) -> Watchdog:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from types import TracebackType
 
-from toolkit.diagnostics._capture._capture import capture_error
-from toolkit.diagnostics._model._options import Options
-from toolkit.diagnostics._model._report import WorkerText
+from toolkit.diagnostics._capture._capture import capture_traceback
+from toolkit.diagnostics._report import WorkerText
 
 
 class WorkerTraceback(Exception):
@@ -26,11 +25,16 @@ class WorkerTraceback(Exception):
         return Exception, (str(self.tb),)
 
 
+def attach_worker_text(error: BaseException, text: WorkerText) -> None:
+    """In the parent: make the worker's report the cause, even of a frozen exception."""
+    vars(BaseException)["__cause__"].__set__(error, WorkerTraceback(text))
+
+
 def worker_text(
     error: BaseException, traceback: TracebackType | None, origin: str = ""
 ) -> WorkerText:
     """Capture an exception in a worker, while its frames are still there."""
-    report = capture_error(error, traceback, Options({"clear_frames": False}))
+    report = capture_traceback(error, traceback)
     text = WorkerText(f'\n"""\n{report.text()}"""')
     text.report = report
     text.origin = origin or f"in worker process {os.getpid()}"

@@ -1,34 +1,39 @@
 """A report as one page, with no script and nothing fetched."""
 
+from __future__ import annotations
+
 import html
 import itertools
-from typing import Any
 
-from pygments.lexers.python import PythonLexer
-from pygments.token import Token
+from toolkit.diagnostics._render._text import has_mark, printable
 
-from toolkit.diagnostics._model._report import Report
-from toolkit.diagnostics._model._schema import Chain, Entry, Error, Facts, Frame, Line, Variable
-from toolkit.diagnostics._render._text import marks_part, printable
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from toolkit.diagnostics._model._schema import Chain, Entry, Error, Facts, Frame, Variable
 
 _TOKEN_CLASSES = {
-    Token.Keyword: "keyword",
-    Token.Operator.Word: "keyword",
-    Token.String: "string",
-    Token.Number: "number",
-    Token.Comment: "muted",
-    Token.Name.Builtin: "number",
+    "Token.Keyword.": "keyword",
+    "Token.Operator.Word.": "keyword",
+    "Token.Literal.String.": "string",
+    "Token.Literal.Number.": "number",
+    "Token.Comment.": "muted",
+    "Token.Name.Builtin.": "number",
 }
 
-_STYLE = """
+_COLORS = """
 :root { color-scheme: light dark; --text: #1f2328; --muted: #626a73; --page: #fff;
   --panel: #f6f8fa; --line: #d5dbe1; --error: #b3261e; --mark: #ffdcd7; --accent: #0a58b0;
   --keyword: #7a36c9; --string: #116329; }
 @media (prefers-color-scheme: dark) { :root { --text: #e3e8ee; --muted: #98a2ad; --page: #0f1318;
   --panel: #181e25; --line: #343c46; --error: #ff8a80; --mark: #5c2420; --accent: #7ab8ff;
   --keyword: #d2a8ff; --string: #86d993; } }
+"""
+_PAGE_STYLE = """\
 body { margin: 2rem auto; padding: 0 1rem; max-width: 70rem; background: var(--page);
   color: var(--text); font: 15px/1.5 system-ui, sans-serif; }
+"""
+_GUEST_STYLE = ".crash { padding: .2rem .8rem; background: var(--page); color: var(--text); }\n"
+_REPORT_STYLE = """\
 .crash pre, .crash table, .crash code { font: 13px/1.5 ui-monospace, Menlo, Consolas, monospace; }
 .crash { overflow-wrap: anywhere; }
 .crash pre { margin: 0; white-space: pre-wrap; }
@@ -58,20 +63,22 @@ body { margin: 2rem auto; padding: 0 1rem; max-width: 70rem; background: var(--p
 
 
 def page(title: str, body: str, extra_style: str = "") -> str:
-    """Wrap HTML in a whole page. The `title` is plain text."""
+    """Wrap HTML in a whole page. The `title` is plain text. Control characters are spelled out."""
     return (
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">\n"
-        f"<title>{_escape(title)}</title>\n<style>{_STYLE}{extra_style}</style>\n</head>\n"
-        f"<body>\n{body}\n</body>\n</html>\n"
+        f"<title>{_escape(title)}</title>\n"
+        f"<style>{_COLORS}{_PAGE_STYLE}{_REPORT_STYLE}{extra_style}</style>\n</head>\n"
+        f"<body>\n{printable(body)}\n</body>\n</html>\n"
     )
 
 
-def render_fragment(report: Report) -> str:
-    """Return a report's HTML, for the body of a `page`."""
-    return f'<div class="crash">\n{_chain(report._chain)}\n</div>'
+def fragment(chain: Chain, *, styled: bool) -> str:
+    """With `styled`, it brings its own rules, which touch nothing around it."""
+    style = _COLORS.replace(":root", ".crash") + _GUEST_STYLE + _REPORT_STYLE
+    return f"<style>{style}</style>\n" * styled + f'<div class="crash">\n{_chain(chain)}\n</div>'
 
 
 def _escape(text: str) -> str:
@@ -138,7 +145,7 @@ def _location(frame: Frame) -> str:
 def _frame(frame: Frame) -> str:
     parts = [f"<summary>{_location(frame)}</summary>"]
     if frame["source"]:
-        parts.append(f'<pre class="source">{_source(frame["source"])}</pre>')
+        parts.append(f'<pre class="source">{_source(frame)}</pre>')
     if frame["remark"]:
         parts.append(f'<p class="muted">{_escape(frame["remark"])}</p>')
     if frame["variables"]:
@@ -154,17 +161,21 @@ def _variable(variable: Variable) -> str:
     )
 
 
-def _source(source: list[Line]) -> str:
+def _source(frame: Frame) -> str:
+    from pygments.lexers.python import PythonLexer
+
+    source = frame["source"]
     text = "\n".join(line["text"] for line in source) + "\n"
     classes: list[str] = []
-    token: Any
     for _, token, value in PythonLexer().get_tokens_unprocessed(text):
-        name = next((name for kind, name in _TOKEN_CLASSES.items() if token in kind), "")
+        name = next(
+            (name for kind, name in _TOKEN_CLASSES.items() if f"{token}.".startswith(kind)), ""
+        )
         classes += [name] * len(value)
     rows, offset = [], 0
     for line in source:
         length = len(line["text"])
-        start, end = (line["mark_start"], line["mark_end"]) if marks_part(source) else (0, 0)
+        start, end = (line["mark_start"], line["mark_end"]) if has_mark(frame) else (0, 0)
         styled = list(zip(line["text"], classes[offset : offset + length], strict=False))
         marked = f"<mark>{_spans(styled[start:end])}</mark>" if end > start else ""
         code = f"{_spans(styled[:start])}{marked}{_spans(styled[max(start, end) :])}"

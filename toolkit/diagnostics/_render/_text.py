@@ -6,7 +6,7 @@ import re
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from toolkit.diagnostics._model._schema import Chain, Entry, Error, Facts, Frame, Line, Variable
+    from toolkit.diagnostics._model._schema import Chain, Entry, Error, Facts, Frame, Variable
 
 _WIDTH = 100
 _LINKS = {
@@ -25,8 +25,11 @@ def printable(text: str) -> str:
     return re.sub(_UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text)
 
 
-def marks_part(source: list[Line]) -> bool:
-    """Tell whether the failing part is less than the whole statement, and so worth marking."""
+def has_mark(frame: Frame) -> bool:
+    """A whole statement is not marked, unless it is a syntax error's (it has no function)."""
+    source = frame["source"]
+    if not frame["function"]:
+        return True
     marked = "".join(line["text"][line["mark_start"] : line["mark_end"]] for line in source)
     return 0 < len(marked.strip()) < len("".join(line["text"].strip() for line in source))
 
@@ -102,7 +105,7 @@ def _entry(entry: Entry, color: bool) -> str:
         return f"  {_paint('[' + entry['label'] + ']', _DIM, color)}\n"
     if entry["kind"] == "boundary":
         return f"  {_paint('--- ' + entry['label'] + ' ---', _YELLOW, color)}\n"
-    lines = [_location(entry, color), *_statement(entry["source"], color)]
+    lines = [_location(entry, color), *_statement(entry, color)]
     if entry["remark"]:
         lines.append(f"    {_paint('[' + entry['remark'] + ']', _YELLOW, color)}")
     lines += [_variable(variable, color) for variable in entry["variables"]]
@@ -117,11 +120,12 @@ def _location(frame: Frame, color: bool) -> str:
     return f"  {place}{function}"
 
 
-def _statement(source: list[Line], color: bool) -> list[str]:
+def _statement(frame: Frame, color: bool) -> list[str]:
+    source = frame["source"]
     texts = [printable(line["text"]).replace("\n", " ") for line in source]
     texts = _highlighted(texts) if color and texts else texts
     marked = [line for line in source if line["mark_end"] > line["mark_start"]]
-    if not marks_part(source):
+    if not has_mark(frame):
         marked = []
     rows = []
     for line, text in zip(source, texts, strict=True):

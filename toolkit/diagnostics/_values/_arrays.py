@@ -7,6 +7,7 @@ import sys
 import time
 
 from toolkit.diagnostics._values._guard import Guard, Unavailable
+from toolkit.diagnostics._values._hazards import is_freed, is_unmapped
 from toolkit.diagnostics._values._static import defined_by, short_name
 
 TYPE_CHECKING = False
@@ -28,12 +29,13 @@ _VALUES_SKIMMED = 1 << 14
 
 
 class Reading:
-    """How much of its arrays one report may read."""
+    """How much of its arrays one report may read, and what it has seen in them."""
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         self.read_devices = True
         self.in_outer_frame = False
+        self.nans_seen = 0
         self._bytes_left = _BYTES_FOR_OUTER_FRAMES
 
     def allowance(self, count: int, item_bytes: int) -> int:
@@ -49,7 +51,7 @@ def numpy_array(array: Any, reading: Reading) -> str:
     numpy = sys.modules["numpy"]
     array = numpy.ndarray.view(array, numpy.ndarray)  # Leaves a subclass's overrides behind.
     head = f"ndarray{array.shape} {array.dtype}"
-    return _join(head, _numpy_values(array, reading))
+    return _join(head, "memory unmapped" if is_unmapped(array) else _numpy_values(array, reading))
 
 
 def torch_tensor(tensor: Any, reading: Reading) -> str:
@@ -73,6 +75,8 @@ def torch_tensor(tensor: Any, reading: Reading) -> str:
     on_host = device.type == "cpu" and type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if (dispatcher and dispatcher is not torch.Tensor) or not (on_host or reading.read_devices):
         return _join(head, _NOT_READ)
+    if is_freed(tensor):
+        return _join(head, "storage freed")
     return _join(head, _guarded(lambda t: _torch_values(t, reading), tensor, reading, on_host))
 
 
@@ -105,6 +109,8 @@ def _guarded(read: Callable[[Any], str], array: Any, reading: Reading, on_host: 
     try:
         return reading.guard.call(read, array, vital=on_host)
     except Unavailable:
+        # The device has failed, hangs or is full. Each further try would cost time, or worse.
+        reading.read_devices = reading.read_devices and on_host
         return _NOT_READ
 
 
@@ -117,7 +123,7 @@ def _numpy_values(array: Any, reading: Reading) -> str:
     if not size or (kind not in "biufc" and not is_small_float):
         return ""
     if size <= _MOST_VALUES_LISTED:
-        return _listed((array.astype("float32") if is_small_float else array).tolist())
+        return _listed((array.astype("float32") if is_small_float else array).tolist(), reading)
 
     def scan(chunk: Any) -> Scan:
         if is_small_float or kind == "c":
@@ -155,7 +161,7 @@ def _torch_values(tensor: Any, reading: Reading) -> str:
         return _count(chunk, low.item(), high.item(), torch)
 
     if size <= _MOST_VALUES_LISTED and not tensor.is_quantized:
-        values = _listed(tensor.tolist())
+        values = _listed(tensor.tolist(), reading)
     else:
         chunk = _CHUNK if tensor.device.type == "cpu" else _DEVICE_CHUNK
         distinct = _without_broadcast(tensor, tensor.stride())
@@ -216,22 +222,24 @@ def _statistics(
     if min(lows) <= max(highs):
         label = "magnitude" if is_complex else "range"
         words.append(f"{label} [{_number(min(lows), 4)}, {_number(max(highs), 4)}]")
-    words += _non_finite(sum(nans) * repeats, sum(infs) * repeats)
+    words += _non_finite(sum(nans) * repeats, sum(infs) * repeats, reading)
     return ", ".join(words) + (f" in the first {read:,} values" if read < size else "")
 
 
-def _non_finite(nans: int, infs: int) -> list[str]:
+def _non_finite(nans: int, infs: int, reading: Reading) -> list[str]:
+    reading.nans_seen += nans
     return [f"{count} {word}" for count, word in ((nans, "NaN"), (infs, "inf")) if count]
 
 
-def _listed(values: Any) -> str:
+def _listed(values: Any, reading: Reading) -> str:
     if not isinstance(values, list):
+        reading.nans_seen += values != values
         return f"value {_number(values)}"
     flat = values
     while isinstance(flat[0], list):
         flat = [value for row in flat for value in row]
     sizes = [abs(value) for value in flat]
-    counts = _non_finite(sum(map(math.isnan, sizes)), sum(map(math.isinf, sizes)))
+    counts = _non_finite(sum(map(math.isnan, sizes)), sum(map(math.isinf, sizes)), reading)
     return ", ".join([f"values {_number(values)}", *counts])
 
 

@@ -16,6 +16,7 @@ from toolkit.diagnostics._values._handlers import (
     handler_for,
     is_informative,
 )
+from toolkit.diagnostics._values._hazards import holds_lost_array
 from toolkit.diagnostics._values._redaction import Redactor
 
 TYPE_CHECKING = False
@@ -37,6 +38,7 @@ class Summarizer:
         self.reading = Reading(guard)
         self._handlers: dict[int, Handler] = {}
         self._done: dict[tuple[int, int, bool], tuple[object, str]] = {}
+        self._with_nan: set[int] = set()
         self._open: set[int] = set()
         self._long: dict[int, int] = {}  # The length of each long variable so far, by identity.
 
@@ -48,7 +50,7 @@ class Summarizer:
         return HIDDEN if self.redactor.hides(name, value) else self.text(value, room)
 
     def variable(self, value: object, *, fold: bool) -> str:
-        """Describe a variable; briefly, once the report has had its fill of long ones."""
+        """Describe a variable; briefly, once the report has many long ones."""
         is_full = id(value) not in self._long and sum(self._long.values()) > _ROOM_FOR_LONG_VALUES
         if fold and is_full:
             return self.text(value, _NARROW)
@@ -68,11 +70,14 @@ class Summarizer:
             key = id(value), room, self.reading.in_outer_frame
         if key not in self._done:
             self._open.add(id(value))
+            nans_before = self.reading.nans_seen
             try:
                 text = self._handler(type(value))(self, value, room)
             except Exception:
                 text = f"<{static.class_name(value)}>"
             self._open.discard(id(value))
+            if self.reading.nans_seen > nans_before:
+                self._with_nan.add(id(value))
             self._done[key] = value, text
         return self._done[key][1]
 
@@ -82,13 +87,20 @@ class Summarizer:
     def holds_nan(self, value: Any) -> bool:
         if static.is_a(value, float):
             return math.isnan(value)
-        is_array = static.derives_from(value, "numpy.ndarray", "torch.Tensor", "jaxlib.ArrayImpl")
-        return is_array and " NaN" in self.text(value)
+        if not static.derives_from(value, "numpy.ndarray", "torch.Tensor", "jaxlib.ArrayImpl"):
+            return False
+        self.text(value)
+        return id(value) in self._with_nan
 
     def foreign(self, function: Callable[[Any], object], value: object, room: int) -> str:
         """Ask the program's own code; if it fails, show what the object stores."""
         self.redactor.search(static.fields(value))
         try:
+            # PyTorch's own modules print no weights, and under FSDP all of theirs may be freed.
+            if not static.module_of(type(value)).startswith("torch.nn.") and holds_lost_array(
+                value
+            ):
+                raise Unavailable("skipped")
             text = self.guard.ask(function, value)
         except Unavailable as reason:
             return f"{attributes(self, value, room)} (repr {reason})"

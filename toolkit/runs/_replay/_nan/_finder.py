@@ -66,7 +66,7 @@ class NanFinder:
         """The cause of the last bad number that the program got or, failing that, still holds."""
         if self._undo is None:
             return self._found
-        origins = []
+        origins: list[NanOrigin] = []
         for watcher in filter(None, map(self._watchers.get, _WATCHERS)):
             with watcher.ledger.quietly():
                 origins += filter(None, [watcher.origin()])

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
+from typing import Any
 
 from toolkit.diagnostics._api import library_of
 
@@ -43,7 +44,7 @@ def current_line() -> tuple[str, int]:
     return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames_outwards())
 
 
-def users_variables(kinds: tuple[type, ...]) -> dict[str, object]:
+def users_variables(kinds: tuple[type, ...]) -> dict[str, Any]:
     """Return the values of these types that the user's frames on this stack can reach."""
     frames = [frame for frame in frames_outwards() if is_users(frame.f_code.co_filename)]
     variables = {name: value for frame in frames[::-1] for name, value in frame.f_locals.items()}
@@ -52,9 +53,9 @@ def users_variables(kinds: tuple[type, ...]) -> dict[str, object]:
 
 def values_inside(
     variables: dict[str, object], kinds: tuple[type, ...], *, depth: int
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """Find the values of these types, by the shortest spelling, such as `params['w']`."""
-    found, seen = {}, set()
+    found, seen = {}, set[int]()
     pending = [(name, value, depth) for name, value in variables.items()]
     for name, value, levels in pending:
         if id(value) not in seen and len(seen) < _MOST_OBJECTS:
@@ -67,15 +68,15 @@ def values_inside(
     return found
 
 
-def _parts(value: object) -> Iterable[tuple[str, object]]:
+def _parts(value: Any) -> Iterable[tuple[str, object]]:
     """Look into an object without running its code."""
     kind = type(value)
     if issubclass(kind, dict):
-        items = dict.items(value)  # type: ignore[arg-type,var-annotated]
+        items = dict.items(value)
         return ((f"[{key!r}]", part) for key, part in items if type(key) in (str, int))
     for base in (list, tuple):
         if issubclass(kind, base):
-            return ((f"[{i}]", part) for i, part in enumerate(base.__iter__(value)))  # type: ignore[attr-defined]
+            return ((f"[{i}]", part) for i, part in enumerate(base.__iter__(value)))
     if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
         return ()
     return ((f".{key}", part) for key, part in object.__getattribute__(value, "__dict__").items())

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 
-from toolkit.diagnostics._model._report import Report
+from toolkit.diagnostics._report import Report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

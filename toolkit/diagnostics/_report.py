@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from toolkit._errors import ToolkitValueError
+from toolkit.diagnostics._model._blanks import blank_frame
 from toolkit.diagnostics._render._text import render_chain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from toolkit.diagnostics._model._failure import Failure
-    from toolkit.diagnostics._model._schema import Chain, Error, Frame
+    from toolkit.diagnostics._model._schema import Chain
 
 FORMAT_VERSION = 1
 
@@ -30,7 +31,7 @@ class Report:
 
     def html(self) -> str:
         """Return one page that needs no other file and no network."""
-        from toolkit.diagnostics._render._html import page, render_fragment
+        from toolkit.diagnostics._render._html import page
 
         return page(self._headline(), render_fragment(self))
 
@@ -93,6 +94,13 @@ class WorkerText(str):
         return copy.deepcopy(self.report._chain)
 
 
+def render_fragment(report: Report, *, styled: bool = False) -> str:
+    """Return a report's HTML for the body of a `page` or, `styled`, for someone else's page."""
+    from toolkit.diagnostics._render._html import fragment
+
+    return fragment(report._chain, styled=styled)
+
+
 def failure_of(report: Report) -> Failure:
     """Return what was raised and where, to compare one crash with another."""
     from toolkit.diagnostics._model._failure import Failure
@@ -110,31 +118,3 @@ def failure_of(report: Report) -> Failure:
     return Failure(
         error["type"], error["message"], frame["file"], frame["function"], frame["line"], statement
     )
-
-
-def blank_error() -> Error:
-    return {
-        "link": "",
-        "omitted_before": 0,
-        "stack": [],
-        "context": [],
-        "type": "",
-        "message": "",
-        "hint": "",
-        "notes": [],
-        "members": [],
-        "omitted_members": 0,
-    }
-
-
-def blank_frame(file: str, line: int, function: str) -> Frame:
-    return {
-        "kind": "frame",
-        "file": file,
-        "line": line,
-        "function": function,
-        "library": False,
-        "source": [],
-        "remark": "",
-        "variables": [],
-    }

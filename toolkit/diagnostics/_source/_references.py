@@ -1,4 +1,4 @@
-"""The names, with their attribute and subscript chains, that a statement reads."""
+"""What a statement reads: names, with the attributes and subscripts that follow them."""
 
 from __future__ import annotations
 
@@ -26,23 +26,23 @@ class Formula:
     def __init__(self, function: Callable[..., object], takes: tuple[type, ...] | None) -> None:
         self.function = function
         self.takes = takes  # The types for which it runs none of the program's code; None for all.
-        self.operands: list[object] = []  # Constants, chains and formulas.
+        self.operands: list[object] = []  # Constants, references and formulas.
 
 
 class Step:
-    """One link of a chain: `.attribute`, or `[key]` with a constant, chain or formula as key."""
+    """One link: `.attribute`, or `[key]` with a constant, reference or formula as the key."""
 
     def __init__(self, text: str, key: object, *, is_attribute: bool) -> None:
         self.text, self.key, self.is_attribute = text, key, is_attribute
 
 
-class Chain:
+class Reference:
     """An expression such as `self.cfg.layers[index]`."""
 
     def __init__(self, node: ast.Name, name: str, is_inner: bool) -> None:
         self.root = node.id
         self.name = name  # As the compiler spells it: `__x` in a class is `_Class__x`.
-        self.position = node.lineno, node.col_offset
+        self.start = node.lineno, node.col_offset
         self.is_inner = is_inner  # Bound by a lambda or comprehension inside the statement.
         self.steps: list[Step] = []
 
@@ -50,13 +50,13 @@ class Chain:
         return self.root + "".join(step.text for step in self.steps[:length])
 
 
-def chains_in(statement: ast.AST, parts: list[ast.AST], class_name: str) -> list[Chain]:
-    """Return the chains in the given parts of a statement, in reading order."""
+def references_in(statement: ast.AST, parts: list[ast.AST], class_name: str) -> list[Reference]:
+    """Return the references in the given parts of a statement, in reading order."""
     finder = _Finder(class_name, statement.target if isinstance(statement, ast.AugAssign) else None)
     pending = [(part, frozenset[str]()) for part in parts]
     while pending:  # No recursion: a long sum is a deep tree.
         pending += finder.visit(*pending.pop())
-    return sorted(finder.chains, key=lambda chain: chain.position)
+    return sorted(finder.references, key=lambda reference: reference.start)
 
 
 def walk(node: ast.AST) -> list[ast.AST]:
@@ -71,13 +71,13 @@ class _Finder:
     def __init__(self, class_name: str, updated: ast.AST | None) -> None:
         self._class_name = class_name.lstrip("_")
         self._updated = updated
-        self.chains: list[Chain] = []
+        self.references: list[Reference] = []
 
     def visit(self, node: ast.AST, inner: frozenset[str]) -> list[tuple[ast.AST, frozenset[str]]]:
-        """Note the chain that `node` is, or return the nodes to look into."""
+        """Note the reference that `node` is, or return the nodes to look into."""
         is_read = isinstance(getattr(node, "ctx", None), ast.Load | ast.Del)
-        if (is_read or node is self._updated) and (chain := self._chain(node, inner)):
-            self._add(chain)
+        if (is_read or node is self._updated) and (reference := self._reference(node, inner)):
+            self._add(reference)
             return []
         if isinstance(node, ast.Lambda):
             bound = {one.arg for one in walk(node.args) if isinstance(one, ast.arg)}
@@ -90,19 +90,19 @@ class _Finder:
             return [(first.iter, inner), *((one, within) for one in rest)]
         return [(child, inner) for child in ast.iter_child_nodes(node)]
 
-    def _add(self, chain: Chain) -> None:
-        self.chains.append(chain)
-        for step in chain.steps:
+    def _add(self, reference: Reference) -> None:
+        self.references.append(reference)
+        for step in reference.steps:
             keys = [step.key]
             for key in keys:
                 if isinstance(key, Formula):
                     keys += key.operands
-                elif isinstance(key, Chain):
+                elif isinstance(key, Reference):
                     self._add(key)
 
-    def _chain(self, node: ast.AST, inner: frozenset[str]) -> Chain | None:
+    def _reference(self, node: ast.AST, inner: frozenset[str]) -> Reference | None:
         if isinstance(node, ast.Name):
-            return Chain(node, self._mangled(node.id), node.id in inner)
+            return Reference(node, self._mangled(node.id), node.id in inner)
         if isinstance(node, ast.Attribute):
             step = Step(f".{node.attr}", self._mangled(node.attr), is_attribute=True)
         elif isinstance(node, ast.Subscript):
@@ -114,12 +114,12 @@ class _Finder:
             step = Step(text, key, is_attribute=False)
         else:
             return None
-        if chain := self._chain(node.value, inner):
-            chain.steps.append(step)
-        return chain
+        if reference := self._reference(node.value, inner):
+            reference.steps.append(step)
+        return reference
 
     def _key(self, node: ast.AST | None, inner: frozenset[str]) -> object:
-        """Return a constant, chain or formula, or raise ValueError if it takes more to know."""
+        """Return a constant, reference or formula, or raise ValueError if it takes more to know."""
         operands: list[Any]
         match node:
             case None:
@@ -141,8 +141,8 @@ class _Finder:
             case ast.JoinedStr():
                 formula = Formula(lambda *parts: "".join(map(str, parts)), (int, str))
                 operands = node.values
-            case _ if chain := self._chain(node, inner):
-                return chain
+            case _ if reference := self._reference(node, inner):
+                return reference
             case _:
                 raise ValueError
         formula.operands = [self._key(one, inner) for one in operands]

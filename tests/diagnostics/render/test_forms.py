@@ -12,6 +12,7 @@ import pytest
 
 from toolkit import ToolkitError, diagnostics
 from toolkit.diagnostics import Report
+from toolkit.diagnostics._api import page
 
 SAMPLES = Path(__file__).parent / "samples"
 MARKUP = "</pre><script>alert(1)</script>&amp;"
@@ -156,7 +157,7 @@ def test_a_log_formatter_reports_without_changing_other_handlers(error):
 
 
 def test_pythons_own_traceback_stands_in_if_capture_fails(error, monkeypatch):
-    monkeypatch.setattr(sys.modules["toolkit.diagnostics._capture._stack"], "source_of", None)
+    monkeypatch.setattr(sys.modules["toolkit.diagnostics._capture._stacks"], "source_of", None)
     text = diagnostics.capture(error).text()
     assert "Python's own report" in text
     assert ", in outer" in text
@@ -166,3 +167,38 @@ def test_the_manual_shows_the_report_that_its_program_gives(repo, crash, tmp_pat
     manual = (repo / "docs" / "crash-reports.md").read_text(encoding="utf-8")
     program, printed = re.search(r"(?s)```py\n(.*?)```.*?```text\n(.*?)```", manual).groups()
     assert crash(program).stderr.replace(str(tmp_path / "program.py"), "train.py") == printed
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("[\n\ndef build():\n    pass\n", "    [\n    ^\n"),
+        ("size =\n", "    size =\n          ^\n"),
+        ("if 1:\n\tx = 'é' $ 2\n", "    x = 'é' $ 2\n            ^\n"),
+    ],
+)
+def test_a_syntax_error_has_its_caret(source, shown):
+    with pytest.raises(SyntaxError) as caught:
+        compile(source, "model.py", "exec")
+    report = diagnostics.capture(caught.value)
+    assert f"{shown}SyntaxError" in report.text()
+    assert "<mark>" in report.html().rpartition("model.py")[2]
+
+
+def test_format_tb_takes_what_traceback_has_extracted():
+    def extract(size, password):
+        frames = traceback.walk_stack(sys._getframe())
+        return traceback.StackSummary.extract(frames, limit=1, capture_locals=True)
+
+    [text] = diagnostics.format_tb(extract(42, "hunter" + "2"))
+    assert "in extract\n    return traceback.StackSummary" in text
+    assert "size = 42" in text
+    assert "hunter2" not in text
+    entries = [("a.py", 1, "first", "x = 1"), ("b.py", 2, "second", None)]
+    assert diagnostics.format_tb(entries) == traceback.format_list(entries)
+    assert diagnostics.format_tb(entries, -1) == traceback.format_list(entries[1:])
+    assert diagnostics.format_tb(traceback.StackSummary()) == []
+
+
+def test_a_page_has_no_control_characters():
+    assert "<p>a\\x1b[31m\\x00</p>" in page("title", "<p>a\x1b[31m\x00</p>")

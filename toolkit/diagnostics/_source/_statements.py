@@ -8,7 +8,7 @@ import functools
 import itertools
 import types
 
-from toolkit.diagnostics._capture._expressions import Chain, chains_in, walk
+from toolkit.diagnostics._source._references import Reference, references_in, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Statement:
         self._path, self._class_name = path, class_name
         node = path[-1]
         parts = list(_header_parts(node))
-        self.chains: list[Chain] = chains_in(node, parts, class_name)
+        self.references: list[Reference] = references_in(node, parts, class_name)
         self.first, self.last = _first_line(node), _last_line(node)
         if _children(node):
             ends = (getattr(one, "end_lineno", 0) for part in parts for one in walk(part))
@@ -50,10 +50,13 @@ class Statement:
                 (read if is_read else assigned).add(getattr(one, "id", None) or one.attr)  # type: ignore[union-attr]
         return read, assigned
 
+    def is_raising(self, span: Span) -> bool:
+        """Tell whether this is a `raise` that failed as a whole, not in one of its parts."""
+        return type(self._path[-1]) is ast.Raise and (span[0], span[2]) == _start(self._path[-1])
+
     def condition(self, span: Span) -> Statement | None:
-        """Return the `if` directly around a `raise` that failed as a whole, not in a part."""
-        is_guard = [type(node) for node in self._path[-2:]] == [ast.If, ast.Raise]
-        if not is_guard or (span[0], span[2]) != _start(self._path[-1]):
+        """Return the `if` directly around this statement, if it `is_raising`."""
+        if not (self.is_raising(span) and ast.If in map(type, self._path[-2:])):
             return None
         return Statement(self._path[:-1], self._class_name)
 
@@ -110,7 +113,7 @@ class SourceFile:
         return self._statements[key]
 
     def path_to(self, code: types.CodeType, line: int, column: int = 0) -> list[Any]:
-        """Return the statements around a position in `code`, outermost first."""
+        """Return the statements around a line and column of `code`, outermost first."""
         path: list[Any] = []
         node = self._tree(code)
         while children := _children(node):

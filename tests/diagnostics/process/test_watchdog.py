@@ -55,3 +55,19 @@ def test_progress_keeps_it_quiet_and_a_forked_child_can_exit(crash):
 def test_the_time_must_be_positive(seconds):
     with pytest.raises(ToolkitError, match="positive number of seconds"):
         diagnostics.watchdog(seconds)
+
+
+def test_a_stopped_watchdog_leaves_the_programs_timer_alone(crash):
+    result = crash("""
+        import faulthandler, os, threading, warnings
+        from toolkit import diagnostics
+        warnings.simplefilter("ignore")
+        dog = diagnostics.watchdog(100)
+        dog.stop()
+        faulthandler.dump_traceback_later(1, exit=True)
+        dog.stop()
+        if not os.fork():
+            os._exit(0)
+        threading.Event().wait(60)
+    """)
+    assert "Timeout (0:00:01)" in result.stderr

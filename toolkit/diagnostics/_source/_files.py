@@ -5,7 +5,7 @@ import os
 import time
 import types
 
-from toolkit.diagnostics._capture._source import SourceFile, span_of
+from toolkit.diagnostics._source._statements import SourceFile, span_of
 
 # The process is at least as old as the CPU time that it has used.
 _STARTED = time.time() - time.thread_time()

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from toolkit import diagnostics
-from toolkit.diagnostics._context._context import loop_context, loops_of
+from toolkit.diagnostics._api import loop_context, loops_of
 
 NAMES = {"context": diagnostics.context}
 
@@ -155,3 +155,16 @@ def test_nested_loops_are_both_shown_innermost_last(loop_failure):
 def test_the_tags_of_a_batch_are_shown_in_full(report):
     tags = [f"corpus/speaker-{index}/utterance" for index in range(200)]
     assert repr(tags) in report("with context(tags=tags): 1 / 0", {"tags": tags, **NAMES})
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_python_whose_loops_cannot_be_read_is_named(python, is_changed):
+    result = python(
+        "-c",
+        "import opcode\n"
+        "from toolkit.diagnostics._api import loop_context\n"
+        f"if {is_changed}: opcode.opname[opcode.opmap['RERAISE']] = 'RENAMED'\n"
+        "for _ in range(2):\n"
+        "    with loop_context(dict): pass",
+    )
+    assert result.stderr.count("cannot always be told from a `break`") == is_changed

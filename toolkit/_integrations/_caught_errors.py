@@ -1,4 +1,9 @@
-"""Reports from the libraries that catch an exception themselves, to log it or send it elsewhere."""
+"""Reports from the libraries that catch an exception themselves, to log it or send it elsewhere.
+
+`asyncio` and `concurrent.futures` log theirs, and get a logging filter. `multiprocessing` and
+PyTorch offer no hook for a worker's exception, so private functions of theirs are wrapped. If a
+version lacks one, the adapter raises AttributeError, and `install` tells the user.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +12,14 @@ import functools
 import os
 import sys
 
-from toolkit.diagnostics._model import _options
-from toolkit.diagnostics._process import _hooks
-from toolkit.diagnostics._process._patches import Patches
-from toolkit.diagnostics._process._workers import WorkerTraceback, worker_text
+from toolkit._secrets import hide_secrets
+from toolkit.diagnostics._api import (
+    Patches,
+    attach_worker_text,
+    report_error,
+    worker_options,
+    worker_text,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,7 +52,15 @@ def adapt_futures(module: Any, patches: Patches) -> None:
 
 
 def _log_reports(logger: Any, patches: Patches) -> None:
-    from toolkit.diagnostics._process._logging import add_report
+    from toolkit.diagnostics import LogFormatter
+
+    def add_report(record: Any) -> bool:
+        """Give the record's exception a report, whichever formatter prints it."""
+        if record.exc_info and record.exc_info[1] is not None:
+            record.exc_text = LogFormatter().formatException(record.exc_info)
+            if isinstance(record.msg, str) and not record.args:
+                record.msg = hide_secrets(record.msg)
+        return True
 
     logger.addFilter(add_report)
     patches.on_undo(lambda: logger.removeFilter(add_report))
@@ -65,7 +82,7 @@ def _send_report(carrier: type, patches: Patches) -> None:
             text = worker_text(error, traceback)
             if not _survives_pickling(error):  # The parent will get another error, or hang.
                 heading = f"Process {os.getpid()} cannot send this exception to its parent:\n"
-                _hooks.report(error, traceback, heading)
+                report_error(error, traceback, heading)
         original(self, error, traceback)
         self.tb = text or self.tb
 
@@ -101,20 +118,20 @@ def adapt_process(module: Any, patches: Patches) -> None:
 
 
 def _report_from_callee(error: BaseException, heading: str) -> None:
-    _hooks.report(error, error.__traceback__ and error.__traceback__.tb_next, heading)
+    report_error(error, error.__traceback__ and error.__traceback__.tb_next, heading)
 
 
 class _InstallOnArrival:
     """Unpickling this installs reports, so a spawned worker has them before the user's code."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        options = {**_options.installed, "post_mortem": False}
+        options = worker_options()
         # The child has the parent's `sys.path` only after it has unpickled this.
         code = (
             "import sys\n"
             "path, sys.path[:] = sys.path[:], parent_path\n"
             "try:\n"
-            "    from toolkit.diagnostics._process._hooks import install_with\n"
+            "    from toolkit.diagnostics._api import install_with\n"
             "    install_with(options, is_worker=True)\n"
             "except ImportError:\n"
             "    pass\n"
@@ -146,7 +163,7 @@ def adapt_torch_workers(module: Any, patches: Patches) -> None:
             original(self)
         except BaseException as error:
             if text := getattr(self, "toolkit_text", None):
-                error.__cause__ = WorkerTraceback(text)
+                attach_worker_text(error, text)
             raise
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import threading
@@ -6,8 +7,7 @@ import traceback
 import pytest
 
 from toolkit import diagnostics
-from toolkit.diagnostics._model._report import failure_of
-from toolkit.diagnostics._process._transport import pack_error, unpack_error
+from toolkit.diagnostics._api import failure_of, pack_error, unpack_error
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -121,7 +121,7 @@ def test_what_cannot_be_pickled_arrives_as_text():
 def test_a_class_that_the_parent_lacks_gets_a_stand_in(python, tmp_path):
     python(
         "-c",
-        "from toolkit.diagnostics._process._transport import pack_error\n"
+        "from toolkit.diagnostics._api import pack_error\n"
         "class Corrupt(KeyError):\n def __str__(self): return 'shard 3'\n"
         "open('sent', 'wb').write(pack_error(Corrupt()))",
     )
@@ -140,3 +140,25 @@ def test_the_workers_frame_is_the_failure_and_shows_in_any_traceback():
     failure = failure_of(report)
     assert (failure.type, failure.message, failure.file) == ("OSError", "busy", __file__)
     assert (failure.function, failure.statement) == ("sent", "raise error if offset else None")
+
+
+def test_a_library_that_cannot_be_adapted_is_named_and_still_works(python):
+    result = python(
+        "-c",
+        "import multiprocessing.pool\n"
+        "from toolkit import diagnostics\n"
+        "del multiprocessing.pool.ExceptionWithTraceback\n"
+        "diagnostics.install()",
+    )
+    assert result.returncode == 0
+    assert "errors that multiprocessing.pool catches will have no variables" in result.stderr
+
+
+def test_a_frozen_exception_arrives_with_its_variables():
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        code: int = 404
+
+    arrived = sent(FrozenError())
+    assert (type(arrived), arrived.code) == (FrozenError, 404)
+    assert "offset = 123000" in diagnostics.capture(arrived).text()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from toolkit import ToolkitError, diagnostics
-from toolkit.diagnostics._model._report import failure_of
+from toolkit.diagnostics._api import failure_of
 
 
 def test_a_frame_has_its_whole_statement_the_failing_part_and_the_values(report, tmp_path):
