@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 
-def did_you_mean(name: object, known: Iterable[str]) -> str:
-    """Return " Did you mean 'x'?" (with its leading space), or "" if nothing is close."""
+def close_names(name: object, known: Iterable[str]) -> list[str]:
+    """Return the few known names that `name` may be a misspelling of, best first."""
     import difflib
 
     spellings: dict[str, list[str]] = {}
@@ -14,5 +14,10 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(typed, spellings, n=3)
     if not close and len(typed) > 2:
         close = [candidate for candidate in spellings if typed in candidate][:3]
-    names = [repr(spelling) for match in close for spelling in spellings[match]]
-    return f" Did you mean {' or '.join(names)}?" if names else ""
+    return [spelling for match in close for spelling in spellings[match]]
+
+
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" (with its leading space), or "" if nothing is close."""
+    close = close_names(name, known)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""

@@ -1,43 +1,219 @@
-"""Hydra's composition and OmegaConf's containers, as plain data for `params`."""
+"""Has hydra-core compose a config, and finds what Hydra does not tell: each value's file and line.
 
-import re
+Nothing that the files name is imported, and Hydra's global state is left as it was found.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
+import hydra
+import yaml  # type: ignore[import-untyped, unused-ignore]
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from hydra.version import VersionBase
+from omegaconf import OmegaConf, flag_override
+from omegaconf.errors import OmegaConfBaseException
 
-_RESOLVER = re.compile(r"\$\{[^}]*[:$]")
-# These give another answer at each start, which would make a resumed config look changed.
-_VOLATILE_RESOLVER = re.compile(r"\$\{\s*(?:now|hydra):")
+from toolkit._errors import ToolkitError, ToolkitValueError
+from toolkit._secrets import hide_known, hide_secrets
+
+Steps = tuple[str, ...]
+
+_COMMAND_LINE = "command line"
+_SEARCH_PATH = "hydra.searchpath"
+_GLOBAL_STATE = (GlobalHydra, HydraConfig, JobRuntime, VersionBase)
 
 
-def values_of(config: Any) -> Any:
-    """Return plain containers, in which strings are still in the syntax of `${a.b}` links.
+@dataclass
+class Composed:
+    """A composed config without its `hydra` key. The other fields go by the steps to a value.
 
-    Resolvers are applied, unless they fail or their answer would not be the same in a resume.
+    Attributes:
+        raw: Plain containers, with the interpolations as they were typed.
+        resolved: The value of each interpolation.
+        unresolved: For those that have none, why not.
+        history: Each value that a key was given, and where, oldest first.
     """
 
-    def value(container: Any, key: Any, raw: Any) -> Any:
-        if not isinstance(raw, str):
-            return values_of(container[key]) if isinstance(raw, dict | list) else raw
-        if not _RESOLVER.search(raw) or _VOLATILE_RESOLVER.search(raw):
-            return raw
-        try:
-            found = resolved(container[key])
-        except Exception:
-            return raw
-        return found.replace("${", "\\${") if isinstance(found, str) else found
-
-    raw: Any = OmegaConf.to_container(config)
-    if isinstance(raw, dict):
-        return {key: value(config, key, item) for key, item in raw.items()}
-    return [value(config, index, item) for index, item in enumerate(raw)]
+    raw: Any
+    resolved: dict[Steps, Any] = field(default_factory=dict)
+    unresolved: dict[Steps, str] = field(default_factory=dict)
+    history: dict[Steps, list[tuple[Any, str]]] = field(default_factory=dict)
 
 
-def resolved(value: Any) -> Any:
-    """Return plain containers with the values that a program reads, where it can read them."""
-    if not isinstance(value, DictConfig | ListConfig):
-        return value
+def compose(file: Path, overrides: Sequence[str]) -> Composed:
+    """Compose `file`, whose folder holds the config groups."""
     try:
-        return OmegaConf.to_container(value, resolve=True)
-    except Exception:
-        return OmegaConf.to_container(value)
+        with _own_state(), tempfile.TemporaryDirectory() as stand_ins:
+            folder = str(file.absolute().parent)
+            hydra.initialize_config_dir(folder, job_name=file.stem, version_base="1.3")
+            return _compose(file, overrides, Path(stand_ins))
+    except ToolkitError:
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        # Hydra often leaves the details to the error behind its own.
+        details = [
+            str(one).partition("\nConfig search path:")[0]
+            for one in (error, error.__cause__)
+            if one
+        ]
+        message = hide_known(hide_secrets("\n".join(filter(None, details)).strip()))
+        raise ToolkitValueError(f"Hydra cannot compose {file}: {message}") from None
+    except RecursionError:
+        raise ToolkitValueError(
+            f"Hydra cannot compose {file}: its `defaults` form a cycle."
+        ) from None
+
+
+@contextlib.contextmanager
+def _own_state() -> Iterator[None]:
+    """Hydra has no other way to compose inside a program that already uses it."""
+    instances: dict[Any, Any] = Singleton._instances
+    before = {kind: instances.pop(kind) for kind in _GLOBAL_STATE if kind in instances}
+    try:
+        yield
+    finally:
+        for kind in _GLOBAL_STATE:
+            instances.pop(kind, None)
+        instances.update(before)
+
+
+def _compose(file: Path, overrides: Sequence[str], stand_ins: Path) -> Composed:
+    setup_globals()
+    folders, overrides = _search_folders(file, overrides)
+    listed = ",".join(repr(f"file://{folder}") for folder in [*folders, stand_ins])
+    overrides = [*overrides, f"{_SEARCH_PATH}=[{listed}]"]
+    defaults = _defaults_list(file.name, overrides, stand_ins)
+    config = hydra.compose(file.name, overrides, return_hydra_config=True)
+    _start_job(config)
+    raw: Any = OmegaConf.to_container(config)
+    del raw["hydra"]
+    composed = Composed(raw)
+    _resolve(config, raw, (), composed)
+    for default in defaults.defaults:
+        name = default.config_path.removesuffix(".yaml") + ".yaml"
+        files = (folder / name for folder in [file.parent, *folders])
+        package = tuple(default.package.split(".")) if default.package else ()
+        if package[:1] != ("hydra",) and (found := next(filter(Path.is_file, files), None)):
+            _record_file(found, package, composed)
+    for override in defaults.config_overrides:
+        if not override.is_delete():
+            steps = tuple(override.key_or_group.split("."))
+            _record(override.value(), None, steps, _COMMAND_LINE, composed)
+    return composed
+
+
+def _search_folders(file: Path, overrides: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Return `hydra.searchpath` as folders, since Hydra would import a `pkg://`, and the rest."""
+    given = [o for o in overrides if o.lstrip("+").partition("=")[0].strip() == _SEARCH_PATH]
+    primary = OmegaConf.load(file)
+    if given:
+        typed = OverridesParser.create().parse_override(given[0]).value()
+        OmegaConf.update(primary, _SEARCH_PATH, typed, merge=False)
+    entries = OmegaConf.select(primary, _SEARCH_PATH) or []
+    if isinstance(entries, str):
+        raise ToolkitValueError(f"{file}: {_SEARCH_PATH} is a list; found {entries!r}.")
+    folders = []
+    for entry in map(str, entries):
+        if entry.startswith("pkg://"):
+            parts = entry.removeprefix("pkg://").replace("/", ".").split(".")
+            roots = [*sys.path, str(file.absolute().parent.parent), ""]
+            candidates = [Path(root, *parts) for root in roots]
+        else:
+            candidates = [Path(entry.removeprefix("file://"))]
+        folders += [folder.absolute() for folder in candidates if folder.is_dir()][:1]
+    return folders, [item for item in overrides if item not in given]
+
+
+def _defaults_list(name: str, overrides: list[str], stand_ins: Path) -> Any:
+    """Return the files to merge, in their order.
+
+    Hydra's own launcher, sweeper and logging do not run here. So an option of theirs whose plug-in
+    is not installed, such as `colorlog`, gets an empty file.
+    """
+    while True:
+        try:
+            loader = GlobalHydra.instance().config_loader()
+            return loader.compute_defaults_list(name, overrides, RunMode.RUN)
+        except MissingConfigException as error:
+            missing = os.path.normpath(error.missing_cfg_file or "")
+            empty = stand_ins / f"{missing}.yaml"
+            if not missing.startswith("hydra/") or missing.count("/") < 2 or empty.exists():
+                raise
+            empty.parent.mkdir(parents=True, exist_ok=True)
+            empty.touch()
+
+
+def _start_job(config: Any) -> None:
+    """Set what Hydra sets before it calls a program, for `${hydra:...}`. Makes no folder."""
+    HydraConfig.instance().set_config(config)
+    try:
+        output = os.path.abspath(config.hydra.run.dir)
+    except OmegaConfBaseException:  # Whatever needs the folder then fails for the same reason.
+        output = "${hydra.run.dir}"
+    with flag_override(config.hydra.runtime, ["readonly", "struct"], False):
+        config.hydra.runtime.output_dir = output
+
+
+def _resolve(container: Any, raw: Any, steps: Steps, composed: Composed) -> None:
+    for key, item in raw.items() if isinstance(raw, dict) else enumerate(raw):
+        inner = (*steps, str(key))
+        if isinstance(item, dict | list):
+            _resolve(container[key], item, inner, composed)
+        elif isinstance(item, str) and "${" in item:
+            try:
+                value = container[key]
+                if OmegaConf.is_config(value):
+                    value = OmegaConf.to_container(value, resolve=True)
+                composed.resolved[inner] = value
+            except OmegaConfBaseException as error:
+                composed.unresolved[inner] = str(error).partition("\n")[0].rstrip(".") + "."
+
+
+def _record_file(file: Path, package: Steps, composed: Composed) -> None:
+    values = OmegaConf.to_container(OmegaConf.load(file))
+    if isinstance(values, dict):
+        values.pop("defaults", None)
+    node = yaml.compose(file.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+    if values or package not in composed.history:
+        _record(values, node, package, f"{file}:1", composed)
+
+
+def _record(value: Any, node: Any, steps: Steps, where: str, composed: Composed) -> None:
+    """Add a value, and all that is inside it, to the history. `node` is its YAML, if it has any."""
+    history = composed.history
+    for end in range(1, len(steps)):
+        history.setdefault(steps[:end], [({}, where)])
+    if value == "???" and steps in history:  # It does not replace a value.
+        return
+    old, _ = history.get(steps, [(None, where)])[-1]
+    if isinstance(old, dict | list) and not isinstance(value, dict):  # Only mappings are merged.
+        for inside in [key for key in history if key[: len(steps)] == steps != key]:
+            del history[inside]
+    history.setdefault(steps, []).append((value, where))
+    if isinstance(value, dict | list):
+        parts = _parts(node)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            line, inner = parts.get(str(key), (None, None))
+            own = where if line is None else f"{where.rpartition(':')[0]}:{line}"
+            _record(item, inner, (*steps, str(key)), own, composed)
+
+
+def _parts(node: Any) -> dict[str, tuple[int, Any]]:
+    """Return the line and the node of each key or index."""
+    if isinstance(node, yaml.MappingNode):
+        yaml.SafeLoader("").flatten_mapping(node)
+        return {str(key.value): (key.start_mark.line + 1, item) for key, item in node.value}
+    items = node.value if isinstance(node, yaml.SequenceNode) else ()
+    return {str(index): (item.start_mark.line + 1, item) for index, item in enumerate(items)}

@@ -60,10 +60,13 @@ def diff(a: Compared, b: Compared, as_json: JsonFlag = False) -> None:
     """List the settings that differ between two configs or runs."""
     from toolkit.params._api import diff
 
-    differences = diff(a, b)
+    differences, uncompared = diff(a, b)
     if as_json:
         print_json([difference._asdict() for difference in differences])
     elif differences:
         print_table(["key", a, b], [[text or "(absent)" for text in row] for row in differences])
     else:
-        print("No differences.")
+        print("No differences in what can be compared." if uncompared else "No differences.")
+    if uncompared:
+        note = f"Not compared, since their values cannot be saved: {', '.join(uncompared)}"
+        print(printable(note), file=sys.stderr)

@@ -1,11 +1,11 @@
 """The config tree: an experiment as a function call, written down."""
 
-from toolkit.params._calls._calls import of, partial
 from toolkit.params._copying import CopyFieldsSubsetTo, CopyFieldsTo
-from toolkit.params._files._load import load
 from toolkit.params._files._save import save
+from toolkit.params._load import load
+from toolkit.params._of import of, partial
 from toolkit.params._params import InstantiableParams, Params
-from toolkit.params._tree._ref import ref
+from toolkit.params._values._ref import ref
 
 __all__ = [
     "CopyFieldsSubsetTo",

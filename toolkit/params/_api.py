@@ -2,17 +2,19 @@
 
 from toolkit.params._calls._build import building_path
 from toolkit.params._calls._check import check
-from toolkit.params._files._load import import_config
+from toolkit.params._files._config_file import split_config
+from toolkit.params._files._opening import import_config
 from toolkit.params._files._save import fill_unsaved, save_what_can_be, unsaved_keys
-from toolkit.params._files._sources import split_config
 from toolkit.params._files._withholding import secrets_of
+from toolkit.params._formats._objects import tree_of, write_back
 from toolkit.params._views._diff import diff
+from toolkit.params._views._export import shown_values
 from toolkit.params._views._inspection import check_file, describe_settings
-from toolkit.params._views._objects import tree_of, write_back
-from toolkit.params._views._settings import list_settings
+from toolkit.params._views._listing import changed_settings, list_settings
 
 __all__ = [
     "building_path",
+    "changed_settings",
     "check",
     "check_file",
     "describe_settings",
@@ -22,6 +24,7 @@ __all__ = [
     "list_settings",
     "save_what_can_be",
     "secrets_of",
+    "shown_values",
     "split_config",
     "tree_of",
     "unsaved_keys",

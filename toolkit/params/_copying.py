@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from toolkit.params._params import Params
-from toolkit.params._tree._values import UNSET
+from toolkit.params._values._deferred import UNSET
 
 Destination = TypeVar("Destination", bound=Params)
 

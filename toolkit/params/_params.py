@@ -1,6 +1,6 @@
 """`Params`, with Lingvo's methods under Lingvo's names.
 
-What needs a slow import, or this module itself, is imported by the method that uses it.
+What is slow to import is imported by the method that uses it.
 """
 
 import re
@@ -15,9 +15,10 @@ from toolkit._errors import (
     ToolkitValueError,
 )
 from toolkit.params._formats._lingvo import _writer as _lingvo_writer
-from toolkit.params._tree import _compare, _pickling
-from toolkit.params._tree._editing import Edit, locate, set_at, set_setting
-from toolkit.params._tree._keys import split_key
+from toolkit.params._settings._editing import Edit, locate, set_at, set_setting
+from toolkit.params._settings._reading import Reader, read, require_setting
+from toolkit.params._tree import _pickling
+from toolkit.params._tree._compare import is_equal
 from toolkit.params._tree._node import (
     CALLS,
     DEEPLY_FROZEN,
@@ -26,10 +27,12 @@ from toolkit.params._tree._node import (
     PLAIN,
     RESERVED,
     Node,
+    Tree,
 )
-from toolkit.params._tree._origins import Origin, calling_place, unchain
-from toolkit.params._tree._reading import Reader, read, require_setting
-from toolkit.params._tree._values import ATOMS, UNSET, Tree, is_simple
+from toolkit.params._values._containers import ATOMS, is_simple
+from toolkit.params._values._deferred import UNSET
+from toolkit.params._values._keys import split_key
+from toolkit.params._values._origins import Origin, assignments_in, calling_origin
 
 Built = TypeVar("Built")
 Visitor = Callable[[str, Any], Any]
@@ -38,7 +41,7 @@ Visitor = Callable[[str, Any], Any]
 _is_name = re.compile(r"(?![A-Z][a-z])[A-Za-z_][A-Za-z0-9_]*").fullmatch
 
 
-class Params(Tree):
+class Params(Tree, kinds=(PLAIN,)):
     """A tree of named settings, read and set as attributes."""
 
     __slots__ = ()
@@ -56,42 +59,40 @@ class Params(Tree):
         if node.frozen or name in node.values or name in RESERVED or not is_name:
             _refuse_definition(node, name)
         frame = sys._getframe(1)
-        place = (frame.f_code, frame.f_lasti)
+        origin = (frame.f_code, frame.f_lasti)
         if type(default_value) in ATOMS:
             node.values[name] = node.ready[name] = default_value
-            node.history[name] = (default_value, place, True, None)
+            node.history[name] = (default_value, origin, True, None)
         elif is_simple(default_value) and node.kind not in CALLS:
             node.values[name] = node.ready[name] = default_value
-            node.history[name] = (type(default_value)(default_value), place, True, None)
+            node.history[name] = (type(default_value)(default_value), origin, True, None)
         else:
-            node.assign(name, default_value, place, default=True)
+            node.assign(name, default_value, origin, default=True)
         node.help[name] = description
 
     def Set(self, /, **kwargs: Any) -> Self:
         """Set several settings, all or none. Keys may have dots and indices."""
-        place = calling_place()
+        origin = calling_origin()
         with Edit() as edit:
             for key, value in kwargs.items():
                 self._node.require_thawed(key)
                 spot = locate(self._node, split_key(key))
                 if len(kwargs) > 1:  # One assignment alone cannot fail halfway.
                     edit.touch(spot.node)
-                set_at(spot, value, place)
+                set_at(spot, value, origin)
         return self
 
     def Get(self, name: str) -> Any:
         """Return the value at a key, which may have dots and indices."""
-        *path, last = split_key(name)
-        owner = Reader().at(self._node, path) if path else self
-        if isinstance(owner, Tree):
-            return read(owner._node, last)
-        return Reader().at(self._node, [*path, last])
+        *path, last = steps = split_key(name)
+        owner = Reader().holder(self._node, steps) if path else self._node
+        return Reader().at(self._node, steps) if owner is None else read(owner, last)
 
     def ParamIsSet(self, key: str) -> bool:
         """Tell whether a key has a value other than None."""
-        *path, last = split_key(key)
-        owner = Reader().at(self._node, path)
-        is_unset = isinstance(owner, Tree) and owner._node.values.get(last) is UNSET
+        steps = split_key(key)
+        owner = Reader().holder(self._node, steps)
+        is_unset = owner is not None and owner.values.get(steps[-1]) is UNSET
         return not is_unset and self.Get(key) is not None
 
     def Delete(self, *args: str) -> Self:
@@ -99,17 +100,10 @@ class Params(Tree):
         with Edit() as edit:
             for key in args:
                 self._node.require_thawed(key)
-                node, name, indices = locate(self._node, split_key(key))
-                node.require_thawed(name)
-                require_setting(node, name)
-                if indices or (name == "cls" and node.kind in CALLS):
+                spot = locate(self._node, split_key(key))
+                if spot.indices:
                     raise ToolkitAttributeError(f"{key} is not a setting that can be deleted.")
-                edit.touch(node)
-                node.remove(name)
-                if node.schema is not None:
-                    from toolkit.params._calls._binding import add_defaults
-
-                    add_defaults(node, node.schema)
+                edit.delete(spot)
         return self
 
     def IterParams(self) -> Iterator[tuple[str, Any]]:
@@ -166,7 +160,9 @@ class Params(Tree):
         """Return every assignment to a setting, oldest first."""
         node, name, _ = locate(self._node, split_key(path))
         require_setting(node, name)
-        return [Origin(v, where) for v, where, _ in unchain(node.history[name]) if v is not UNSET]
+        return [
+            Origin(v, where) for v, where, _ in assignments_in(node.history[name]) if v is not UNSET
+        ]
 
     def ToDict(self, flat: bool = False) -> dict[str, Any]:
         """Return the values as JSON can hold them; `flat` gives one entry for each key."""
@@ -198,7 +194,7 @@ class Params(Tree):
         """Set the keys that either kind of text names, all or none."""
         from toolkit.params._formats._lingvo._merge import merge_text
 
-        merge_text(self._node, text, type_overrides or {}, calling_place())
+        merge_text(self._node, text, type_overrides or {}, calling_origin())
         return self
 
     def ToTextWithTypes(self) -> str:
@@ -210,12 +206,14 @@ class Params(Tree):
         """Read what `ToTextWithTypes` wrote."""
         from toolkit.params._formats._lingvo._merge import merge_text
 
-        merge_text(self._node, text, None, calling_place())
+        merge_text(self._node, text, None, calling_origin())
         return self
 
     def TextDiff(self, other: "Params") -> str:
         """Return the differences: `>` marks this tree's values, and `<` the other's."""
-        return _compare.text_diff(self, other)
+        from toolkit.params._formats._lingvo._diff import text_diff
+
+        return text_diff(self, other)
 
     def ToProto(self) -> Any:
         """Return a `Hyperparam` message that Lingvo reads, and `FromProto` reads exactly."""
@@ -228,7 +226,8 @@ class Params(Tree):
         """Return the tree in a `Hyperparam` message, ours or Lingvo's."""
         from toolkit.params._formats._proto._reader import from_bytes
 
-        return from_bytes(param_pb.SerializeToString(), calling_place())
+        tree: Params = from_bytes(param_pb.SerializeToString(), calling_origin())
+        return tree
 
     def __getattr__(self, name: str) -> Any:
         # Tools probe for such names, and must not get a target imported by that.
@@ -253,7 +252,7 @@ class Params(Tree):
         return len(self._node.values)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tree) and _compare.is_equal(self, other)
+        return isinstance(other, Tree) and is_equal(self, other)
 
     def __str__(self) -> str:
         return _lingvo_writer.to_block(self._node, 0)
@@ -275,14 +274,14 @@ class Params(Tree):
         _pickling.restore(self, state)
 
 
-class InstantiableParams(Params, Generic[Built]):
+class InstantiableParams(Params, Generic[Built], kinds=(INSTANTIABLE, *CALLS)):
     """Lingvo's kind of node: its class, `cls`, takes the node itself."""
 
     __slots__ = ()
 
     def __init__(self, cls: Callable[..., Built] | None = None) -> None:
         node = Node(self, INSTANTIABLE)
-        node.assign("cls", cls, calling_place(), default=True)
+        node.assign("cls", cls, calling_origin(), default=True)
         node.help["cls"] = "The class that these settings are for."
 
     def Instantiate(self, /, **kwargs: Any) -> Built:
@@ -304,11 +303,6 @@ class InstantiableParams(Params, Generic[Built]):
             raise ToolkitAssertionError(f"{self._node.key('cls')} is None: set a class to build.")
         built = self.cls(self, **kwargs)
         return built
-
-
-def new_node(kind: str) -> Node:
-    """Return the state of a new tree without settings."""
-    return Node(object.__new__(Params if kind == PLAIN else InstantiableParams), kind)
 
 
 def _refuse_definition(node: Node, name: str) -> None:

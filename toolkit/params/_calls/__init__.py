@@ -1,1 +1,1 @@
-"""Nodes that stand for a call: their schema, checks, overrides and building."""
+"""Whole trees of calls: checking, overriding and building them."""

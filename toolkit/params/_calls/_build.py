@@ -7,15 +7,16 @@ from inspect import Parameter
 from typing import Any
 
 from toolkit import diagnostics
-from toolkit._errors import ToolkitTypeError
-from toolkit.params._calls._binding import bind, conform
+from toolkit._errors import ToolkitTypeError, add_note
 from toolkit.params._calls._check import check
-from toolkit.params._calls._schema import Schema
-from toolkit.params._formats._literal._writer import brief
+from toolkit.params._settings._binding import bind, conform
+from toolkit.params._settings._reading import Reader
+from toolkit.params._targets._schema import Schema
+from toolkit.params._tree._brief import brief
 from toolkit.params._tree._compare import is_same, is_untouched
-from toolkit.params._tree._node import INSTANTIABLE, PARTIAL, PLAIN, Node
-from toolkit.params._tree._reading import Reader
-from toolkit.params._tree._values import UNSET, Tree, holds, map_leaves, snapshot
+from toolkit.params._tree._node import INSTANTIABLE, PARTIAL, PLAIN, Node, Tree
+from toolkit.params._values._containers import holds, map_leaves, snapshot
+from toolkit.params._values._deferred import UNSET
 
 _MAX_ROOT_SETTINGS_NOTED = 4
 _building: contextvars.ContextVar[str | None] = contextvars.ContextVar("building", default=None)
@@ -49,7 +50,7 @@ class Builder:
             with diagnostics.context(**({"building": key} if key else {})):
                 return call()
         except Exception as error:
-            error.add_note(_note(node, key))
+            add_note(error, _note(node, key))
             raise
         finally:
             _building.reset(token)
@@ -70,7 +71,7 @@ class Builder:
                 continue
             value = self._reader.setting(node, name)
             if not node.was_never_set(name):
-                value = conform(node, name, value, node.history[name][1])
+                value = conform(node, name, value, node.origin(name))
             # Fresh lists and dicts, so that a target that changes its own leaves the config be.
             values[name] = map_leaves(value, self._child, fresh=True)
         values.update(more)

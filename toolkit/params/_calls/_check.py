@@ -5,11 +5,13 @@ from typing import Any
 
 from toolkit._errors import ToolkitError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
-from toolkit.params._calls._binding import bind, conform, unknown_argument
-from toolkit.params._tree._node import CALLS, OF, PLAIN, Node
+from toolkit.params._settings._binding import bind, conform, unknown_argument
+from toolkit.params._settings._reading import BrokenReferenceError, Reader
+from toolkit.params._tree._node import CALLS, OF, PLAIN, Node, Tree
 from toolkit.params._tree._placeholder import Placeholder
-from toolkit.params._tree._reading import BrokenReferenceError, Reader, prefixed
-from toolkit.params._tree._values import ATOMS, UNSET, Tree, leaves
+from toolkit.params._values._containers import ATOMS, leaves
+from toolkit.params._values._deferred import UNSET
+from toolkit.params._values._faults import cause_of, prefixed, raise_faults, with_cause
 
 
 def check(tree: Tree, given: Mapping[str, Any] | None = None) -> None:
@@ -42,20 +44,6 @@ def check_placeholders(tree: Tree) -> None:
     raise_faults(list(checker.faults.values()))
 
 
-def raise_faults(faults: list[Exception]) -> None:
-    if faults:
-        raise as_one_error(faults)
-
-
-def as_one_error(faults: list[Exception]) -> Exception:
-    """Return an error that lists the faults, of the built-in kind of the first."""
-    messages = dict.fromkeys(map(str, faults))
-    if len(messages) == 1:
-        return faults[0]
-    listed = "".join(f"\n  - {message}" for message in messages)
-    return type(faults[0])(f"The config has {len(messages)} faults:{listed}")
-
-
 class _Checker:
     def __init__(self, root: Node, given: Mapping[str, Any]) -> None:
         self.faults: dict[object, Exception] = {}
@@ -68,17 +56,18 @@ class _Checker:
         try:
             action(*args)
         except ToolkitError as error:
-            self.faults.setdefault(_cause_of(str(error)), error)
+            self.faults.setdefault(cause_of(error), error)
 
     def visit(self, node: Node, *, will_be_built: bool) -> None:
         """Check a node. One that a target receives unbuilt may still get arguments from it."""
         waiting = [owner for owner, _ in self._trail]
         if node in waiting:
             keys = [owner.key(name) for owner, name in self._trail[waiting.index(node) :]]
-            raise BrokenReferenceError(
+            error = BrokenReferenceError(
                 f"References form a cycle: {' -> '.join(keys)} -> {node.key() or 'the root'}, "
                 "which would have to be built before itself."
             )
+            raise with_cause(error, frozenset(keys))
         if node in self._done:
             return
         self._done.add(node)
@@ -111,16 +100,7 @@ class _Checker:
                 if isinstance(leaf, Tree) and leaf._node.kind != PLAIN:
                     self.visit(leaf._node, will_be_built=will_be_built)
         if node.schema is not None and not node.was_never_set(name):
-            conform(node, name, value, node.history[name][1])
-
-
-def _cause_of(message: str) -> object:
-    """Return what two messages share if they report one fault from different places."""
-    if "Cannot import" in message:  # Every node meets a module that its file imports.
-        return message[message.index("Cannot import") :]
-    if message.startswith("References form a cycle"):  # Every key of a cycle meets it.
-        return frozenset(message.rstrip(".").split())
-    return message
+            conform(node, name, value, node.origin(name))
 
 
 def _is_argument(node: Node) -> bool:
@@ -129,8 +109,8 @@ def _is_argument(node: Node) -> bool:
 
 def _require_known(node: Node, name: str) -> None:
     if node.schema is not None and name != "cls" and not node.schema.accepts(name):
-        place = node.history[name][1] if name in node.history else None
-        raise unknown_argument(node, node.schema, name, place)
+        origin = node.origin(name) if name in node.history else None
+        raise unknown_argument(node, node.schema, name, origin)
 
 
 def _require_optional(node: Node, name: str) -> None:
@@ -150,9 +130,9 @@ def _require_optional(node: Node, name: str) -> None:
 
 
 def _require_resolved(node: Node, name: str, value: Any) -> None:
-    for _, leaf in leaves(value):
+    for key, leaf in leaves(value, node.key(name)):
         if isinstance(leaf, Placeholder):
             try:
-                leaf.resolve()
+                leaf.resolve(key=key)
             except ToolkitError as error:
                 raise prefixed(error, node.describe(name)) from None

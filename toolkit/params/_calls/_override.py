@@ -2,29 +2,54 @@
 
 import collections.abc as abc
 import fnmatch
-import functools
-import operator
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolkit._errors import ToolkitAttributeError, ToolkitError, ToolkitValueError
+from toolkit._secrets import HIDDEN, secrets_in
 from toolkit._suggest import did_you_mean
-from toolkit.params._calls._binding import bind_if_possible, conform, swap_target, warn_dropped
-from toolkit.params._calls._calls import of, partial
-from toolkit.params._calls._check import raise_faults
-from toolkit.params._calls._types import class_of, describe_type, item_type, options, type_of
-from toolkit.params._calls._value_text import NONE_WORDS, read_value
-from toolkit.params._formats._lingvo._merge import swap_class
-from toolkit.params._formats._literal._writer import brief
-from toolkit.params._tree._editing import Edit, Spot, locate
-from toolkit.params._tree._keys import split_key
-from toolkit.params._tree._names import find
-from toolkit.params._tree._node import CALLS, INSTANTIABLE, Node
-from toolkit.params._tree._origins import COMMAND_LINE, unchain
-from toolkit.params._tree._reading import Reader, is_draft, prefixed, unknown_setting
-from toolkit.params._tree._tolerance import is_collected
-from toolkit.params._tree._values import CONTAINERS, UNSET, Tree, items_of
+from toolkit.params._settings._binding import (
+    bind_if_possible,
+    conform,
+    new_call,
+    swap_target,
+    warn_dropped,
+)
+from toolkit.params._settings._editing import Edit, Spot, locate
+from toolkit.params._settings._reading import Reader
+from toolkit.params._settings._steps import unknown_setting
+from toolkit.params._settings._swapping import swap_class
+from toolkit.params._targets._names import find
+from toolkit.params._tree._brief import brief
+from toolkit.params._tree._node import (
+    CALLS,
+    INSTANTIABLE,
+    OF,
+    PARTIAL,
+    PLAIN,
+    Node,
+    Tree,
+    is_draft,
+    new_node,
+)
+from toolkit.params._typing._annotations import (
+    class_of,
+    describe_type,
+    options,
+    type_of,
+    union_of,
+)
+from toolkit.params._typing._from_text import NONE_WORDS, read_value
+from toolkit.params._values._containers import CONTAINERS, items_of
+from toolkit.params._values._deferred import SECRET_NUMBER, UNSET, is_withheld
+from toolkit.params._values._faults import is_collected, prefixed, raise_faults
+from toolkit.params._values._keys import QUOTED, join_key, split_key
+from toolkit.params._values._origins import COMMAND_LINE, assignments_in
+
+_LIKE_A_SECRET = "a1b2c3d4e5f6g7h8"
+# Quotes let a dict's key hold an `=`.
+_KEY_WITH_QUOTES = re.compile(rf"(?:\[(?:{QUOTED})\]|[^=])++(?==)")
 
 
 class UnreadableValueError(ToolkitValueError, TypeError):
@@ -35,13 +60,20 @@ def override(root: Node, items: Sequence[str]) -> None:
     """Apply all of `items` or none; while faults are being collected, the good ones."""
     found: list[Exception] = []
     dropped: list[tuple[Node, list[str]]] = []
+    if not items:
+        return
     root.require_thawed(str(items[0]).partition("=")[0])
     with Edit() as edit:
         root.take_in_appended()
         # Targets first, outermost first: they decide which other keys exist.
         for item in sorted(items, key=_swap_depth):
             try:
+                if isinstance(item, str) and item.startswith("~"):
+                    _delete(root, item[1:], edit)
+                    continue
                 key, text = _split(item)
+                if key.startswith("+"):
+                    key = _add(root, key, edit)
                 for spot in _spots(root, key, edit):
                     if spot.name == "cls" and spot.node.kind in CALLS:
                         spot.node.require_thawed("cls")
@@ -66,16 +98,54 @@ def _swap_depth(item: object) -> float:
 def _split(item: str) -> tuple[str, str]:
     if not isinstance(item, str) or "=" not in item:
         raise ToolkitValueError(f"An override is a string 'key=value'; found {item!r}.")
-    key, _, text = item.partition("=")
+    bracketed = _KEY_WITH_QUOTES.match(item)
+    key = bracketed[0] if bracketed else item.partition("=")[0]
+    text = item[len(key) + 1 :]
     # `lr = 0.1` means `lr=0.1`; only spaces after a tight `=` belong to a string.
     return key.strip(), text.removeprefix(" ") if key.endswith(" ") else text
+
+
+def _add(root: Node, key: str, edit: Edit) -> str:
+    """Make room for Hydra's `+key`, which must be new, or `++key`. Return the key itself."""
+    bare = key.lstrip("+")
+    steps = split_key(bare)
+    for end in range(1, len(steps) + 1):
+        spot = _spots(root, join_key(steps[:end]), edit)[0]
+        if spot.indices:  # A dict takes new keys anyway.
+            break
+        if spot.node.kind in CALLS:
+            continue
+        if spot.name not in spot.node.values:
+            spot.node.require_thawed(spot.name)
+            edit.touch(spot.node)
+            empty = UNSET if end == len(steps) else new_node(PLAIN).tree
+            spot.node.assign(str(spot.name), empty, COMMAND_LINE)
+        elif end == len(steps) and not key.startswith("++") and spot.value is not None:
+            raise ToolkitValueError(
+                f"{key}: that setting exists. Leave out the +, or write +{key}."
+            )
+    return bare
+
+
+def _delete(root: Node, key: str, edit: Edit) -> None:
+    """Apply Hydra's `~key`."""
+    if "=" in key:
+        raise ToolkitValueError(f"To delete a setting, write ~{key.partition('=')[0]} alone.")
+    spot = locate(root, split_key(key))
+    if not spot.indices:
+        edit.delete(spot)
+        return
+    holder = spot._replace(indices=spot.indices[:-1])
+    kept = {step: item for step, item in items_of(holder.value) if step != spot.indices[-1]}
+    is_dict = isinstance(holder.value, dict)
+    edit.set(holder, kept if is_dict else type(holder.value)(kept.values()), COMMAND_LINE)
 
 
 def _check_kept(node: Node) -> None:
     for name, value in list(node.values.items())[1:]:
         if not node.was_never_set(name):
             try:
-                node.store(name, conform(node, name, value, node.history[name][1]))
+                node.store(name, conform(node, name, value, node.origin(name)))
             except ToolkitError as error:
                 if not is_collected(error):
                     raise
@@ -94,7 +164,8 @@ def _spots(root: Node, key: str, edit: Edit) -> list[Spot]:
         spot = locate(root, steps, may_add=True)
         if spot.name != "cls":
             _prepare(spot.node, edit, must=spot.name not in spot.node.values)
-        return [spot]
+        # The target's annotation may have changed the type of a dict's keys.
+        return [locate(root, steps, may_add=True) if spot.indices else spot]
     for _, node in root.walk():
         _prepare(node, edit, must=True)
     spots = list(dict.fromkeys(_matches(root.tree, None, steps)))
@@ -142,10 +213,9 @@ def _set(spot: Spot, key: str, text: str, edit: Edit) -> None:
             return
         if key.endswith(".cls") and spot.name != "cls" and spot.indices[-1:] != ("cls",):
             # The setting had no node yet.
-            is_factory = abc.Callable in map(class_of, options(_declared_type(spot)))
-            edit.set(spot, (partial if is_factory else of)(text), COMMAND_LINE)
-            history = spot.value._node.history
-            history["cls"] = (history["cls"][0], COMMAND_LINE, False, None)
+            is_factory = abc.Callable in map(class_of, options(spot.declared_type))
+            call = new_call(PARTIAL if is_factory else OF, text, COMMAND_LINE)
+            edit.set(spot, call.tree, COMMAND_LINE)
             return
     except ToolkitError as error:
         raise prefixed(error, key) from None
@@ -153,7 +223,14 @@ def _set(spot: Spot, key: str, text: str, edit: Edit) -> None:
 
 
 def _read(spot: Spot, text: str) -> Any:
-    annotation = _declared_type(spot)
+    if HIDDEN in text and secrets_in(spot.key, text.replace(HIDDEN, _LIKE_A_SECRET)):
+        raise UnreadableValueError(
+            f"{spot.key} ({COMMAND_LINE}): {HIDDEN} is only how a secret is shown. "
+            f"Give the value itself, as {spot.key}=VALUE."
+        )
+    annotation = spot.declared_type
+    if annotation is Any and is_withheld(spot.value):
+        annotation = int if spot.value.args[0] == SECRET_NUMBER else str
     is_none = text.strip() in NONE_WORDS
     if annotation is Any:
         if isinstance(spot.value, Tree) and not is_none and not text.startswith("${"):
@@ -168,7 +245,7 @@ def _read(spot: Spot, text: str) -> Any:
         return None
     try:
         if str not in options(annotation) and re.search(r"\bref\(['\"]", text):
-            from toolkit.params._formats._literal._reader import read_literal
+            from toolkit.params._formats._literals import read_literal
 
             return read_literal(text)
         return read_value(text, annotation)
@@ -181,14 +258,6 @@ def _read(spot: Spot, text: str) -> Any:
         ) from None
 
 
-def _declared_type(spot: Spot) -> Any:
-    annotation = spot.node.schema.annotation(spot.name) if spot.node.schema else Any
-    for index in spot.indices:
-        kinds = [item_type(option, index) for option in options(annotation)]
-        annotation = _union([kind for kind in kinds if kind is not Any])
-    return annotation
-
-
 def _default(spot: Spot) -> Any:
     if spot.indices or spot.name not in spot.node.history:
         return UNSET
@@ -196,7 +265,7 @@ def _default(spot: Spot) -> Any:
         default = spot.node.schema.arguments[spot.name].default
         if default is not UNSET:
             return default
-    value, _, is_default = unchain(spot.node.history[spot.name])[0]
+    value, _, is_default = assignments_in(spot.node.history[spot.name])[0]
     return value if is_default else UNSET
 
 
@@ -209,8 +278,4 @@ def _inferred_type(spot: Spot) -> Any:
     kinds = [type_of(_default(spot)), type_of(present)]
     if kinds == [float, int]:
         return float
-    return _union([kind for kind in kinds if kind is not Any])
-
-
-def _union(kinds: list[Any]) -> Any:
-    return functools.reduce(operator.or_, kinds) if kinds else Any
+    return union_of(kinds)

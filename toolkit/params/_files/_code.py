@@ -1,27 +1,28 @@
 """Where a config that is only data finds the code that it names."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit._errors import ToolkitValueError
-from toolkit.params._files._modules import import_beside
-
-RUN_RECORD = "run.json"
+from toolkit._run_record import locate_recorded, read_record
+from toolkit.params._files._config_file import TYPED_SUFFIXES, ConfigFile
+from toolkit.params._targets._modules import import_beside, import_file
 
 
 class Code:
     """Imports nothing until `load` is called.
 
     Attributes:
-        folders: Those of the typed files, in which their modules are looked for.
         runs: Folders of runs, each of which takes its code from the config that it ran.
+        folders: Those of the typed files, in which their modules are looked for.
         gone: The configs of those runs that no longer exist.
     """
 
-    def __init__(self, runs: Sequence[Path] = ()) -> None:
-        self.folders: list[str] = []
+    __module__ = "toolkit.params._code"  # As pickles have it.
+
+    def __init__(self, runs: Sequence[Path] = (), folders: Sequence[str] = ()) -> None:
         self.runs = list(runs)
+        self.folders = list(folders)
         self.gone: list[Path] = []
         self._followed: set[Path] = set()
 
@@ -30,26 +31,31 @@ class Code:
         import_beside(self.folders, modules)
 
     def _follow_runs(self, followed: set[Path]) -> None:
-        from toolkit.params._files._sources import TYPED_SUFFIXES, Source
-        from toolkit.params._formats._documents._compose import Composition
-
-        for config in filter(None, [_config_of(run) for run in self.runs if run not in followed]):
-            if not config.is_file():  # Its targets may all be importable without it.
-                self.gone.append(config)
-            elif (source := Source(config)).suffix in TYPED_SUFFIXES:
-                composition = Composition(source)
+        for run in [run for run in self.runs if run not in followed]:
+            recorded = _recorded_config(run)
+            config = recorded and locate_recorded(run, recorded)
+            if config:
                 # The file may by now inherit from the very run that it made.
-                composition.code._follow_runs(followed | set(self.runs))
-                import_beside(composition.code.folders, composition.imports)
-            elif source.suffix == ".py":
-                source.import_code()
+                _import_code_of(ConfigFile(config), followed | set(self.runs))
+            elif recorded:  # Its targets may all be importable without it.
+                self.gone.append(Path(recorded))
         followed.update(self.runs)
 
 
-def _config_of(run: Path) -> Path | None:
-    record = run / RUN_RECORD
+def _import_code_of(source: ConfigFile, followed: set[Path]) -> None:
+    if source.suffix == ".py":
+        import_file(source.file)
+    elif source.suffix in TYPED_SUFFIXES:
+        from toolkit.params._files._typed import TypedConfig
+
+        typed = TypedConfig(source)
+        Code(typed.runs)._follow_runs(followed)
+        import_beside(typed.folders, typed.imports)
+
+
+def _recorded_config(run: Path) -> str | None:
     try:
-        config = json.loads(record.read_bytes()).get("config")
-        return Path(config) if config else None
-    except (OSError, ValueError, AttributeError, TypeError) as error:
-        raise ToolkitValueError(f"Cannot read {record}, which names the code: {error}") from None
+        config = read_record(run).get("config")
+    except OSError as error:
+        raise ToolkitValueError(f"Cannot read the record of {run}: {error}") from None
+    return str(config) if config else None

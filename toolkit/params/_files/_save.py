@@ -2,31 +2,31 @@
 
 import os
 from collections.abc import Iterator
+from types import NoneType
 from typing import Any
 
 from toolkit._errors import ToolkitFileNotFoundError, ToolkitTypeError, ToolkitValueError
-from toolkit.params._files._withholding import Withholder
-from toolkit.params._formats._literal._writer import Withhold
 from toolkit.params._formats._lossless._writer import LosslessText, is_loss
+from toolkit.params._settings._editing import Spot, locate, replace_item
+from toolkit.params._settings._reading import peek
 from toolkit.params._tree._compare import is_same
-from toolkit.params._tree._editing import locate, replace_item
-from toolkit.params._tree._keys import child_key, split_key
-from toolkit.params._tree._limits import MAX_SAVED_BYTES
-from toolkit.params._tree._node import Node
-from toolkit.params._tree._origins import warn_caller
-from toolkit.params._tree._placeholder import is_unsaved
-from toolkit.params._tree._reading import is_draft, peek
-from toolkit.params._tree._ref import Ref
-from toolkit.params._tree._values import UNSET, Tree, holds, leaves
+from toolkit.params._tree._node import Node, Tree, is_draft
+from toolkit.params._tree._spelling import Withhold
+from toolkit.params._values._containers import holds, leaves
+from toolkit.params._values._deferred import UNSET, is_unsaved, is_withheld
+from toolkit.params._values._keys import child_key, split_key
+from toolkit.params._values._limits import MAX_SAVED_BYTES
+from toolkit.params._values._origins import COMMAND_LINE, assignments_in, warn_caller
+from toolkit.params._values._ref import Ref
 
-Path = str | os.PathLike[str]
+FileName = str | os.PathLike[str]
 
 
 class UnsavableError(ToolkitValueError, TypeError):
     """Values that no file can hold."""
 
 
-def save(tree: Tree, path: Path) -> None:
+def save(tree: Tree, path: FileName) -> None:
     """Write every setting, exactly: to a `.txt`, or to a `.pb`, which also holds the origins.
 
     If a value cannot be saved, such as a lambda, the error names its key and nothing is written.
@@ -36,11 +36,13 @@ def save(tree: Tree, path: Path) -> None:
     _write(path, content)
 
 
-def save_what_can_be(tree: Tree, path: Path, *, withhold: object = None) -> list[str]:
+def save_what_can_be(tree: Tree, path: FileName, *, withhold: object = None) -> list[str]:
     """As `save`, but leave placeholders for what cannot be saved, and return their keys.
 
     A credential counts as such a value, in the origins too.
     """
+    from toolkit.params._files._withholding import Withholder
+
     content, unsaved = _content(tree, path, Withholder(_settled(tree).tree))
     _write(path, content)
     return list(unsaved)
@@ -68,13 +70,34 @@ def unsaved_keys(tree: Tree) -> list[str]:
 
 
 def fill_unsaved(saved_tree: Tree, fresh_tree: Tree) -> None:
-    """Take from `fresh_tree` exactly the values that could not be saved, where it has them."""
+    """Take from `fresh_tree` exactly the values that could not be saved, where it has them.
+
+    A credential stays missing if the config does not have it, so that `check` asks for it.
+    """
     for key in unsaved_keys(saved_tree):
         spot = locate(saved_tree._node, split_key(key))
         value = _value_at(fresh_tree, key)
-        if value is not UNSET:
+        if value is not UNSET and (
+            not is_withheld(spot.value) or _has_secret(fresh_tree, key, spot)
+        ):
             whole = spot.node.values[spot.name]
             spot.node.store(spot.name, replace_item(whole, spot.indices, value))
+
+
+def _has_secret(fresh_tree: Tree, key: str, saved: Spot) -> bool:
+    """Tell whether a fresh config has the credential, and not just what an override replaced."""
+    fresh = locate(fresh_tree._node, split_key(key))
+    if isinstance(fresh.value, NoneType | str) and not fresh.value:
+        return False
+    if saved.node.where(saved.name) != COMMAND_LINE:
+        return True
+    if not saved.indices:
+        return fresh.node.where(fresh.name) == COMMAND_LINE
+    # A list or dict has one origin for all its items, so the override may have been another's.
+    history = assignments_in(saved.node.history[saved.name])
+    before = [one.value for one in history if one.where != COMMAND_LINE][-1:]
+    found = (pair for old in before for pair in leaves(old, saved.node.key(saved.name)))
+    return any(at == key and is_withheld(leaf) for at, leaf in found)
 
 
 def _unsaved_keys(tree: Tree) -> Iterator[str]:
@@ -101,7 +124,7 @@ def _settled(tree: Tree) -> Node:
     except RecursionError:
         raise ToolkitValueError("The tree holds itself, or is nested too deeply to save.") from None
     for node in drafts:
-        from toolkit.params._calls._binding import bind_if_possible
+        from toolkit.params._settings._binding import bind_if_possible
 
         bind_if_possible(node, importing=False)
     return tree._node if tree._node.parent is None else _standing_alone(tree._node)
@@ -120,7 +143,7 @@ def _standing_alone(part: Node) -> Node:
     return root
 
 
-def _content(tree: Tree, path: Path, withhold: Withhold | None) -> tuple[bytes, dict[str, str]]:
+def _content(tree: Tree, path: FileName, withhold: Withhold | None) -> tuple[bytes, dict[str, str]]:
     root = _settled(tree)
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".txt":
@@ -137,7 +160,7 @@ def _content(tree: Tree, path: Path, withhold: Withhold | None) -> tuple[bytes, 
     )
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write(path: FileName, content: bytes) -> None:
     import pathlib
 
     from toolkit._files import write_atomically

@@ -4,28 +4,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from toolkit._secrets import environment_secrets, known_secrets, secrets_in, spellings
+from toolkit.params._settings._reading import peek
 from toolkit.params._tree._compare import is_same
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._node import CALLS, Node
-from toolkit.params._tree._origins import unchain
-from toolkit.params._tree._reading import peek
-from toolkit.params._tree._values import (
+from toolkit.params._tree._node import CALLS, Node, Tree
+from toolkit.params._tree._spelling import may_be_secret
+from toolkit.params._values._containers import (
     CONTAINERS,
-    Tree,
     fields_of,
     is_dataclass_instance,
     is_namedtuple,
     items_of,
 )
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._origins import assignments_in
 
 
 class Withholder:
     """Tells, when called with a key and a string or number, whether that must not be saved."""
 
     def __init__(self, tree: Tree) -> None:
-        own = secrets_of(tree)
-        self._whole = {*own, *environment_secrets()}
-        self._parts = [*spellings(own), *known_secrets()]
+        self._whole = {*secrets_of(tree), *environment_secrets()}
+        self._parts = secrets_to_hide(tree)
 
     def __call__(self, key: str, value: str | bytes | int) -> bool:
         if secrets_in(key, value):
@@ -42,13 +41,14 @@ def secrets_of(tree: Tree) -> list[str]:
         for name in node.values
         for value in _own_values(node, name)
         for key, item in _items(value, child_key(prefix, name))
+        if may_be_secret(item)
         for secret in secrets_in(key, item)
     ]
     return list(dict.fromkeys(found))
 
 
 def _own_values(node: Node, name: str) -> list[Any]:
-    history = unchain(node.history[name])
+    history = assignments_in(node.history[name])
     values = [peek(node, name), *(value for value, _, _ in history)]
     default, _, is_default = history[0]
     if node.kind in CALLS and is_default:
@@ -65,3 +65,8 @@ def _items(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     for step, item in items_of(value):
         # A list's items go by the list's name, as in `api_keys: [a, b]`.
         yield from _items(item, f"{key}[{step!r}]" if isinstance(step, str) else key)
+
+
+def secrets_to_hide(tree: Tree) -> list[str]:
+    """Return the tree's credentials and the process's, as they may stand inside a text."""
+    return [*spellings(secrets_of(tree)), *known_secrets()]

@@ -1,1 +1,1 @@
-"""The ways to write a tree down."""
+"""Each notation of a tree, from text or bytes and back. None of them opens a file."""

@@ -1,1 +1,1 @@
-"""The tree's state: nodes, keys, references and origins."""
+"""A node's state, and how its values are spelled and compared."""

@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from toolkit.params._tree._frozen import immutable, thawed
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._origins import Assignment, Place, describe_place
-from toolkit.params._tree._values import (
+from toolkit.params._values._containers import (
     ATOMS,
     CONTAINERS,
-    Deferred,
-    Tree,
     is_array,
     is_dataclass_instance,
     is_flat,
@@ -21,9 +16,13 @@ from toolkit.params._tree._values import (
     snapshot,
     with_items,
 )
+from toolkit.params._values._deferred import TARGET, Deferred, SpelledCall
+from toolkit.params._values._frozen import immutable, thawed
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._origins import History, LazyOrigin, describe_origin
 
 if TYPE_CHECKING:
-    from toolkit.params._calls._schema import Schema
+    from toolkit.params._targets._schema import Schema
 
 # The kinds of node, named as a saved file spells them.
 PLAIN, INSTANTIABLE, OF, PARTIAL = KINDS = ("Params", "InstantiableParams", "of", "partial")
@@ -37,6 +36,23 @@ RESERVED = frozenset(
 )
 THAWED, FROZEN, DEEPLY_FROZEN = range(3)
 _CHANGEABLE = (*CONTAINERS, set)
+
+
+_TREE_CLASSES: dict[str, type] = {}
+
+
+class Tree:
+    """The base of `Params`, which is on top of the package since its methods use all of it.
+
+    A subclass names the `kinds` of node that it stands for, so that the layers below can make it.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_node")
+    _node: "Node"
+
+    def __init_subclass__(cls, kinds: tuple[str, ...] = (), **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _TREE_CLASSES.update(dict.fromkeys(kinds, cls))
 
 
 class Node:
@@ -64,7 +80,7 @@ class Node:
         self.kind = kind
         self.ready: dict[str, Any] = tree.__dict__
         self.values: dict[str, Any] = {}
-        self.history: dict[str, Assignment] = {}
+        self.history: dict[str, History] = {}
         self.help: dict[str, str] = {}
         self.frozen = THAWED
         self.schema: Schema | None = None  # Of a call, once its target is imported.
@@ -73,14 +89,14 @@ class Node:
         self.slot: str | None = None
         object.__setattr__(tree, "_node", self)
 
-    def assign(self, name: str, value: Any, place: Place, *, default: bool = False) -> None:
+    def assign(self, name: str, value: Any, origin: LazyOrigin, *, default: bool = False) -> None:
         """Store a value, and record where it came from."""
         if type(value) in ATOMS and name in self.ready and type(self.ready[name]) in ATOMS:
             self.values[name] = self.ready[name] = value
         else:
             self.store(name, value)
             value = snapshot(self.values[name])
-        self.history[name] = (value, place, default, self.history.get(name))
+        self.history[name] = (value, origin, default, self.history.get(name))
 
     def store(self, name: str, value: Any) -> None:
         if type(self.values.get(name)) not in ATOMS:
@@ -105,13 +121,23 @@ class Node:
             raise immutable(self.key(name))
 
     def was_never_set(self, name: str) -> bool:
-        return self.history[name][2]
+        _, _, is_default, _ = self.history[name]
+        return is_default
+
+    def last_assigned(self, name: str) -> Any:
+        """Return a setting as it was assigned, before any change in place."""
+        value, _, _, _ = self.history[name]
+        return value
+
+    def origin(self, name: str) -> LazyOrigin:
+        _, origin, _, _ = self.history[name]
+        return origin
 
     def where(self, name: str) -> str:
-        return describe_place(self.history[name][1])
+        return describe_origin(self.origin(name))
 
     def describe(self, name: str) -> str:
-        """Return a setting's key and place, to start a message."""
+        """Return a setting's key and origin, to start a message."""
         return f"{self.key(name)} ({self.where(name)})" if name in self.history else self.key(name)
 
     def key(self, name: str = "") -> str:
@@ -183,7 +209,8 @@ class Node:
         is_data = isinstance(value, (*CONTAINERS, set, bytearray)) or is_array(value)
         if self.kind in CALLS and not (is_data or is_dataclass_instance(value)):
             return value
-        if is_instance_of(value, "tensorflow", "Tensor"):
+        # As in Lingvo: these stand for something outside the tree, and are known by identity.
+        if is_instance_of(value, "tensorflow", "Tensor") or is_instance_of(value, "sympy", "Basic"):
             return value
         import copy
 
@@ -227,3 +254,18 @@ class Node:
             return child.tree
         child.parent, child.slot = self, name
         return child.tree
+
+
+def new_node(kind: str) -> Node:
+    """Return the state of a new tree without settings."""
+    return Node(object.__new__(tree_class(kind)), kind)
+
+
+def tree_class(kind: str) -> type:
+    return _TREE_CLASSES[kind]
+
+
+def is_draft(node: Node) -> bool:
+    """Tell whether a call has only what a file spells out, and none of its target's defaults."""
+    target = node.values.get("cls")
+    return isinstance(target, SpelledCall) and target.kind == TARGET

@@ -2,15 +2,19 @@
 
 from typing import Any
 
-from toolkit.params._formats._literal._writer import Writer
 from toolkit.params._tree._node import CALLS, Node
-from toolkit.params._tree._origins import chain, unchain
-from toolkit.params._tree._placeholder import UNSAVED, Placeholder
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._tree._spelling import Writer
+from toolkit.params._values._deferred import UNSAVED
+from toolkit.params._values._origins import as_history, assignments_in
 
 
 def state_of(node: Node) -> tuple[Any, ...]:
     values = dict(node.values)
-    history = {name: unchain(latest) for name, latest in node.history.items()}
+    history = {
+        name: [(value, where, is_default) for value, where, is_default in assignments_in(latest)]
+        for name, latest in node.history.items()
+    }
     for name, assignments in history.items() if node.kind in CALLS else ():
         # A target's default may be a lambda, or a sentinel whose copy would mean something else.
         default, where, is_default = assignments[0]
@@ -25,6 +29,6 @@ def state_of(node: Node) -> tuple[Any, ...]:
 def restore(tree: Any, state: tuple[Any, ...]) -> None:
     node = Node(tree, state[0])
     _, node.frozen, values, history, node.help = state
-    node.history = {name: chain(assignments) for name, assignments in history.items()}
+    node.history = {name: as_history(assignments) for name, assignments in history.items()}
     for name, value in values.items():
         node.store(name, value)

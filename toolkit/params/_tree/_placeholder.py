@@ -1,36 +1,49 @@
 """Values from a file that need code to be imported, until somebody needs them."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from toolkit._errors import ToolkitError, ToolkitImportError, ToolkitTypeError, ToolkitValueError
-from toolkit.params._tree._names import NotImported, find
-from toolkit.params._tree._values import Deferred, map_leaves
+from toolkit.params._targets._names import NotImported, find
+from toolkit.params._tree._compare import is_same
+from toolkit.params._tree._spelling import as_call, literal
+from toolkit.params._values._containers import map_leaves
+from toolkit.params._values._deferred import (
+    FROM_LINGVO,
+    NAMES,
+    OPAQUE,
+    TARGET,
+    TF_DTYPE,
+    UNRESOLVED,
+    UNSAVED,
+    SpelledCall,
+    UntypedText,
+    is_withheld,
+)
+from toolkit.params._values._faults import cause_of, with_cause
 
-if TYPE_CHECKING:
-    from toolkit.params._files._code import Code
 
-NAMED = "named"  # A class or function, by its saved name.
-TARGET = "target"  # A `class` as typed: the name, modules to import, and inherited keys.
-LINGVO_TYPE = "lingvo_type"  # As `NAMED`, from a dump whose code is seldom at hand.
-TF_DTYPE = "tf_dtype"
-OPAQUE = "opaque"  # Text that Lingvo wrote and nobody can read.
-UNSAVED = "unsaved"
-NAMES = (NAMED, TARGET, LINGVO_TYPE)
-# Reading one of these gives the placeholder if it has no value; only building is an error.
-FROM_LINGVO = (LINGVO_TYPE, TF_DTYPE, OPAQUE)
+class CodeFinder(Protocol):
+    """Where a loaded config finds the code that it names."""
+
+    folders: list[str]
+    gone: list[Any]
+
+    def load(self, modules: Sequence[str] = ()) -> None: ...
 
 
-class Placeholder(Deferred):
-    """A value by name: `kind(*args)` in a saved file."""
+class Placeholder(SpelledCall):
+    """A value by name, equal to the value that it stands for."""
 
-    __slots__ = ("args", "code", "kind", "type_name")
+    __module__ = "toolkit.params._placeholder"  # As pickles have it.
+    code: CodeFinder | None = None
+    type_name: str | None = None  # As `ToTextWithTypes` gave it.
+    # Of a `TARGET`: by argument, the texts whose meaning depends on the argument's type.
+    untyped: Mapping[str, Sequence[UntypedText]] = {}
 
-    def __init__(self, kind: str, *args: Any) -> None:
-        self.kind = kind
-        self.args = args
-        self.code: Code | None = None
-        self.type_name: str | None = None  # As `ToTextWithTypes` gave it.
+    def __getstate__(self) -> dict[str, Any]:
+        # Warnings are for the process that loaded the file, so pickles need not know their class.
+        return {name: value for name, value in vars(self).items() if name != "untyped"}
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(map(repr, self.args))})"
@@ -39,18 +52,26 @@ class Placeholder(Deferred):
         return str(self.args[0]) if self.kind in (*NAMES, *FROM_LINGVO) else repr(self)
 
     def __eq__(self, other: object) -> bool:
-        from toolkit.params._tree._compare import stands_for
-
-        return stands_for(self, other)
+        return _stands_for(self, other)
 
     def __hash__(self) -> int:
         return hash(self.kind in (*NAMES, *FROM_LINGVO) or self.kind)
 
-    def resolve(self, *, importing: bool = True) -> Any:
-        """Return the value. Without `importing`, raise `NotImported` rather than run new code."""
+    def resolve(self, *, importing: bool = True, key: str = "KEY") -> Any:
+        """Return the value. Without `importing`, raise `NotImported` rather than run new code.
+
+        `key` is the setting that holds this placeholder, for advice in an error.
+        """
         if self.kind == OPAQUE:
             raise ToolkitValueError(
                 f"Lingvo's dump has only the text {self.args[0]!r}, which is not a value. Set it."
+            )
+        if self.kind == UNRESOLVED:
+            text, reason = self.args
+            raise with_cause(ToolkitValueError(f"{text} has no value: {reason}"), reason)
+        if is_withheld(self):
+            raise ToolkitValueError(
+                f"Its value, a secret, could not be saved. Give it again, as {key}=VALUE."
             )
         if self.kind == UNSAVED:
             raise ToolkitValueError(f"Its value, {self.args[0]}, could not be saved. Set it again.")
@@ -62,7 +83,8 @@ class Placeholder(Deferred):
             if self.code is None or not self.code.gone:
                 raise
             gone = f"The run took its code from {self.code.gone[0]}, which is gone."
-            raise ToolkitImportError(f"{error} {gone}", name=error.name) from None
+            longer = ToolkitImportError(f"{error} {gone}", name=error.name)
+            raise with_cause(longer, cause_of(error)) from None
 
     def _make(self, importing: bool) -> Any:
         if self.kind in NAMES:
@@ -84,17 +106,50 @@ class Placeholder(Deferred):
         except (NotImported, ToolkitError):
             return self
 
+    @property
+    def modules(self) -> Sequence[str]:
+        """The modules that the file of a typed `class` lists under `import`."""
+        return self.args[1] if self.kind == TARGET and len(self.args) > 1 else ()
+
+    @property
+    def inherited_keys(self) -> Sequence[str]:
+        """The keys beside a typed `class` that a file has inherited from another `class`."""
+        return self.args[2] if self.kind == TARGET and len(self.args) > 2 else ()
+
     def import_modules(self) -> None:
         """Import a run's config, or what a typed file lists, so that its names can be found."""
-        modules = self.args[1] if self.kind == TARGET and len(self.args) > 1 else ()
-        if self.code or modules:
-            from toolkit.params._files._code import Code
+        if self.code is not None:
+            self.code.load(self.modules)
+        elif self.modules:
+            from toolkit.params._targets._modules import import_beside
 
-            (self.code or Code()).load(modules)
+            import_beside([], self.modules)
 
 
-def is_unsaved(value: object) -> bool:
-    return isinstance(value, Placeholder) and value.kind == UNSAVED
+def _stands_for(placeholder: Placeholder, value: Any) -> bool:
+    needs_code = placeholder.kind == "record" or placeholder.kind.endswith("_of")
+    if needs_code and not isinstance(value, Placeholder):
+        resolved = placeholder.without_importing()
+        if resolved is not placeholder:
+            return is_same(resolved, value)
+    call = as_call(value) if type(value) not in (int, float, str, bool) else None
+    if call is None or call[0] == UNSAVED:
+        return placeholder.kind in (UNSAVED, UNRESOLVED) and literal(placeholder) == literal(value)
+    if {placeholder.kind, call[0]} == {OPAQUE, TF_DTYPE}:  # Text without types cannot tell.
+        return call[1:] == placeholder.args
+    if placeholder.kind in NAMES:
+        return call[0] in NAMES and _is_same_target(placeholder, value, call[1])
+    return call[0] == placeholder.kind and is_same(call[1:], placeholder.args)
+
+
+def _is_same_target(placeholder: Placeholder, value: Any, name: str) -> bool:
+    from toolkit.params._targets._identity import Spelling, is_same_target
+
+    def spelling(one: Placeholder) -> Spelling:
+        return Spelling(one.args[0], one.modules, one.code.folders if one.code else ())
+
+    other = spelling(value) if isinstance(value, Placeholder) else Spelling(name)
+    return is_same_target(spelling(placeholder), other)
 
 
 def resolve_all(value: Any, *, importing: bool = True) -> Any:

@@ -3,18 +3,22 @@
 import os
 from typing import Any, NamedTuple
 
-from toolkit.params._calls._types import TRUTH
-from toolkit.params._files._modules import isolated
-from toolkit.params._files._sources import Source
-from toolkit.params._formats._literal._reader import read_literal
-from toolkit.params._formats._literal._writer import brief, literal
+from toolkit._secrets import HIDDEN
+from toolkit.params._files._config_file import ConfigFile
+from toolkit.params._files._opening import import_config, read_config
+from toolkit.params._formats._literals import read_literal
+from toolkit.params._targets._modules import isolated
+from toolkit.params._tree._brief import brief
 from toolkit.params._tree._compare import is_equal, is_same
-from toolkit.params._tree._node import CALLS
-from toolkit.params._tree._placeholder import NAMES, Placeholder
-from toolkit.params._tree._reading import is_draft
-from toolkit.params._tree._ref import Ref
-from toolkit.params._tree._values import UNSET, items_of, map_leaves
-from toolkit.params._views._settings import Setting, list_settings
+from toolkit.params._tree._node import CALLS, is_draft
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._tree._spelling import can_be_saved, literal
+from toolkit.params._typing._annotations import TRUTH, is_count_or_share
+from toolkit.params._values._containers import items_of, map_leaves
+from toolkit.params._values._deferred import NAMES, TARGET, UNSET
+from toolkit.params._values._ref import Ref
+from toolkit.params._views._listing import Setting, list_settings
+from toolkit.registry._api import registered_name
 
 _CONTEXT = 30
 
@@ -27,15 +31,41 @@ class Difference(NamedTuple):
     b: str | None
 
 
+class Comparison(NamedTuple):
+    differences: list[Difference]
+    uncompared: list[str]  # Keys at which both sides have a value that cannot be written down.
+
+
+def _as_data(value: Any) -> Any:
+    # A placeholder stays, because it knows in which folders its name can be looked up.
+    is_name = isinstance(value, Placeholder) and value.kind in NAMES
+    return value if is_name else read_literal(literal(value))
+
+
+def _typed_names(setting: Setting) -> list[Placeholder]:
+    """Return other spellings of a target that are known for sure: as typed, and as registered."""
+    typed = setting.node.last_assigned(setting.name)
+    if isinstance(typed, Placeholder):
+        return [typed]
+    registered = registered_name(setting.value)
+    return (
+        [Placeholder(TARGET, n) for n in (registered, registered.partition("/")[2])]
+        if registered
+        else []
+    )
+
+
 class _Side:
     """One config, reduced to data: a `.py` file's classes are gone once it is unloaded."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        source = Source(path)
+        source = ConfigFile(path)
         with isolated():
-            module = source.import_code() if source.suffix == ".py" else None
-            settings = list_settings(source.read())
-            self.values = {s.key: read_literal(literal(s.value)) for s in settings}
+            module = import_config(source.file) if source.suffix == ".py" else None
+            tree, _ = read_config(source)
+            settings = list_settings(tree)
+            self.values = {setting.key: _as_data(setting.value) for setting in settings}
+            self.typed_names = {s.key: _typed_names(s) for s in settings if s.name == "cls"}
         self.module = module.__name__ if module else None
         self.settings = {setting.key: setting for setting in settings}
 
@@ -45,21 +75,23 @@ class _Side:
         return target is not None and is_draft(target.node)
 
 
-def diff(path_a: str | os.PathLike[str], path_b: str | os.PathLike[str]) -> list[Difference]:
+def diff(path_a: str | os.PathLike[str], path_b: str | os.PathLike[str]) -> Comparison:
     """Return the settings that differ between two config files or runs."""
     a, b = _Side(path_a), _Side(path_b)
-    differences = []
+    differences, uncompared = [], []
     for key in {**a.settings, **b.settings}:
         if key in a.settings and key in b.settings:
             if not _agree(a, b, key):
                 differences.append(Difference(key, *_texts(a.settings[key], b.settings[key])))
+            elif not a.settings[key].is_default and not can_be_saved(a.values[key]):
+                uncompared.append(key)
             continue
         has, lacks = (a, b) if key in a.settings else (b, a)
         setting = has.settings[key]
         if setting.value is UNSET or (setting.is_default and lacks.has_only_what_was_typed(key)):
             continue
         differences.append(Difference(key, *(setting.text if s is has else None for s in (a, b))))
-    return differences
+    return Comparison(differences, uncompared)
 
 
 def _is_unfollowed(setting: Setting) -> bool:
@@ -77,10 +109,22 @@ def _agree(a: _Side, b: _Side, key: str) -> bool:
         return is_same(*(node.values[a.settings[key].name] for node in nodes))
     if is_same(first, second) or is_same(_moved(first, a.module, b.module), second):
         return True
+    for ours, theirs in ((a, second), (b, first)):
+        if any(_is_typed_as(name, theirs) for name in ours.typed_names.get(key, ())):
+            return True
     # A typed file's values get their types from the target, which is not imported.
+    schemas = [node.schema for node in nodes if node.schema is not None]
+    if any(is_count_or_share(schema.annotation(a.settings[key].name)) for schema in schemas):
+        return False
     if is_draft(nodes[0]) != is_draft(nodes[1]):
         return _is_written_as(*((first, second) if is_draft(nodes[0]) else (second, first)))
     return False
+
+
+def _is_typed_as(name: Placeholder, other: Any) -> bool:
+    if not (isinstance(other, Placeholder) and name.kind == other.kind == TARGET):
+        return False
+    return name.args[0] == other.args[0] and (not name.modules or name.modules == other.modules)
 
 
 def _moved(value: Any, old: str | None, new: str | None) -> Any:
@@ -92,7 +136,9 @@ def _moved(value: Any, old: str | None, new: str | None) -> Any:
         first, *rest = _moved(leaf.args, old, new)
         if isinstance(first, str) and first.startswith(f"{old}:"):
             first = f"{new}:{first.partition(':')[2]}"
-        return Placeholder(leaf.kind, first, *rest)
+        moved = Placeholder(leaf.kind, first, *rest)
+        moved.code = leaf.code
+        return moved
 
     return map_leaves(value, move)
 
@@ -116,9 +162,9 @@ def _is_written_as(typed: Any, value: Any) -> bool:
 
 def _texts(a: Setting, b: Setting) -> tuple[str, str]:
     """Return both values; where they are long and start alike, from where they part."""
-    if a.text != b.text:
+    if a.text != b.text or HIDDEN in a.text:
         return a.text, b.text
-    first, second = brief(a.value, a.name, None), brief(b.value, b.name, None)
+    first, second = brief(a.value, a.key, None), brief(b.value, b.key, None)
     pairs = enumerate(zip(first, second, strict=False))
     shared = next((i for i, (x, y) in pairs if x != y), min(len(first), len(second)))
     start = max(0, shared - _CONTEXT)

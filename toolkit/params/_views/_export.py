@@ -6,20 +6,20 @@ import math
 import os
 from typing import Any
 
-from toolkit.params._formats._literal._writer import brief
-from toolkit.params._tree._compare import in_order
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._node import Node
+from toolkit.params._settings._reading import peek_all
+from toolkit.params._tree._brief import brief
+from toolkit.params._tree._node import Node, Tree
 from toolkit.params._tree._placeholder import Placeholder
-from toolkit.params._tree._reading import peek_all
-from toolkit.params._tree._values import (
-    Tree,
+from toolkit.params._tree._spelling import may_be_secret
+from toolkit.params._values._containers import (
     fields_of,
+    in_order,
     is_dataclass_instance,
     is_instance_of,
     is_namedtuple,
     items_of,
 )
+from toolkit.params._values._keys import child_key
 
 
 class _Branch(dict[str, Any]):
@@ -86,3 +86,20 @@ def _flatten(value: Any, key: str, flat: dict[str, Any]) -> dict[str, Any]:
         inner = child_key(key, step) if isinstance(value, _Branch) else f"{key}[{step!r}]"
         _flatten(item, inner, flat)
     return flat
+
+
+def shown_values(tree: Tree) -> dict[str, Any]:
+    """Return `ToDict(flat=True)` with the credentials hidden, to send to a tracker."""
+    from toolkit._secrets import HIDDEN
+    from toolkit.params._files._withholding import Withholder
+
+    is_secret = Withholder(tree)
+
+    def shown(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: shown(item, f"{key}[{name!r}]") for name, item in value.items()}
+        if isinstance(value, list):
+            return [shown(item, key) for item in value]
+        return HIDDEN if may_be_secret(value) and is_secret(key, value) else value
+
+    return {key: shown(value, key) for key, value in to_dict(tree._node, flat=True).items()}

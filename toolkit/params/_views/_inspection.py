@@ -5,18 +5,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from toolkit._errors import ToolkitError
-from toolkit.params._calls._binding import bind_if_possible
-from toolkit.params._calls._check import as_one_error, find_faults, raise_faults
-from toolkit.params._files._load import import_config, load
-from toolkit.params._files._sources import Source
-from toolkit.params._formats._literal._writer import brief
-from toolkit.params._params import Params
+from toolkit.params._calls._check import find_faults
+from toolkit.params._calls._override import override
+from toolkit.params._files._config_file import ConfigFile
+from toolkit.params._files._opening import import_config, read_config
+from toolkit.params._files._withholding import secrets_to_hide
+from toolkit.params._settings._binding import bind_if_possible
+from toolkit.params._tree._brief import brief
 from toolkit.params._tree._compare import is_same
-from toolkit.params._tree._origins import unchain
-from toolkit.params._tree._reading import is_draft
-from toolkit.params._tree._tolerance import collecting_faults
-from toolkit.params._tree._values import UNSET
-from toolkit.params._views._settings import Setting, list_settings
+from toolkit.params._tree._node import Tree, is_draft
+from toolkit.params._values._deferred import UNSET
+from toolkit.params._values._faults import (
+    as_one_error,
+    assignment_of,
+    collecting_faults,
+    raise_faults,
+)
+from toolkit.params._values._origins import assignments_in
+from toolkit.params._views._listing import Setting, list_settings
 
 
 class Row(NamedTuple):
@@ -29,29 +35,29 @@ class Row(NamedTuple):
 
 def check_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> int:
     """Raise one error for all faults of a config and its overrides; else count its settings."""
-    tree, tolerated = _load_past_faults(path)
+    tree, rest, tolerated = _load_past_faults(ConfigFile(path), overrides)
     with collecting_faults() as refused:
-        tree.Override(*overrides)
+        override(tree._node, rest)
     faults = find_faults(tree)
     # What is still in the finished tree has been found again, with its whole key.
-    gone = [
-        old for old in tolerated + refused if not any(str(f).endswith(str(old)) for f in faults)
-    ]
-    raise_faults(gone + faults)
+    again = {assignment_of(fault) for fault in faults} - {None}
+    raise_faults([old for old in tolerated + refused if assignment_of(old) not in again] + faults)
     import_config(path)
     return len(list_settings(tree))
 
 
-def _load_past_faults(path: str | os.PathLike[str]) -> tuple[Params, list[Exception]]:
+def _load_past_faults(
+    source: ConfigFile, overrides: Sequence[str]
+) -> tuple[Tree, list[str], list[Exception]]:
     """Load as usual first, since a config may catch such errors itself."""
     try:
-        return load(path), []
+        return *read_config(source, overrides), []
     except ToolkitError:
-        if Source(path).suffix != ".py":
+        if source.suffix != ".py":
             raise
     with collecting_faults() as faults:
         try:
-            return load(path), faults
+            return *read_config(source, overrides), faults
         except ToolkitError as error:
             faults.append(error)
         except Exception:  # The config's own code, on a value that should have been refused.
@@ -60,13 +66,20 @@ def _load_past_faults(path: str | os.PathLike[str]) -> tuple[Params, list[Except
     raise as_one_error(faults)
 
 
-def describe_settings(tree: Params, *, with_help: bool, importing: bool) -> list[Row]:
+def describe_settings(tree: Tree, *, with_help: bool, importing: bool) -> list[Row]:
     for _, node in tree._node.walk() if importing else ():
         bind_if_possible(node, must=True)
     settings = list_settings(tree)
+    known = secrets_to_hide(tree)
     has_defaults = any(s.is_default or s.node.schema for s in settings)
     return [
-        Row(s.key, s.text, _is_default(s, has_defaults), _origins(s), _help(s) if with_help else "")
+        Row(
+            s.key,
+            s.text,
+            _is_default(s, has_defaults),
+            _origins(s, known),
+            _help(s) if with_help else "",
+        )
         for s in settings
     ]
 
@@ -76,15 +89,15 @@ def _is_default(setting: Setting, tree_has_defaults: bool) -> bool | None:
     if setting.is_default or (tree_has_defaults and not is_draft(node)):
         return setting.is_default
     # What a file inherits, or what an override replaces, is the nearest thing to a default.
-    (first, _, _), *later = unchain(node.history[name])
-    return False if later and not is_same(first, later[-1][0]) else None
+    (first, _, _), *later = assignments_in(node.history[name])
+    return False if later and not is_same(first, later[-1].value) else None
 
 
-def _origins(setting: Setting) -> list[str]:
-    *earlier, _ = unchain(setting.node.history[setting.name])
+def _origins(setting: Setting, known: list[str]) -> list[str]:
+    *earlier, _ = assignments_in(setting.node.history[setting.name])
     return [
         *(
-            f"{_short(where)} ({brief(value, setting.name, 40)})"
+            f"{_short(where)} ({brief(value, setting.key, 40, known=known)})"
             for value, where, _ in earlier
             if value is not UNSET
         ),

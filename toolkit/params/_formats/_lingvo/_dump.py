@@ -6,10 +6,9 @@ from typing import Any
 from toolkit._errors import ToolkitValueError
 from toolkit.params._formats._lingvo._syntax import Statement, refuse_duplicates, scan, split_types
 from toolkit.params._formats._lingvo._values import read_alone
-from toolkit.params._params import Params, new_node
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._limits import MAX_DEPTH, too_deep
-from toolkit.params._tree._node import INSTANTIABLE, PLAIN
+from toolkit.params._tree._node import INSTANTIABLE, PLAIN, Tree, new_node
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._limits import MAX_DEPTH, too_deep
 
 # Lingvo escapes nothing in a dict's key.
 _STEP = re.compile(r"(?:^|\.)([^.\[\]]+)|(\['.*?'\](?=[.\[]|$)|\[[^\]]*\])")
@@ -18,13 +17,13 @@ _MAX_EMPTY_ITEMS = 1000
 Branch = dict[str, Any]  # From a name, or a subscript in its brackets, to a branch or a statement.
 
 
-def read_dump(text: str, file: str) -> Params:
+def read_dump(text: str, file: str) -> Tree:
     statements, types = split_types(scan(text, f"{file}:"))
     refuse_duplicates(statements, f"{file}:")
     root: Branch = {}
     for statement in statements:
         _insert(root, statement, f"{file}:{statement.line}")
-    tree: Params = _Assembler(file, types or {}).value(root, "")
+    tree: Tree = _Assembler(file, types or {}).value(root, "")
     return tree
 
 
@@ -55,8 +54,8 @@ class _Assembler:
             return self._container(items, key)
         node = new_node(INSTANTIABLE if "cls" in branch else PLAIN)
         for name, item in branch.items():
-            place = (self._file, _first_line(item))
-            node.assign(name, self.value(item, child_key(key, name)), place)
+            origin = (self._file, _first_line(item))
+            node.assign(name, self.value(item, child_key(key, name)), origin)
         return node.tree
 
     def _container(self, items: dict[str, Any], key: str) -> Any:
@@ -68,7 +67,7 @@ class _Assembler:
         if length > len(items) + _MAX_EMPTY_ITEMS:
             raise ToolkitValueError(f"{self._file}: {key}[{length - 1}] has no items before it.")
         # An empty node has no line.
-        return [items[str(i)] if str(i) in items else Params() for i in range(length)]
+        return [items[str(i)] if str(i) in items else new_node(PLAIN).tree for i in range(length)]
 
 
 def _first_line(item: Branch | Statement) -> int:

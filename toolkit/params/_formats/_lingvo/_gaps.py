@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from toolkit.params._formats._lingvo._writer import children_with_lines
 from toolkit.params._tree._node import Node
-from toolkit.params._tree._values import ATOMS, UNSET
+from toolkit.params._values._containers import ATOMS
+from toolkit.params._values._deferred import UNSET
 
 
 class Gap(NamedTuple):

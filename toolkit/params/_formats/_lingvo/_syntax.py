@@ -6,7 +6,8 @@ import re
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitValueError
-from toolkit.params._formats._literal._reader import parse
+from toolkit.params._formats._literals import parse
+from toolkit.params._values._faults import Unreadable
 
 _STRING = r"""'(?:[^'\\]++|\\[\s\S])*+'|"(?:[^"\\]++|\\[\s\S])*+\""""
 _KEY = r"(?:[^\s:=\[#]++|\['.*?'\](?=[.\[\s:=])|\[[^\]\n]*+\])++"
@@ -126,7 +127,7 @@ def parse_value(text: str) -> Any:
     try:
         return _value(parse(_NOT_PYTHON.sub(_as_python, text)))
     except (TypeError, RecursionError):
-        raise ValueError("That is not a plain value.") from None
+        raise Unreadable("That is not a plain value.") from None
 
 
 def _as_python(match: re.Match[str]) -> str:
@@ -158,4 +159,4 @@ def _value(expression: ast.expr | None) -> Any:
             import numpy
 
             return numpy.float64(_value(number))
-    raise ValueError("That is not a plain value.")
+    raise Unreadable("That is not a plain value.")

@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from toolkit.params._calls._types import TRUTH, enum_members
-from toolkit.params._calls._value_text import guess, read_int
 from toolkit.params._formats._lingvo._syntax import EnumName, is_quoted, parse_value, unquote
 from toolkit.params._formats._lingvo._writer import value_text
-from toolkit.params._tree._placeholder import LINGVO_TYPE, OPAQUE, TF_DTYPE, Placeholder
-from toolkit.params._tree._values import (
+from toolkit.params._tree._node import Tree
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._typing._annotations import TRUTH, enum_members
+from toolkit.params._typing._from_text import guess, read_int
+from toolkit.params._values._containers import (
     ATOMS,
     CONTAINERS,
-    Tree,
     fields_of,
     is_array,
     is_dataclass_instance,
@@ -25,6 +25,8 @@ from toolkit.params._tree._values import (
     items_of,
     with_items,
 )
+from toolkit.params._values._deferred import LINGVO_TYPE, OPAQUE, TF_DTYPE
+from toolkit.params._values._faults import Unreadable
 
 _SAMPLES = {
     type(v).__name__: v for v in (0, 0.0, False, "", None, (), list[Any](), dict[Any, Any]())
@@ -44,7 +46,7 @@ def read_over(text: str, old: Any, type_name: str | None) -> Any:
     if type_name and type_name != ("str" if isinstance(old, str) else type(old).__name__):
         is_known = type_name in _SAMPLES or _NAMED.fullmatch(text)
         if not is_known and not isinstance(old, Placeholder):
-            raise ValueError(_LOSSY)
+            raise Unreadable(_LOSSY)
         old = _SAMPLES.get(type_name, None if is_known else old)
     kind = type(old)
     if text == "NoneType" or (text == "None" and kind is not str):
@@ -60,7 +62,7 @@ def read_over(text: str, old: Any, type_name: str | None) -> Any:
         return numbers if text[0] == "[" else tuple(numbers)
     if kind is bool:
         if text.lower() not in TRUTH:
-            raise ValueError("Write True or False.")
+            raise Unreadable("Write True or False.")
         return TRUTH[text.lower()]
     if isinstance(old, enum.Enum):
         return _member(kind, unquote(text) if is_quoted(text) else text)
@@ -116,7 +118,7 @@ def _over_none(text: str) -> Any:
     if not isinstance(value, Placeholder) or value.kind != OPAQUE:
         return value
     if re.fullmatch(r"[\w.]*|[\[({].*", text, re.DOTALL):
-        raise ValueError(f"If it is a string, put it in quotes. If not, {_LOSSY}")
+        raise Unreadable(f"If it is a string, put it in quotes. If not, {_LOSSY}")
     return text
 
 
@@ -136,10 +138,10 @@ def _over_object(text: str, old: Any) -> Any:
     elif isinstance(old, list | tuple):
         wanted = list | tuple
     else:
-        raise ValueError("Set its keys instead." if isinstance(old, Tree) else _LOSSY)
+        raise Unreadable("Set its keys instead." if isinstance(old, Tree) else _LOSSY)
     raw = parse_value(text)
     if not isinstance(raw, wanted):
-        raise ValueError("Write it in brackets.")
+        raise Unreadable("Write it in brackets.")
     return _restore(raw, old)
 
 
@@ -147,7 +149,7 @@ def _restore(raw: Any, old: Any) -> Any:
     """Undo what printing did to the items of a container, going by the items it replaces."""
     if isinstance(raw, EnumName):
         if not isinstance(old, enum.Enum):
-            raise ValueError(f"The class of {raw.text} is not known. {_LOSSY}")
+            raise Unreadable(f"The class of {raw.text} is not known. {_LOSSY}")
         return _member(type(old), raw.text)
     if isinstance(raw, str):
         return _restore_text(raw, old)
@@ -173,13 +175,13 @@ def _restore_text(text: str, old: Any) -> Any:
         return None
     if named := _named(text):
         if text.endswith("<lambda>"):
-            raise ValueError(_LOSSY)
+            raise Unreadable(_LOSSY)
         is_code = isinstance(old, type | FunctionType) or is_message(old)
         return old if is_code and text == value_text(old) else named
     if is_tf_dtype(old):
         return _dtype(text, old)
     if is_array(old) or (not isinstance(old, CONTAINERS) and text == type(old).__name__ != "str"):
-        raise ValueError(_LOSSY)
+        raise Unreadable(_LOSSY)
     return text
 
 
@@ -193,7 +195,7 @@ def _restore_dict(raw: dict[Any, Any], old: Any) -> Any:
     items = {key: _restore(item, guides.get(key, spare)) for key, item in raw.items()}
     if isinstance(old, Tree) or is_record:
         if unknown := [key for key in items if key not in guides]:
-            raise ValueError(f"{type(old).__name__} has no field {unknown[0]!r}.")
+            raise Unreadable(f"{type(old).__name__} has no field {unknown[0]!r}.")
         if is_record:
             return _record(old, {**guides, **items})
         return old.Copy().Set(**items)
@@ -213,7 +215,7 @@ def _record(old: Any, fields: dict[str, Any]) -> Any:
 def _member(cls: Any, text: str) -> enum.Enum:
     if members := enum_members(cls, text):
         return members[0]
-    raise ValueError(f"Choose from {', '.join(f'{cls.__name__}.{n}' for n in cls.__members__)}.")
+    raise Unreadable(f"Choose from {', '.join(f'{cls.__name__}.{n}' for n in cls.__members__)}.")
 
 
 def _dtype(text: str, old: Any) -> Any:

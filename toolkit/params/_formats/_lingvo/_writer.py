@@ -6,19 +6,15 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
-from toolkit.params._formats._literal._writer import brief
-from toolkit.params._tree._compare import entries, in_order
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._names import name_of, split_name
-from toolkit.params._tree._node import CALLS, Node
-from toolkit.params._tree._origins import warn_caller
-from toolkit.params._tree._placeholder import FROM_LINGVO, NAMES, OPAQUE, TF_DTYPE, Placeholder
-from toolkit.params._tree._reading import is_named_node, peek, peek_all
-from toolkit.params._tree._ref import Ref
-from toolkit.params._tree._values import (
-    UNSET,
-    Tree,
+from toolkit.params._settings._reading import entries, peek, peek_all
+from toolkit.params._settings._steps import is_named_node
+from toolkit.params._targets._names import name_of, split_name
+from toolkit.params._tree._brief import brief
+from toolkit.params._tree._node import CALLS, Node, Tree
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._values._containers import (
     fields_of,
+    in_order,
     is_array,
     is_dataclass_instance,
     is_message,
@@ -26,6 +22,10 @@ from toolkit.params._tree._values import (
     is_tf_dtype,
     with_items,
 )
+from toolkit.params._values._deferred import FROM_LINGVO, NAMES, OPAQUE, TF_DTYPE, UNSET
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._origins import warn_caller
+from toolkit.params._values._ref import Ref
 
 Visitor = Callable[[str, Any], Any]
 _NUMBERS = frozenset({int, float, bool})

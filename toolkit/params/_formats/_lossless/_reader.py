@@ -5,15 +5,14 @@ import re
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitError, ToolkitValueError
-from toolkit.params._formats._literal._reader import evaluate, parse
+from toolkit.params._formats._literals import evaluate, parse
 from toolkit.params._formats._lossless._writer import DEFAULT_MARK, FORMAT_VERSION, HEADER
-from toolkit.params._params import Params, new_node
-from toolkit.params._tree._keys import QUOTED, join_key, split_key
-from toolkit.params._tree._limits import MAX_DEPTH, too_deep
-from toolkit.params._tree._node import KINDS, PLAIN, Node
-from toolkit.params._tree._origins import DEFAULT, Place
-from toolkit.params._tree._placeholder import NAMED, Placeholder
-from toolkit.params._tree._values import UNSET
+from toolkit.params._tree._node import KINDS, PLAIN, Node, Tree, new_node
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._values._deferred import NAMED, UNSET
+from toolkit.params._values._keys import QUOTED, join_key, split_key
+from toolkit.params._values._limits import MAX_DEPTH, too_deep
+from toolkit.params._values._origins import DEFAULT, LazyOrigin
 
 _START = HEADER.replace(" ", r"[^\S\n]*")
 _HEADER = re.compile(rf"\s*+(?:(?!{_START})#.*\s*+)*+{_START}(\w+)", re.IGNORECASE)
@@ -40,11 +39,11 @@ def require_known_version(version: object, source: str) -> None:
         )
 
 
-def read_lossless(text: str, source: str, place: Place | None = None) -> Params:
-    """Return the tree. Origins are the lines of `source`, unless a `place` is given."""
+def read_lossless(text: str, source: str, origin: LazyOrigin | None = None) -> Tree:
+    """Return the tree. Origins are the lines of `source`, unless a `origin` is given."""
     header = _HEADER.match(text)
     require_known_version(header and header[1], source)
-    return _Assembler(_read_lines(text, source), source, place).tree()
+    return _Assembler(_read_lines(text, source), source, origin).tree()
 
 
 def _read_lines(text: str, source: str) -> dict[Steps, _Line]:
@@ -79,15 +78,15 @@ def _kind_declared_by(expression: ast.expr) -> str | None:
 
 
 class _Assembler:
-    def __init__(self, lines: dict[Steps, _Line], source: str, place: Place | None) -> None:
-        self._lines, self._source, self._place = lines, source, place
+    def __init__(self, lines: dict[Steps, _Line], source: str, origin: LazyOrigin | None) -> None:
+        self._lines, self._source, self._origin = lines, source, origin
         self._nodes: dict[Steps, Node] = {(): new_node(PLAIN)}
         for steps, line in lines.items():
             if kind := _kind_declared_by(line.expression):
                 self._nodes[steps if kind == PLAIN else steps[:-1]] = new_node(kind)
         self._placed: set[Steps] = {()}
 
-    def tree(self) -> Params:
+    def tree(self) -> Tree:
         # A call's target is its first setting, wherever its line stands.
         targets = {steps: line for steps, line in self._lines.items() if steps[-1] == "cls"}
         for steps, line in targets.items():
@@ -104,28 +103,28 @@ class _Assembler:
                 raise ToolkitValueError(f"{self._source}: no list or dict has {join_key(steps)}.")
             if len(steps) > MAX_DEPTH and len(node.lineage()) > MAX_DEPTH:
                 raise too_deep(self._source)
-        root: Params = self._nodes[()].tree
+        root: Tree = self._nodes[()].tree
         return root
 
     def _add(self, steps: Steps, line: _Line) -> None:
-        place = self._place or (self._source, line.number)
+        origin = self._origin or (self._source, line.number)
         kind = _kind_declared_by(line.expression)
         if kind is None:
-            value = evaluate(line.expression, place, lambda inner: self._take(steps + inner))
-            self._assign(steps, value, DEFAULT if line.is_default else place, line.is_default)
+            value = evaluate(line.expression, origin, lambda inner: self._take(steps + inner))
+            self._assign(steps, value, DEFAULT if line.is_default else origin, line.is_default)
             return
         if kind != PLAIN:
-            self._assign(steps, self._target(steps, line, place), place)
+            self._assign(steps, self._target(steps, line, origin), origin)
             steps = steps[:-1]
         if steps and steps[:-1] in self._nodes:
-            self._assign(steps, self._take(steps), place)
+            self._assign(steps, self._take(steps), origin)
 
-    def _target(self, steps: Steps, line: _Line, place: Place) -> Any:
+    def _target(self, steps: Steps, line: _Line, origin: LazyOrigin) -> Any:
         match line.expression:
             case ast.Call(args=[ast.Constant(value=str(name))]) if steps[-1] == "cls":
                 return Placeholder(NAMED, name)
             case ast.Call(args=[target, *_]) if steps[-1] == "cls":
-                return evaluate(target, place)
+                return evaluate(target, origin)
         raise ValueError("A target is written as key.cls : of('module:name').")
 
     def _take(self, steps: Steps) -> Any:
@@ -134,7 +133,9 @@ class _Assembler:
         self._placed.add(steps)
         return self._nodes[steps].tree
 
-    def _assign(self, steps: Steps, value: Any, place: Place, is_default: bool = False) -> None:
+    def _assign(
+        self, steps: Steps, value: Any, origin: LazyOrigin, is_default: bool = False
+    ) -> None:
         if steps[:-1] not in self._nodes or not isinstance(steps[-1], str):
             raise ValueError(f"No line makes {join_key(steps[:-1])} a node.")
-        self._nodes[steps[:-1]].assign(steps[-1], value, place, default=is_default)
+        self._nodes[steps[:-1]].assign(steps[-1], value, origin, default=is_default)

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from toolkit.params._formats._literal._writer import Withhold, Writer
 from toolkit.params._tree._compare import is_untouched
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._limits import MAX_DEPTH, too_deep
-from toolkit.params._tree._node import CALLS, PLAIN, Node
-from toolkit.params._tree._placeholder import NAMED
-from toolkit.params._tree._values import UNSET, Tree
+from toolkit.params._tree._node import CALLS, PLAIN, Node, Tree
+from toolkit.params._tree._spelling import Withhold, Writer
+from toolkit.params._values._deferred import NAMED, UNSET
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._limits import MAX_DEPTH, too_deep
 
 FORMAT_VERSION = 1
 HEADER = "# toolkit params, format "

@@ -7,28 +7,28 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from toolkit._errors import ToolkitError, ToolkitValueError
-from toolkit.params._formats._literal._reader import read_literal
+from toolkit.params._formats._literals import read_literal
 from toolkit.params._formats._lossless._reader import require_known_version
 from toolkit.params._formats._proto._writer import messages
-from toolkit.params._params import Params, new_node
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._limits import MAX_DEPTH, too_deep
-from toolkit.params._tree._node import CALLS, INSTANTIABLE, KINDS, PLAIN
-from toolkit.params._tree._origins import Place, chain, describe_place
-from toolkit.params._tree._placeholder import LINGVO_TYPE, OPAQUE, TF_DTYPE, Placeholder
-from toolkit.params._tree._values import UNSET, snapshot
+from toolkit.params._tree._node import CALLS, INSTANTIABLE, KINDS, PLAIN, new_node
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._values._containers import snapshot
+from toolkit.params._values._deferred import LINGVO_TYPE, OPAQUE, TF_DTYPE, UNSET
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._limits import MAX_DEPTH, too_deep
+from toolkit.params._values._origins import LazyOrigin, as_history, describe_origin
 
 
-def from_bytes(data: bytes, place: Place) -> Params:
-    """Return the tree. `place` is the origin of values that have none of their own."""
-    source = describe_place(place)
+def from_bytes(data: bytes, origin: LazyOrigin) -> Any:
+    """Return the tree. `origin` is the origin of values that have none of their own."""
+    source = describe_origin(origin)
     try:
         message = messages.Hyperparam.FromString(data)
         if message.HasField("format_version"):
             require_known_version(message.format_version, source)
         elif data and not message.items and not message.HasField("node_kind"):
             raise DecodeError
-        tree: Params = _Reader(place).node(message, "", 1)
+        tree = _Reader(origin).node(message, "", 1)
     except ToolkitError:
         raise
     except RecursionError:
@@ -41,12 +41,12 @@ def from_bytes(data: bytes, place: Place) -> Params:
 
 
 class _Reader:
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, origin: LazyOrigin) -> None:
+        self._origin = origin
 
     def node(self, message: Any, key: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise too_deep(describe_place(self._place))
+            raise too_deep(describe_origin(self._origin))
         has_class = "cls" in message.items
         kind = message.node_kind or (INSTANTIABLE if has_class else PLAIN)
         if kind not in KINDS or (kind in CALLS and not has_class):
@@ -57,7 +57,7 @@ class _Reader:
             value = UNSET
             if name in message.items:
                 value = self._value(message.items[name], child_key(key, name), depth)
-            node.assign(name, value, self._place)
+            node.assign(name, value, self._origin)
             if name in settings:
                 node.help[name] = settings[name].description
                 history = self._history(settings[name], node.values[name])
@@ -70,7 +70,7 @@ class _Reader:
             for origin in setting.origins
         ]
         pairs = zip(values, setting.origins, strict=True)
-        return chain([(value, origin.where, origin.is_default) for value, origin in pairs])
+        return as_history([(value, origin.where, origin.is_default) for value, origin in pairs])
 
     def _value(self, message: Any, key: str, depth: int) -> Any:
         if message.HasField("deeper"):
@@ -78,7 +78,7 @@ class _Reader:
         kind = message.WhichOneof("kind")
         content: Any = getattr(message, kind) if kind else None
         if message.HasField("exact"):
-            exact = read_literal(message.exact, self._place)
+            exact = read_literal(message.exact, self._origin)
             # Unless a program that knows only Lingvo's fields has changed the number since.
             if kind != "float_val" or type(exact) is not float or _rounds_to(exact, content):
                 return exact

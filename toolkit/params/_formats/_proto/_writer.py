@@ -5,21 +5,16 @@ from types import FunctionType
 from typing import Any
 
 from toolkit.params._formats._lingvo._writer import type_path
-from toolkit.params._formats._literal._writer import Withhold, Writer, brief
 from toolkit.params._formats._lossless._writer import FORMAT_VERSION, is_loss
 from toolkit.params._formats._proto import _hyperparams_pb2
+from toolkit.params._settings._reading import peek
+from toolkit.params._targets._names import split_name
+from toolkit.params._tree._brief import brief
 from toolkit.params._tree._compare import is_same
-from toolkit.params._tree._keys import child_key
-from toolkit.params._tree._limits import MAX_DEPTH, too_deep
-from toolkit.params._tree._names import split_name
-from toolkit.params._tree._node import Node
-from toolkit.params._tree._origins import unchain
-from toolkit.params._tree._placeholder import NAMES, TF_DTYPE, UNSAVED, Placeholder
-from toolkit.params._tree._reading import peek
-from toolkit.params._tree._ref import Ref
-from toolkit.params._tree._values import (
-    UNSET,
-    Tree,
+from toolkit.params._tree._node import Node, Tree
+from toolkit.params._tree._placeholder import Placeholder
+from toolkit.params._tree._spelling import Withhold, Writer
+from toolkit.params._values._containers import (
     fields_of,
     holds,
     is_dataclass_instance,
@@ -28,6 +23,11 @@ from toolkit.params._tree._values import (
     items_of,
     map_leaves,
 )
+from toolkit.params._values._deferred import NAMES, TARGET, TF_DTYPE, UNSAVED, UNSET
+from toolkit.params._values._keys import child_key
+from toolkit.params._values._limits import MAX_DEPTH, too_deep
+from toolkit.params._values._origins import assignments_in
+from toolkit.params._values._ref import Ref
 
 messages: Any = _hyperparams_pb2
 
@@ -67,9 +67,11 @@ class ProtoWriter:
         self._nodes_above -= 1
 
     def _fill_origins(self, setting: Any, node: Node, name: str, key: str) -> None:
-        for value, where, is_default in unchain(node.history[name]):
+        for value, where, is_default in assignments_in(node.history[name]):
             origin = setting.origins.add(where=_encodable(where), is_default=is_default)
-            if not is_same(value, node.values[name]):
+            # A `class` is kept as it was typed, so that a run can be compared with its file.
+            is_as_typed = isinstance(value, Placeholder) and value.kind == TARGET
+            if is_as_typed or not is_same(value, node.values[name]):
                 # A node that was replaced is remembered by its target alone.
                 flat = map_leaves(
                     value, lambda x: Placeholder(UNSAVED, brief(x)) if isinstance(x, Tree) else x

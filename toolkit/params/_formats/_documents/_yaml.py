@@ -1,0 +1,122 @@
+"""YAML 1.2 with the line of each key."""
+
+import re
+from typing import Any
+
+from toolkit._errors import ToolkitValueError
+from toolkit.params._formats._documents._table import BareWord, Table, plain
+from toolkit.params._values._limits import MAX_VALUES, too_many_values
+
+_YAML_TAG = "tag:yaml.org,2002:"
+_OLD_BOOLS = ("yes", "no", "on", "off")
+# Block scalars, quoted strings and comments, in which a comma or a dash is no structure.
+_TEXT = r"""(?mx)
+    ^(\ *+)[^\n\#]*?(?<![^\ \n])[|>][-+\d]*+\ *+(?:\#.*)?(?:\n(?:\1\ .*|\ *$))++
+  | (?<![^\s\[{,:])(?:"(?:[^"\\]++|\\[\s\S])*+"|'(?:[^']++|'')*+')
+  | (?<!\S)\#.*
+"""
+_STRUCTURE = r"(?m)(^ *+(?:- ++)*+|: ++)?(?:[&!]\S*+ ++)?([\[{])|[\]}]"
+_BLOCK_ENTRY = r"(?m)(?:^ *+|(?<=- ))-(?=\s)|:(?= |\r?$)"
+
+
+def parse_yaml(text: str, file: str) -> Any:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
+
+    # The parser would need minutes to find this out.
+    if len(text) > 2 * MAX_VALUES and _least_number_of_values(text) > MAX_VALUES:
+        raise too_many_values(file)
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        root = yaml.compose(text)
+        return root and _YamlConverter(yaml.constructor, text, file).value(root)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        if start := getattr(error, "context_mark", None):
+            problem = f"{getattr(error, 'context', '')} from line {start.line + 1}, {problem}"
+        raise ToolkitValueError(f"{file}:{line}: bad YAML: {problem}.") from None
+
+
+def _least_number_of_values(text: str) -> int:
+    """Count the entries of blocks, and the commas inside brackets, without parsing."""
+    text = re.sub(r",(?=\s*+[\]}])", "", re.sub(_TEXT, "x", text))
+    count = depth = start = 0
+    for bracket in re.finditer(_STRUCTURE, text):
+        starts_a_value = bracket[1] is not None
+        if not depth and not (bracket[2] and starts_a_value):
+            continue  # It is part of a text, as in `note: see [1]`.
+        between = text[start : bracket.end()]
+        count += between.count(",") if depth else len(re.findall(_BLOCK_ENTRY, between))
+        # A list or dict has one item more than it has commas, unless it is empty.
+        count += (
+            bool(bracket[2]) and text[bracket.end() : bracket.end() + 8].strip()[:1] not in "]}"
+        )
+        depth, start = depth + (1 if bracket[2] else -1), bracket.end()
+    return count + len(re.findall(_BLOCK_ENTRY, text[start:]))
+
+
+class _YamlConverter:
+    """From YAML's nodes to data. An alias gives the same object, so nothing is expanded."""
+
+    def __init__(self, constructor: Any, text: str, file: str) -> None:
+        self._constructor, self._text, self._file = constructor, text, file
+        self._converted: dict[int, Any] = {}
+        self._open: set[int] = set()
+
+    def value(self, node: Any) -> Any:
+        if id(node) in self._open:
+            raise ToolkitValueError(f"{self._where(node)}: an alias stands inside its own anchor.")
+        if id(node) not in self._converted:
+            self._open.add(id(node))
+            self._converted[id(node)] = self._convert(node)
+            self._open.remove(id(node))
+        return self._converted[id(node)]
+
+    def _where(self, node: Any) -> str:
+        return f"{self._file}:{node.start_mark.line + 1}"
+
+    def _convert(self, node: Any) -> Any:
+        match node.id, str(node.tag).removeprefix(_YAML_TAG):
+            case "mapping", "map":
+                return self._table(node)
+            case "sequence", "seq":
+                return [self.value(item) for item in node.value]
+            case "scalar", "str" if node.value.lower() in _OLD_BOOLS and self._is_bare(node):
+                word = BareWord(node.value)
+                word.where = self._where(node)
+                return word
+            case "scalar", "str" | "timestamp" | "value" | "merge":
+                return str(node.value)
+            case "scalar", "int" | "float" | "bool" | "null" | "binary" as kind:
+                try:
+                    return self._constructor.construct_object(node)
+                except (ValueError, LookupError):
+                    problem = f"{node.value[:40]!r} is no {kind}"
+            case _, tag:
+                problem = f"the tag {tag!r} is not supported; name a class or function with `class`"
+        raise ToolkitValueError(f"{self._where(node)}: {problem}.")
+
+    def _is_bare(self, node: Any) -> bool:
+        has_tag = "!" in self._text[node.start_mark.index : node.end_mark.index]
+        return node.style is None and not has_tag
+
+    def _table(self, node: Any) -> Table:
+        table, merged = Table(), []
+        for key_node, value_node in node.value:
+            key, value = plain(self.value(key_node)), self.value(value_node)
+            if str(key_node.tag) == f"{_YAML_TAG}merge":
+                merged += value if isinstance(value, list) else [value]
+                continue
+            if isinstance(key, list) and not any(isinstance(part, list | dict) for part in key):
+                key = tuple(key)
+            if isinstance(key, list | dict):
+                raise ToolkitValueError(f"{self._where(key_node)}: a key is a name or a number.")
+            table.add(key, value, self._where(key_node))
+        for other in merged:
+            if not isinstance(other, Table):
+                raise ToolkitValueError(f"{self._where(node)}: `<<` merges mappings only.")
+            for key in [key for key in other if key not in table]:
+                table.add(key, other[key], other.origins[key])
+        return table

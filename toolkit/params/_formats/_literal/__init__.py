@@ -1,1 +1,0 @@
-"""One value as a line of Python-like text."""

@@ -1,0 +1,5 @@
+"""Where pickles look for `Placeholder`."""
+
+from toolkit.params._tree._placeholder import Placeholder
+
+__all__ = ["Placeholder"]

@@ -1,0 +1,1 @@
+"""Finding the classes and functions that a config names, and what they take."""

@@ -1,0 +1,58 @@
+"""A value as people read it, in a message or a listing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from toolkit.params._targets._names import split_name
+from toolkit.params._tree._spelling import Call, Writer, may_be_secret
+from toolkit.params._values._deferred import NAMES, TF_DTYPE, UNSET
+
+_LENGTH = 100
+
+
+class _ReadableWriter(Writer):
+    """Spells for people: names as they are typed, and no contents of nodes or large arrays."""
+
+    def spell_call(self, call: Call) -> str:
+        name, *args = call
+        if name in NAMES:
+            return str(args[0]).replace(":", ".")
+        if name == "enum":
+            return f"{split_name(args[0])[1]}.{args[1]}"
+        if name == "record" and isinstance(args[1], dict):
+            fields = ", ".join(f"{k}={brief(v, k, known=())}" for k, v in args[1].items())
+            return f"{split_name(args[0])[1]}({fields})"
+        if name == "node":
+            target = self.spell(args[1]["cls"]) if "cls" in args[1] else "..."
+            return f"{args[0]}({target})"
+        if name == "array" and isinstance(args[2], str):
+            return f"array({args[0]!r}, {args[1]}, ...)"
+        return str(args[0]) if name in ("opaque", TF_DTYPE) else super().spell_call(call)
+
+    def _spell_dict(self, value: dict[Any, Any], key: str, inline: bool) -> str:
+        items = (f"{self.spell(k)}: {brief(v, k, None, known=())}" for k, v in value.items())
+        return f"{{{', '.join(items)}}}"
+
+    def _give_up(self, description: str, key: str) -> str:
+        return f"<{description}>"
+
+
+def brief(
+    value: Any, key: object = "", limit: int | None = _LENGTH, *, known: Sequence[str] | None = None
+) -> str:
+    """Return a value on one line, with its type evident and credentials hidden.
+
+    `known` is `known_secrets()`, from a caller that has many values to show.
+    """
+    from toolkit._secrets import HIDDEN, hide_known, hide_secrets, is_secret_setting
+
+    if value is UNSET:
+        return "???"
+    items = value if type(value) in (list, tuple) else [value]
+    if any(may_be_secret(item) and is_secret_setting(str(key), item) for item in items):
+        return HIDDEN
+    text = _ReadableWriter().spell(value)
+    if "'" in text or '"' in text:
+        text = hide_known(hide_secrets(text), known)
+    text = text.replace("\n", " ")
+    return text if limit is None or len(text) <= limit else f"{text[: limit - 3]}..."
