@@ -49,6 +49,7 @@ DATASETS = (
     Row("ConcatSeqsDataset", "_wrappers._concat_seqs"),
     Row("DistributeFilesDataset", "_wrappers._distribute"),
     Row("MetaDataset", "_wrappers._meta"),
+    Row("MultiProcDataset", "_wrappers._multi_proc"),
     Row("PostprocessingDataset", "_wrappers._postprocessing"),
 )
 
@@ -64,3 +65,15 @@ VOCABULARIES = (
 
 # Registered but not exported: RETURNN builds them, through `toolkit._integrations._returnn`.
 RETURNN_DATASETS: tuple[str, ...] = ()
+
+# To register one of these names again is an error. Any other row gives way to a user's class of
+# the same name, which may be older than the row. So this set never grows.
+RESERVED_NAMES = frozenset(
+    """
+    BytePairEncoding CachedDataset CharacterTargets CombinedDataset ConcatDataset ConcatSeqsDataset
+    DistributeFilesDataset DummyDataset DummyDatasetMultipleDataKeys HDFDataset HuggingFaceTokenizer
+    LibriSpeechCorpus LmDataset MapDataset MetaDataset OggZipDataset PostprocessingDataset
+    SentencePieces SprintCacheDataset StaticDataset Task12AXDataset TranslationDataset
+    TranslationFactorsDataset Utf8ByteTargets Vocabulary
+    """.split()  # noqa: SIM905
+)

@@ -52,6 +52,7 @@ if TYPE_CHECKING:
         DistributeFilesDataset as DistributeFilesDataset,
     )
     from toolkit.datasets._wrappers._meta import MetaDataset as MetaDataset
+    from toolkit.datasets._wrappers._multi_proc import MultiProcDataset as MultiProcDataset
     from toolkit.datasets._wrappers._postprocessing import (
         PostprocessingDataset as PostprocessingDataset,
     )

@@ -1,6 +1,7 @@
 """Other libraries' objects, known by the name of their class, and who adapts each."""
 
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,3 +21,14 @@ def adapter_for(value: object, table: Mapping[str, str]) -> Callable[..., Any] |
             adapter: Callable[..., Any] = pkgutil.resolve_name(path)
             return adapter
     return None
+
+
+def with_plain_paths(value: Any) -> Any:
+    """Replace each of RETURNN's `CachedFile`s in nested options by the path that it stands for."""
+    if (module := sys.modules.get("returnn.util.file_cache")) is None:
+        return value
+    if isinstance(value, module.CachedFile):
+        return value.filename
+    if type(value) is dict:
+        return {key: with_plain_paths(item) for key, item in value.items()}
+    return type(value)(map(with_plain_paths, value)) if type(value) in (list, tuple) else value

@@ -1,5 +1,6 @@
 """Descriptive assertions: does a sequence fit its spec, and do two specs agree?"""
 
+import copy
 import functools
 import reprlib
 from collections.abc import Callable, Mapping
@@ -9,9 +10,11 @@ import numpy as np
 
 from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._errors import DataError
+from toolkit.datasets._python_values import PythonValues, as_objects
 from toolkit.datasets._spec import TEXT_KINDS, Array, Spec
 
 Origin = Literal["source", "map_seq", "map_seq_stream", "writer"]
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _Fail = Callable[..., DataError]
 
 
@@ -43,6 +46,8 @@ def check_seq(
     An array's dtype is never changed; Python's numbers and lists, which have none, take the
     spec's. The result may share memory with `arrays`.
     """
+    if type(arrays) is dict and _fits_as_it_is(arrays, spec):
+        return {key: arrays[key] for key in spec}
     fail = functools.partial(_mismatch, origin, dataset=dataset, file=file, tag=tag)
     given = _as_mapping(arrays, fail)
     if given.keys() != spec.keys():
@@ -51,10 +56,36 @@ def check_seq(
         raise fail(f"{fault} key: expected the keys {list(spec)}", list(given), key=odd)
     checked = {}
     for key, wanted in spec.items():
-        array = checked[key] = _as_array(given[key], wanted.dtype, key, fail)
+        array = checked[key] = _as_array(given[key], wanted, key, fail)
         if fault_and_found := _misfit(array, wanted):
             raise fail(*fault_and_found, key=key)
     return checked
+
+
+def owned(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Return copies, since a user's code may keep what it returned, or return one array twice."""
+    return {
+        key: copy.deepcopy(array) if type(array) is PythonValues else array.copy()
+        for key, array in arrays.items()
+    }
+
+
+def labels_fit(labels: Array, spec: Spec) -> bool:
+    """Whether each value, in an array of any shape, is one of the classes or is to be ignored."""
+    if spec.num_classes is None or not labels.size:
+        return True
+    # One pass tests both bounds: read as unsigned, a negative label is a huge one.
+    unsigned = labels.view(_UNSIGNED[labels.itemsize])
+    limit = min(spec.num_classes, 1 << (8 * labels.itemsize - (labels.dtype.kind == "i")))
+    if unsigned.item(unsigned.argmax()) < limit:
+        return True
+    return bool(spec.ignore_labels) and not _bad_labels(labels, spec).any()
+
+
+def empty_lists(arrays: object) -> set[str]:
+    """Return the keys whose value is `[]`, which says nothing of a dtype or a frame's shape."""
+    items = arrays.items() if isinstance(arrays, Mapping) else ()
+    return {key for key, value in items if isinstance(value, list | tuple | range) and not value}
 
 
 def infer_spec(
@@ -95,9 +126,23 @@ def _as_mapping(arrays: object, fail: _Fail) -> Mapping[str, Any]:
     return arrays
 
 
-def _as_array(value: Any, dtype: np.dtype[Any] | None, key: str, fail: _Fail) -> Array:
+def _fits_as_it_is(arrays: dict[str, Any], spec: Mapping[str, Spec]) -> bool:
+    """The common case, quickly: arrays of numbers that need no conversion."""
+    for key, wanted in spec.items():
+        array = arrays.get(key)
+        if type(array) is not np.ndarray or array.dtype != wanted.dtype or array.dtype.hasobject:
+            return False
+        shape = (None, *array.shape[1:]) if wanted.has_time and array.ndim else array.shape
+        if shape != wanted.shape or not labels_fit(array, wanted):
+            return False
+    return len(arrays) == len(spec)
+
+
+def _as_array(value: Any, wanted: Spec | None, key: str, fail: _Fail) -> Array:
     if isinstance(value, str | bytes):
         return np.array(value, object)
+    if (structure := _as_structure(value, wanted)) is not None:
+        return structure
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:  # Ragged lists; tensors with gradients.
@@ -109,9 +154,27 @@ def _as_array(value: Any, dtype: np.dtype[Any] | None, key: str, fail: _Fail) ->
             if not isinstance(item, str | bytes):
                 raise fail("expected numbers or text", reprlib.repr(item), key=key)
         return array
-    if dtype is not None and not hasattr(value, "dtype"):
-        return _adopt_dtype(array, dtype)
+    if wanted is not None and not hasattr(value, "dtype"):
+        if array.shape == (0,) and wanted.has_time:
+            return np.empty([size or 0 for size in wanted.shape], wanted.dtype)
+        return _adopt_dtype(array, wanted.dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_structure(value: object, wanted: Spec | None) -> Array | None:
+    """Hold a dict, or a list of dicts such as chat messages, without taking it apart."""
+    if isinstance(value, PythonValues):
+        return value
+    if isinstance(value, dict):
+        return as_objects([value]).reshape(()).view(PythonValues)
+    if not isinstance(value, list):
+        return None
+    holds_objects = wanted is not None and wanted.dtype.hasobject and wanted.shape == (None,)
+    if (value and isinstance(value[0], dict)) or (
+        holds_objects and any(isinstance(item, dict | list) for item in value)
+    ):
+        return as_objects(value).view(PythonValues)
+    return None
 
 
 def _adopt_dtype(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -136,13 +199,21 @@ def _misfit(array: Array, spec: Spec) -> tuple[str, str] | None:
         if size is not None and size != found:
             expected = f"wrong dimension: expected {size} on axis {axis} of shape {spec.shape}"
             return expected, f"{found} in shape {array.shape}"
-    classes = spec.num_classes
-    if classes is not None and array.size and (array.min() < 0 or int(array.max()) >= classes):
-        flat = array.ravel().astype(np.int64)
-        at = int(np.argmax((flat < 0) | (flat >= classes)))
+    if spec.num_classes and not labels_fit(array, spec):
+        at, classes = int(_bad_labels(array, spec).argmax()), spec.num_classes
+        label = int(array.flat[at])
         expected = f"label out of range: expected 0 to {classes - 1} (num_classes={classes})"
-        return expected, f"{array.flat[at]} at position {at}"
+        allow = f"ignore_labels={[*spec.ignore_labels, label]}"
+        return expected, f"{label} at position {at} (if that marks frames to skip, set {allow})"
     return None
+
+
+def _bad_labels(labels: Array, spec: Spec) -> Array:
+    flat = labels.ravel().astype(np.int64)
+    bad: Array = (flat < 0) | (flat >= (spec.num_classes or 0))
+    for label in spec.ignore_labels:
+        bad &= flat != label
+    return bad
 
 
 def _dtype_name(dtype: np.dtype[Any]) -> str:

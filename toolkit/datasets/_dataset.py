@@ -10,18 +10,28 @@ import numpy as np
 
 from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._adapters import DATASET_ADAPTERS, adapter_for
+from toolkit.datasets._adapters import DATASET_ADAPTERS, adapter_for, with_plain_paths
 from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._item_batches import BatchedItemRows
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._options import warn_no_effect, whole_number
-from toolkit.datasets._order import Inherited, Order, OrderOption, Shard
+from toolkit.datasets._order import Inherited, Order, OrderOption, SeedOffset, Shard
 from toolkit.datasets._order._tag_files import LengthTable, TagFilter
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
-from toolkit.datasets._spec import Array, Indices, Seq, Spec, SpecsLike, as_specs
+from toolkit.datasets._spec import (
+    Array,
+    Indices,
+    Seq,
+    Spec,
+    SpecsLike,
+    as_labels,
+    as_specs,
+    ignoring,
+)
 from toolkit.datasets._views import Selected
 from toolkit.datasets._window import Window
 from toolkit.registry import DATASETS
-from toolkit.registry._api import describe_unknown, full_signature
+from toolkit.registry._api import describe_unknown, full_signature, signature_of
 
 _REFUSED_OPTIONS = {
     "chunking": "chunks are cut in batching, so pass it as Loader(chunking=...)",
@@ -30,6 +40,14 @@ _REFUSED_OPTIONS = {
     "context_window": "let chunks overlap with Loader(chunking=...), or stack frames with window",
     "shuffle_frames_of_nseqs": "it makes a sequence depend on those read before it",
 }
+# With these values, or with None, RETURNN does nothing either.
+_IDLE_VALUES = {
+    "chunking": (0, "0", "0:0", ""),
+    "min_chunk_size": (0,),
+    "chunking_variance": (0,),
+    "context_window": (0, 1),
+    "shuffle_frames_of_nseqs": (0,),
+}
 
 
 class Dataset:
@@ -37,6 +55,7 @@ class Dataset:
 
     To write one, define `__len__` and `__getitem__` (a dict of arrays) and pass `**options` up.
     It may also set `spec` and `tags`, and define `lengths` to save reading the data for them.
+    `__getitems__(indices)` may give a whole batch at once, as a dict of padded arrays.
 
     Args:
         name: Names the dataset in errors and reports.
@@ -45,11 +64,12 @@ class Dataset:
         partition_epoch: Spreads one pass over the data over this many epochs.
         repeat_epoch: Repeats the order this many times in each epoch.
         fixed_random_seed: Shuffles every epoch with this seed.
-        random_seed_offset: Is added to each epoch's seed.
+        random_seed_offset: Is added to each epoch's seed. "run" stands for the run's seed.
         unique_seq_tags: Keeps only the first sequence with each tag.
         seq_list_filter_file: Keeps only the tags that this file lists.
         seq_order_seq_lens_file: A file with a dict from tag to length, to sort by.
         window: Stacks this many neighbouring frames of the key "data".
+        ignore_labels: Values such as -100 that pass the check of labels against `num_classes`.
         estimated_num_seqs: RETURNN's; has no effect.
         cache_byte_size: RETURNN's; has no effect. See `CachedDataset`.
         use_cache_manager: RETURNN's; has no effect.
@@ -64,6 +84,7 @@ class Dataset:
     # Values of `seq_ordering` that only this class knows.
     _own_orderings: ClassVar[tuple[str, ...]] = ()
     _wraps_datasets: ClassVar[bool] = False
+    _checks_labels: ClassVar[bool] = True
     # Set where epochs do not go through `__getitem__`, so that overriding it would do nothing.
     _instead_of_getitem: ClassVar[str | None] = None
     # All sequences in storage order. The toolkit's sources assign theirs in `__init__`.
@@ -71,12 +92,14 @@ class Dataset:
     _declared_spec: Mapping[str, Spec] | None = None
     _declared_tags: Sequence[str] | None = None
     _frame_window = Window(1, "")
+    # A source that makes its own spec passes it through `ignoring` with these.
+    _ignore_labels: tuple[int, ...] = ()
 
     seq_ordering = OrderOption[str | Callable[..., str]]()
     partition_epoch = OrderOption[int]()
     repeat_epoch = OrderOption[int]()
     fixed_random_seed = OrderOption[int | None]()
-    random_seed_offset = OrderOption[int | None]()
+    random_seed_offset = OrderOption[SeedOffset]()
     unique_seq_tags = OrderOption[bool]()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -92,11 +115,12 @@ class Dataset:
         partition_epoch: int | None = None,
         repeat_epoch: int | None = None,
         fixed_random_seed: int | None = None,
-        random_seed_offset: int | None = None,
+        random_seed_offset: SeedOffset = None,
         unique_seq_tags: bool = False,
         seq_list_filter_file: FilePath | None = None,
         seq_order_seq_lens_file: FilePath | None = None,
         window: int = 1,
+        ignore_labels: int | Sequence[int] | None = None,
         estimated_num_seqs: int | float | None = None,
         cache_byte_size: int | float = 0,
         use_cache_manager: bool = False,
@@ -107,10 +131,10 @@ class Dataset:
         if name is not None:
             self.name = name
         name = self.name
-        if unknown:
+        if refused := [key for key in unknown if not self._is_idle_option(key, unknown[key])]:
             signature = full_signature(type(self))
             known = list(signature.parameters) if signature else []
-            faults = " ".join(describe_unknown(type(self), key, known) for key in unknown)
+            faults = " ".join(describe_unknown(type(self), key, known) for key in refused)
             raise ToolkitTypeError(f"Cannot build {type(self).__name__!r}. {faults}")
         if self._instead_of_getitem and self._overrides("__getitem__"):
             raise ToolkitTypeError(
@@ -130,6 +154,9 @@ class Dataset:
             Shard.from_options(_shard_index, _num_shards, name),
         )
         self._frame_window = Window(whole_number(window, "window", dataset=name, minimum=1), name)
+        self._ignore_labels = as_labels(ignore_labels, f"Dataset {name!r}: ignore_labels")
+        if self._ignore_labels and not self._checks_labels:
+            self._warn_no_effect("ignore_labels", "set it on the dataset that reads the labels")
         self._order_options.check(self._own_orderings, has_children=self._wraps_datasets)
         if estimated_num_seqs is not None:
             self._warn_no_effect("estimated_num_seqs", "counts are exact, or unknown")
@@ -137,6 +164,12 @@ class Dataset:
             self._warn_no_effect("cache_byte_size", "to keep data in memory, use CachedDataset")
         if use_cache_manager:
             self._warn_no_effect("use_cache_manager", "files are read where they are")
+
+    @classmethod
+    def _is_idle_option(cls, key: str, value: object) -> bool:
+        """Whether it is one of the refused options, with a value that asks for nothing."""
+        is_idle = isinstance(value, int | float | str) and value in _IDLE_VALUES.get(key, ())
+        return key in cls._refused_options and (value is None or is_idle)
 
     @functools.cached_property
     def name(self) -> str:
@@ -232,6 +265,9 @@ class Dataset:
         """Over how many epochs `partition_epoch`, here or in what this wraps, spreads the data."""
         return self._order_options.partition_epoch
 
+    def _ignores_run_seed(self, parent: Inherited) -> bool:
+        return self._order_options.under(parent).ignores_run_seed()
+
     def _spec_of(self, key: str) -> Spec:
         if key not in (spec := self.spec):
             raise ToolkitKeyError(
@@ -251,10 +287,12 @@ class Dataset:
     @classmethod
     def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
         """Return the arguments with which `toolkit data` opens `paths`; None to decline them."""
-        return {next(iter(inspect.signature(cls).parameters)): paths}
+        return {next(iter(signature_of(cls).parameters)): paths}
 
     def _unwindowed_spec(self) -> Mapping[str, Spec]:
-        return self._declared_spec or self._corpus_with_overrides.spec
+        return ignoring(
+            self._ignore_labels, self._declared_spec or self._corpus_with_overrides.spec
+        )
 
     def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
         """Return the corpus as `epoch` sees it. Only its arrays may depend on the epoch."""
@@ -303,7 +341,9 @@ class Dataset:
         tags = self.tags if self._overrides("tags") else self._declared_tags
         if tags is None and isinstance(corpus := vars(self).get("_corpus"), Rows):
             tags = corpus.tags(np.arange(len(corpus))) if len(corpus) == len(self) else None
-        return ItemRows(
+        fetch_batch = self._batch_method()
+        make = functools.partial(BatchedItemRows, fetch_batch) if fetch_batch else ItemRows
+        return make(
             self.__getitem__,
             len(self),
             dataset=self.name,
@@ -312,10 +352,20 @@ class Dataset:
             known_lengths=self.lengths if self._overrides("lengths") else None,
         )
 
+    def _batch_method(self) -> Callable[[Indices], object] | None:
+        """Return `__getitems__`, unless it knows nothing of a subclass's newer `__getitem__`."""
+        nearest = next(
+            vars(kind)
+            for kind in type(self).__mro__
+            if {"__getitem__", "__getitems__"} & set(vars(kind))
+        )
+        return getattr(self, "__getitems__") if "__getitems__" in nearest else None  # noqa: B009
+
     def _own_spec(self) -> Mapping[str, Spec] | None:
         """Return the spec that a subclass declared, in its body or by assignment."""
         spec = self.spec if self._overrides("spec") else self._declared_spec
-        return spec and as_specs(spec, who=f"The spec of dataset {self.name!r}")
+        who = f"The spec of dataset {self.name!r}"
+        return spec and ignoring(self._ignore_labels, as_specs(spec, who=who))
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Dataset, name)
@@ -325,9 +375,16 @@ class Dataset:
 DatasetLike = Dataset | Mapping[str, Any] | Callable[[], Dataset | Mapping[str, Any]]
 
 
+def ignores_run_seed(dataset: Dataset) -> bool:
+    """Whether `dataset`, or a part of it, shuffles in the same way whatever the run's seed is."""
+    return dataset._ignores_run_seed(Inherited())
+
+
 def as_dataset(dataset: DatasetLike) -> Dataset:
     """Accept a dataset, a `{"class": ...}` dict for one, or a function that returns either."""
-    found: object = DATASETS.build(dataset) if isinstance(dataset, Mapping) else dataset
+    found: object = dataset
+    if isinstance(dataset, Mapping):
+        found = DATASETS.build(with_plain_paths(dataset))
     if isinstance(found, Dataset):
         return found
     if isinstance(found, Mapping):

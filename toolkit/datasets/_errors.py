@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from toolkit._errors import ToolkitError, add_note, attributes_of, contextmanager
 
 _TAG_BEING_READ = "toolkit_tag_being_read"
+_excused: ContextVar[frozenset[str]] = ContextVar("excused", default=frozenset())
 
 
 class DataError(ToolkitError, AssertionError):
     """Data is not what it was declared to be.
 
-    The message starts with whichever of `dataset`, `file`, `line`, `tag` and `key` are given;
-    they are also attributes. It is raised explicitly, so `python -O` keeps it.
+    The message starts with whichever of `dataset`, `file`, `line`, `row`, `tag` and `key` are
+    given; they are also attributes. It is raised explicitly, so `python -O` keeps it.
     """
 
     __module__ = "toolkit.datasets"
@@ -27,12 +29,14 @@ class DataError(ToolkitError, AssertionError):
         line: int | None = None,
         tag: str | None = None,
         key: str | None = None,
+        row: int | None = None,
     ) -> None:
         super().__init__(problem)
         self.problem = problem
         self.dataset = dataset
         self.file = None if file is None else os.fspath(file)
         self.line = line
+        self.row = row
         self.tag = tag
         self.key = key
 
@@ -41,6 +45,7 @@ class DataError(ToolkitError, AssertionError):
             "dataset": self.dataset,
             "file": self.file,
             "line": self.line,
+            "row": self.row,
             "sequence": self.tag,
             "key": self.key,
         }
@@ -61,6 +66,20 @@ def tag_being_read(error: BaseException) -> str | None:
     """Return the tag of the sequence that a dataset was reading when `error` was raised."""
     tag: str | None = attributes_of(error).get(_TAG_BEING_READ)
     return error.tag if tag is None and isinstance(error, DataError) else tag
+
+
+@contextmanager
+def excusing(tags: frozenset[str]) -> Iterator[None]:
+    """Inside, a pass over all sequences goes on without those of `tags` that cannot be read."""
+    token = _excused.set(tags)
+    try:
+        yield
+    finally:
+        _excused.reset(token)
+
+
+def is_excused(error: BaseException) -> bool:
+    return tag_being_read(error) in _excused.get()
 
 
 def blame(error: Exception, **place: Any) -> None:

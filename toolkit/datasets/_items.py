@@ -1,5 +1,6 @@
 """Rows over a user's function from index to arrays, such as a dataset's `__getitem__`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,10 +8,18 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import check_seq, infer_spec
+from toolkit.datasets._checks import check_seq, empty_lists, infer_spec, owned
 from toolkit.datasets._errors import DataError, note_tag
-from toolkit.datasets._rows import Fingerprint, Rows, digest, measure, tags_fingerprint
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._rows import (
+    Fingerprint,
+    Rows,
+    digest,
+    measure,
+    tags_fingerprint,
+)
+from toolkit.datasets._spec import Array, Indices, Spec, ignoring
+
+_ITEMS_ASKED_FOR_A_TYPE = 500
 
 
 def fetch_item(fetch: Callable[[int], object], index: int, tag: str, dataset: str) -> object:
@@ -24,9 +33,27 @@ def fetch_item(fetch: Callable[[int], object], index: int, tag: str, dataset: st
 
 
 def check_item(item: object, spec: Mapping[str, Spec], tag: str, dataset: str) -> dict[str, Array]:
-    """Return checked copies, since the user's dataset may keep what it returned."""
-    arrays = check_seq(item, spec, dataset=dataset, tag=tag, origin="source")
-    return {key: array.copy() for key, array in arrays.items()}
+    return owned(check_seq(item, spec, dataset=dataset, tag=tag, origin="source"))
+
+
+def infer_from_items(
+    fetch: Callable[[int], object], count: int | None, first_tag: str, dataset: str
+) -> tuple[dict[str, Spec], set[str]]:
+    """Return the first item's types, or where it has `[]`, a later one's; and keys still open."""
+    first = fetch_item(fetch, 0, first_tag, dataset)
+    spec = infer_spec(first, dataset=dataset, tag=first_tag, origin="source")
+    untyped, asked = empty_lists(first), _ITEMS_ASKED_FOR_A_TYPE
+    count = asked if count is None else count
+    for index in (*range(1, min(count, asked)), *range(asked, count, count // asked + 1)):
+        if not untyped:
+            break
+        with contextlib.suppress(Exception):  # A bad item is reported when its turn comes.
+            item = fetch(index)
+            found = infer_spec(item, dataset=dataset, tag="", origin="source")
+            for key in untyped - empty_lists(item):
+                spec[key] = found[key]
+                untyped.remove(key)
+    return spec, untyped
 
 
 class ItemRows(Rows):
@@ -45,22 +72,37 @@ class ItemRows(Rows):
         spec: Mapping[str, Spec] | None = None,
         tags: Sequence[str] | None = None,
         known_lengths: Callable[[str], Any] | None = None,
+        ignore_labels: Sequence[int] = (),
     ) -> None:
         self._fetch = fetch
         self._count = count
         self._dataset = dataset
         self._tags = None if tags is None else self._checked_tags(tags)
         self._known_lengths = known_lengths
-        self._declared_lengths: dict[str, Indices] = {}
-        self.spec = self._infer_spec() if spec is None else spec
+        self._untyped: set[str] = set()
+        if spec is None:
+            spec, self._untyped = self._infer_spec()
+        self.spec = ignoring(ignore_labels, spec)
 
     def __len__(self) -> int:
         return self._count
 
     def read(self, index: int) -> dict[str, Array]:
         tag = self._tag(index)
-        item = fetch_item(self._fetch, index, tag, self._dataset)
+        return self.checked(fetch_item(self._fetch, index, tag, self._dataset), index, tag)
+
+    def checked(self, item: Any, index: int, tag: str) -> dict[str, Array]:
+        """Return a copy of what the user gave as sequence `index`, or raise a `DataError`."""
         arrays = check_item(item, self.spec, tag, self._dataset)
+        for key in self._untyped:
+            if len(arrays[key]) and np.asarray(item[key]).dtype != self.spec[key].dtype:
+                raise DataError(
+                    "the sequences that gave the types all had an empty list here, so this one's "
+                    "numbers would turn into floats. Declare a spec.",
+                    dataset=self._dataset,
+                    tag=tag,
+                    key=key,
+                )
         for key, lengths in self._declared_lengths.items():
             if len(arrays[key]) != lengths[index]:
                 raise DataError(
@@ -84,6 +126,10 @@ class ItemRows(Rows):
         if not self.spec[key].has_time:
             return np.ones(self._count, np.int64)
         return self._measured_lengths[key]
+
+    @functools.cached_property
+    def _declared_lengths(self) -> dict[str, Indices]:
+        return {}
 
     def _declared(self, key: str) -> Indices | None:
         if key not in self._declared_lengths:
@@ -112,15 +158,14 @@ class ItemRows(Rows):
     def _tag(self, index: int) -> str:
         return f"seq-{index}" if self._tags is None else str(self._tags[index])
 
-    def _infer_spec(self) -> dict[str, Spec]:
+    def _infer_spec(self) -> tuple[dict[str, Spec], set[str]]:
         if not self._count:
             raise DataError(
                 "expected a first sequence to take the spec from, but the dataset is empty. "
                 "Check where its data comes from, or declare a spec.",
                 dataset=self._dataset,
             )
-        first = fetch_item(self._fetch, 0, self._tag(0), self._dataset)
-        return infer_spec(first, dataset=self._dataset, tag=self._tag(0), origin="source")
+        return infer_from_items(self._fetch, self._count, self._tag(0), self._dataset)
 
     def _checked_tags(self, tags: Sequence[str]) -> list[str]:
         tags = tags if isinstance(tags, list) else list(tags)

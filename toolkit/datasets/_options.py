@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.registry._api import signature_of
 
 
 def whole_number(
@@ -49,7 +50,7 @@ def accepted_keywords(function: Callable[..., object], offered: Sequence[str]) -
 
 def parameters_of(function: Callable[..., object]) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        return list(signature_of(function).parameters.values())
     except ValueError:  # A built-in such as `dict` has no signature.
         return []
 

@@ -7,13 +7,13 @@ it, without knowing what it is made of. An epoch that can only be read in order 
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.datasets._errors import note_tag
+from toolkit.datasets._errors import is_excused, note_tag
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
 from toolkit.datasets._tags import encode_tags
 
@@ -77,12 +77,26 @@ class Rows(ABC):
         """Return all tags as UTF-8 in one fixed-width array, for joining and filtering in bulk."""
         return encode_tags(each_tag(self))
 
+    def read_many(self, indices: Indices) -> list[dict[str, Array]]:
+        """Fetch several sequences. A source with a quick `gather` may use `read_by_gathering`."""
+        return [read_noting_tag(self, index) for index in indices.tolist()]
+
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         """Fetch the keys in `pad_values` of several sequences, each padded to its longest."""
-        seqs = [read_noting_tag(self, index) for index in indices.tolist()]
+        seqs = self.read_many(indices)
         return {
             key: pad([seq[key] for seq in seqs], self.spec[key], value)
             for key, value in pad_values.items()
+        }
+
+    def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]:
+        """Like `gather`, but with the frames of all sequences end to end, and no padding."""
+        blanks = {key: "" if self.spec[key].dtype.hasobject else 0 for key in keys}
+        return {
+            key: Padded(values[np.arange(values.shape[1]) < lengths[:, None]], lengths)
+            if self.spec[key].has_time
+            else Padded(values, lengths)
+            for key, (values, lengths) in self.gather(indices, blanks).items()
         }
 
     def locate(self, index: int) -> list[Location]:
@@ -141,6 +155,23 @@ def read_noting_tag(rows: Rows, index: int) -> dict[str, Array]:
         raise
 
 
+def read_by_gathering(rows: Rows, indices: Indices) -> list[dict[str, Array]]:
+    """Do `Rows.read_many` through a `gather` of the source's own."""
+    if any(spec.dtype.hasobject for spec in rows.spec.values()):
+        return Rows.read_many(rows, indices)
+    seqs: list[dict[str, Array]] = [{} for _ in range(len(indices))]
+    for key, (values, lengths) in rows.gather(indices, dict.fromkeys(rows.spec, 0)).items():
+        cuts = map(slice, lengths.tolist()) if rows.spec[key].has_time else [...] * len(seqs)
+        for at, (seq, cut) in enumerate(zip(seqs, cuts, strict=True)):
+            seq[key] = values[at, cut]
+    return seqs
+
+
+def fill_padding(values: Array, lengths: Indices, value: Any) -> None:
+    """Put `value` behind each row's length."""
+    values[np.arange(values.shape[1]) >= lengths[:, None]] = value
+
+
 def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
     """Read an epoch in order, as `Stream.open` does."""
     if isinstance(epoch, Stream):
@@ -148,7 +179,17 @@ def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
         return
     count = len(epoch)
     for index, tag in enumerate(each_tag(epoch)):
-        yield Seq(tag, read_noting_tag(epoch, index)), (index + 1) / count
+        if (arrays := _read_unless_excused(epoch, index)) is not None:
+            yield Seq(tag, arrays), (index + 1) / count
+
+
+def _read_unless_excused(rows: Rows, index: int) -> dict[str, Array] | None:
+    try:
+        return read_noting_tag(rows, index)
+    except Exception as error:
+        if is_excused(error):
+            return None
+        raise
 
 
 def each_tag(rows: Rows) -> Iterator[str]:
@@ -166,9 +207,9 @@ def measure(rows: Rows) -> dict[str, Indices]:
     lengths = {key: np.ones(len(rows), np.int64) for key in rows.spec}
     timed = [key for key, spec in rows.spec.items() if spec.has_time]
     for index in range(len(rows) if timed else 0):
-        seq = read_noting_tag(rows, index)
+        seq = _read_unless_excused(rows, index)
         for key in timed:
-            lengths[key][index] = len(seq[key])
+            lengths[key][index] = 0 if seq is None else len(seq[key])
     return lengths
 
 

@@ -1,7 +1,7 @@
 """A sequence, and the type of each of its keys."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Never
 
@@ -15,7 +15,7 @@ Array = npt.NDArray[Any]
 Indices = npt.NDArray[np.int64]
 
 TEXT_KINDS = "OSUT"
-_FIELDS = {"dtype", "shape", "num_classes", "labels"}
+_FIELDS = {"dtype", "shape", "num_classes", "labels", "ignore_labels"}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -27,6 +27,8 @@ class Spec:
         shape: One sequence's shape. `None` is the time axis, which comes first.
         num_classes: For integer labels: each lies in `range(num_classes)`.
         labels: The name of each class.
+        ignore_labels: Values such as -100 that may occur beside the classes. Two specs that
+            differ only in these are equal.
     """
 
     __module__ = "toolkit.datasets"
@@ -35,6 +37,7 @@ class Spec:
     shape: tuple[int | None, ...]
     num_classes: int | None
     labels: tuple[str, ...] | None
+    ignore_labels: tuple[int, ...] = field(default=(), compare=False)
 
     def __init__(
         self,
@@ -42,11 +45,15 @@ class Spec:
         shape: Sequence[int | None],
         num_classes: int | None = None,
         labels: Sequence[str] | None = None,
+        ignore_labels: int | Iterable[int] | None = (),
     ) -> None:
         object.__setattr__(self, "dtype", _dtype(dtype))
         object.__setattr__(self, "shape", _shape(shape))
         object.__setattr__(self, "labels", None if labels is None else tuple(labels))
         object.__setattr__(self, "num_classes", self._count_classes(num_classes))
+        object.__setattr__(
+            self, "ignore_labels", as_labels(ignore_labels, "A Spec's ignore_labels")
+        )
 
     @property
     def has_time(self) -> bool:
@@ -101,6 +108,24 @@ def _shape(given: Sequence[int | None]) -> tuple[int | None, ...]:
             "Move time to the front, and pad or flatten other axes that vary."
         )
     return tuple(None if size is None else int(size) for size in given)
+
+
+def as_labels(given: int | Iterable[int] | None, who: str) -> tuple[int, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    labels: list[Any] = [] if given is None else list(given) if several else [given]  # type: ignore[arg-type]
+    if any(isinstance(label, bool) or not isinstance(label, Integral) for label in labels):
+        raise ToolkitTypeError(f"{who} must be whole numbers, as in [-100]; found {given!r}.")
+    return tuple(sorted(set(map(int, labels))))
+
+
+def ignoring(labels: Sequence[int], specs: Mapping[str, Spec]) -> Mapping[str, Spec]:
+    """Return `specs`, with `labels` allowed in every key that has classes."""
+    return {
+        key: replace(spec, ignore_labels=(*spec.ignore_labels, *labels))
+        if labels and spec.num_classes
+        else spec
+        for key, spec in specs.items()
+    }
 
 
 # A YAML file gives a dict of a `Spec`'s arguments in its place.

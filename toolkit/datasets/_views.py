@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,9 @@ class Selected(Rows):
     def read(self, index: int) -> dict[str, Array]:
         return self.source.read(int(self.indices[index]))
 
+    def read_many(self, indices: Indices) -> list[dict[str, Array]]:
+        return self.source.read_many(self.indices[indices])
+
     def tags(self, indices: Indices) -> list[str]:
         return self.source.tags(self.indices[indices])
 
@@ -79,6 +82,9 @@ class Selected(Rows):
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         return self.source.gather(self.indices[indices], pad_values)
+
+    def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]:
+        return self.source.concatenated(self.indices[indices], keys)
 
     def locate(self, index: int) -> list[Location]:
         return self.source.locate(int(self.indices[index]))

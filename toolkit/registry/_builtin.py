@@ -1,17 +1,18 @@
 """The toolkit's own registries. Their entries are lazy, so this imports no dataset."""
 
 from toolkit import _catalog
-from toolkit.registry._registry import Registry
+from toolkit.registry._registry import Registry, built_in
 
 
-def _paths(rows: tuple[_catalog.Row, ...]) -> dict[str, str]:
-    return {row.name: f"toolkit.datasets:{row.name}" for row in sorted(rows)}
+def _of_rows(name: str, rows: tuple[_catalog.Row, ...], more: dict[str, str]) -> Registry:
+    entries = {row.name: f"toolkit.datasets:{row.name}" for row in sorted(rows)} | more
+    return built_in(name, entries, replaceable=entries.keys() - _catalog.RESERVED_NAMES)
 
 
 _RETURNN = {name: f"toolkit._integrations._returnn:{name}" for name in _catalog.RETURNN_DATASETS}
 
-DATASETS = Registry(_paths(_catalog.DATASETS) | _RETURNN, name="datasets")
-MODELS = Registry(name="models")
+DATASETS = _of_rows("datasets", _catalog.DATASETS, _RETURNN)
+MODELS = built_in("models")
 # Lets a config say `class: Loader`.
-_LOADERS = Registry({"Loader": "toolkit.datasets:Loader"}, name="loaders")
-VOCABULARIES = Registry(_paths(_catalog.VOCABULARIES), name="vocabularies")
+_LOADERS = built_in("loaders", {"Loader": "toolkit.datasets:Loader"})
+VOCABULARIES = _of_rows("vocabularies", _catalog.VOCABULARIES, {})

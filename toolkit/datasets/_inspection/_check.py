@@ -26,6 +26,7 @@ class Problem:
         if not isinstance(error, DataError):
             return cls(tag, None, None, f"{type(error).__name__}: {error}")
         place = "" if error.line is None else f"line {error.line}: "
+        place += "" if error.row is None else f"row {error.row}: "
         if tag is not None and error.tag not in (None, tag):  # A part of a joined sequence.
             place += f"in {error.tag!r}: "
         return cls(error.tag if tag is None else tag, error.key, error.file, place + error.problem)

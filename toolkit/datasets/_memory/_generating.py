@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._checks import infer_spec
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._items import ItemRows, check_item, fetch_item
+from toolkit.datasets._errors import is_excused
+from toolkit.datasets._items import ItemRows, check_item, fetch_item, infer_from_items
 from toolkit.datasets._memory._dims import OutputDim, declared_dims
 from toolkit.datasets._options import accepted_keywords, whole_number
 from toolkit.datasets._order import Order
@@ -84,12 +84,7 @@ class GeneratingDataset(Dataset):
     @functools.cached_property
     def _generated_spec(self) -> Mapping[str, Spec]:
         first = functools.partial(self._generate, 1, self._order_options)
-        return self._own_spec() or infer_spec(
-            fetch_item(first, 0, "seq-0", self.name),
-            dataset=self.name,
-            tag="seq-0",
-            origin="source",
-        )
+        return self._own_spec() or infer_from_items(first, self.num_seqs, "seq-0", self.name)[0]
 
     def _unwindowed_spec(self) -> Mapping[str, Spec]:
         return self._generated_spec
@@ -132,6 +127,12 @@ class GeneratingDataset(Dataset):
         generate = functools.partial(self._generate, epoch, order)
         for index in itertools.count(order.shard.number, order.shard.total):
             tag = f"seq-{index}"
-            if (item := fetch_item(generate, index, tag, self.name)) is None:
-                return
-            yield Seq(tag, check_item(item, self._generated_spec, tag, self.name)), None
+            try:
+                if (item := fetch_item(generate, index, tag, self.name)) is None:
+                    return
+                arrays = check_item(item, self._generated_spec, tag, self.name)
+            except Exception as error:
+                if not is_excused(error):
+                    raise
+            else:
+                yield Seq(tag, arrays), None

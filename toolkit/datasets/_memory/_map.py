@@ -52,7 +52,7 @@ class MapDataset(Dataset):
                 self._item,
                 len(source),
                 dataset=self.name,
-                spec=self._declared_spec,
+                spec=self._own_spec(),
                 tags=self._tags(),
             )
         self._corpus = corpus

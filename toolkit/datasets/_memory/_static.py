@@ -1,12 +1,13 @@
 """Sequences given in a list."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
-from toolkit.datasets._checks import infer_spec
+from toolkit.datasets._checks import empty_lists, infer_spec
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows
@@ -49,7 +50,7 @@ class StaticDataset(Dataset):
         if spec is not None:
             specs = as_specs(spec, who=f"The spec of dataset {self.name!r}")
         elif self.data:
-            specs = infer_spec(self.data[0], dataset=self.name, tag="seq-0", origin="source")
+            specs = self._inferred_spec()
         else:
             raise DataError("expected sequences in data, or a spec; found none.", dataset=self.name)
         for key, dims in declared_dims(input_dim, output_dim, dataset=self.name).items():
@@ -60,7 +61,21 @@ class StaticDataset(Dataset):
             dataset=self.name,
             spec=specs,
             known_lengths=self._lengths_at_hand,
+            ignore_labels=self._ignore_labels,
         )
+
+    def _inferred_spec(self) -> dict[str, Spec]:
+        """Take each key's type from the first sequence where it is not `[]`."""
+        specs = infer_spec(self.data[0], dataset=self.name, tag="seq-0", origin="source")
+        for key in empty_lists(self.data[0]):
+            for index, item in enumerate(self.data):
+                if isinstance(item, Mapping) and key in item and key not in empty_lists(item):
+                    tag = f"seq-{index}"
+                    specs |= infer_spec(
+                        {key: item[key]}, dataset=self.name, tag=tag, origin="source"
+                    )
+                    break
+        return specs
 
     def _with_dims(self, key: str, specs: Mapping[str, Spec], dims: Dims) -> Spec:
         spec = specs.get(key)
@@ -76,7 +91,7 @@ class StaticDataset(Dataset):
             )
         if dims.ndim > 1 or dims.size < 2 or spec.dtype.kind not in "iu":
             return spec
-        return Spec(spec.dtype, shape, dims.size, spec.labels)
+        return dataclasses.replace(spec, num_classes=dims.size)
 
     def _lengths_at_hand(self, key: str) -> Indices | None:
         try:

@@ -4,14 +4,15 @@ import dataclasses
 import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from toolkit._errors import ToolkitValueError
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._options import function_name, warn_no_effect, whole_number
 from toolkit.datasets._order._orderings import Ordering
+from toolkit.datasets._order._run_seed import RunSeed
 from toolkit.datasets._order._tag_files import LengthTable, TagFilter
 from toolkit.datasets._rows import Fingerprint, Rows, digest
 from toolkit.datasets._spec import Array, Indices
@@ -28,6 +29,7 @@ _LEAST_VALUES = {
 }
 
 Value = TypeVar("Value")
+SeedOffset = int | Literal["run"] | None
 
 
 class Shard(NamedTuple):
@@ -53,7 +55,7 @@ class Shard(NamedTuple):
 class Inherited(NamedTuple):
     """What a wrapper hands to children that do not set it themselves."""
 
-    seed_offset: int | None = None
+    seed_offset: SeedOffset = None
     shard: Shard | None = None
     # Sets apart the random draws of datasets that are alike but for their files.
     salt: int = 0
@@ -78,17 +80,25 @@ class Order:
     partition_epoch: int = 1
     repeat_epoch: int = 1
     fixed_random_seed: int | None = None
-    random_seed_offset: int | None = None
+    random_seed_offset: SeedOffset = None
     unique_seq_tags: bool = False
     tag_filter: TagFilter | None = None
     length_table: LengthTable | None = None
     own_shard: Shard | None = None
     salt: int = 0
     default_offset: int = field(default_factory=offset_from_environment)
+    run_seed: RunSeed = field(default_factory=RunSeed, compare=False)
 
     def __post_init__(self) -> None:
         for option, minimum in _LEAST_VALUES.items():
-            if (given := getattr(self, option)) is not None or minimum is not None:
+            given = getattr(self, option)
+            if option == "random_seed_offset" and isinstance(given, str):
+                if given != "run":
+                    raise ToolkitTypeError(
+                        f"Dataset {self.dataset!r}: {option} must be a whole number or 'run'; "
+                        f"found {given!r}."
+                    )
+            elif given is not None or minimum is not None:
                 number = whole_number(given, option, dataset=self.dataset, minimum=minimum)
                 object.__setattr__(self, option, number)
         if self.partition_epoch > 1 and self.repeat_epoch > 1:
@@ -114,6 +124,8 @@ class Order:
 
     @property
     def offset(self) -> int:
+        if self.random_seed_offset == "run":
+            return self.default_offset + self.run_seed.get()
         return self.default_offset if self.random_seed_offset is None else self.random_seed_offset
 
     def under(self, parent: Inherited) -> "Order":
@@ -140,6 +152,13 @@ class Order:
             "seq_order_seq_lens_file": self.length_table is not None,
         }
         return [option for option, is_set in changed.items() if is_set]
+
+    def ignores_run_seed(self) -> bool:
+        """Whether it shuffles alike whatever the run's seed, though nobody fixed its seed."""
+        text = self.ordering_text(1)
+        shuffles = str(text).startswith(("random", "laplace", "sort_bin_shuffle"))
+        follows = self.random_seed_offset in ("run", self.run_seed.get())
+        return shuffles and not follows and self.fixed_random_seed is None
 
     def ordering_text(self, epoch: int) -> str:
         return self.seq_ordering(epoch=epoch) if callable(self.seq_ordering) else self.seq_ordering

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -237,8 +237,6 @@ class _ConcatenatedRows(Rows):
 
 def _with_time(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     return {
-        key: spec
-        if spec.has_time
-        else Spec(spec.dtype, (None, *spec.shape), spec.num_classes, spec.labels)
+        key: spec if spec.has_time else replace(spec, shape=(None, *spec.shape))
         for key, spec in specs.items()
     }

@@ -1,20 +1,36 @@
 """A corpus too large to open at once, a few files per epoch."""
 
+import copy
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError, add_note
-from toolkit.datasets._bytes import FilePath, has_suffix, no_such_file, read_lines, read_literal
+from toolkit.datasets._adapters import with_plain_paths
+from toolkit.datasets._bytes import (
+    FilePath,
+    PinnedFile,
+    absolute,
+    fetch_ahead,
+    find_files,
+    has_suffix,
+    is_url,
+    no_such_file,
+    pin_files,
+    read_lines,
+    read_literal,
+    shown,
+)
 from toolkit.datasets._checks import spec_difference
 from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._loading._ranks import choose_rank
-from toolkit.datasets._options import function_name
+from toolkit.datasets._options import function_name, whole_number
 from toolkit.datasets._order import Inherited, Order, Shard
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
 from toolkit.datasets._spec import Spec
@@ -30,14 +46,14 @@ class DistributeFilesDataset(Wrapper):
     `seq_ordering` is the order of the files: "default" or "random".
 
     Args:
-        files: A list of paths or of groups of paths that belong together; a .txt, .json or .py
-            file that holds the list; or a function that returns it.
+        files: A list of paths or URLs, or of groups that belong together; a .txt, .json or .py
+            file that holds the list; a function that returns it; or a pattern such as "*.hdf".
         get_sub_epoch_dataset: Takes one epoch's entries of `files` and returns their dataset,
             which states its own `seq_ordering` and has no `partition_epoch`.
         distrib_shard_files: Gives each rank its own files.
         sharding_fix: RETURNN's; files are always sharded once, as if it were true.
         use_worker_proc: RETURNN's; has no effect.
-        preload_next_n_sub_epochs: RETURNN's; has no effect.
+        preload_next_n_sub_epochs: For how many epochs ahead URLs are fetched; by default 1.
         buffer_size: RETURNN's; has no effect.
     """
 
@@ -64,6 +80,13 @@ class DistributeFilesDataset(Wrapper):
             )
         self.get_sub_epoch_dataset = get_sub_epoch_dataset
         self.files = _file_list(files, self.name)
+        self._folder = os.getcwd()
+        urls = list(filter(is_url, _paths(self.files)))
+        # These are never read: a pin that was would keep its file in the cache for good.
+        self._remote = dict(zip(urls, pin_files(urls, dataset=self.name), strict=True))
+        self._fetching: dict[str, PinnedFile] = {}
+        ahead = 1 if preload_next_n_sub_epochs is None else preload_next_n_sub_epochs
+        self._epochs_ahead = whole_number(ahead, "preload_next_n_sub_epochs", dataset=self.name)
         self._sizes = [sum(map(self._size, _paths(entry))) for entry in self.files]
         self._children = {}
         self._open: tuple[list[int], Dataset] | None = None
@@ -76,7 +99,7 @@ class DistributeFilesDataset(Wrapper):
             self._warn_no_effect("sharding_fix=False", "sharding twice would lose data")
         unused = {
             "use_worker_proc": use_worker_proc,
-            "preload_next_n_sub_epochs": preload_next_n_sub_epochs,
+            "preload_next_n_sub_epochs": preload_next_n_sub_epochs and not urls,
             "buffer_size": buffer_size,
         }
         for option in filter(unused.get, unused):
@@ -86,8 +109,10 @@ class DistributeFilesDataset(Wrapper):
     def _size(self, path: object) -> int:
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"expected paths in files, found {path!r}.", dataset=self.name)
+        if isinstance(path, str) and path in self._remote:
+            return copy.copy(self._remote[path]).size
         try:
-            return os.path.getsize(os.path.expanduser(path))
+            return os.path.getsize(absolute(path))
         except (FileNotFoundError, NotADirectoryError):
             raise no_such_file(path, dataset=self.name) from None
 
@@ -106,8 +131,16 @@ class DistributeFilesDataset(Wrapper):
     def _varies_by_epoch(self) -> bool:
         return True
 
+    def _ignores_run_seed(self, parent: Inherited) -> bool:
+        handed = self._order_options.under(parent).handed_down(shard=False)
+        inside = self._open is not None and self._open[1]._ignores_run_seed(handed)
+        return inside or super()._ignores_run_seed(parent)
+
+    def _origins_of(self, key: str) -> list[tuple[Dataset, str]]:
+        return [] if self._open is None else [(self._open[1], key)]
+
     def _fingerprint(self) -> Fingerprint:
-        names = [os.path.basename(path) for entry in self.files for path in _paths(entry)]
+        names = [os.path.basename(shown(path)) for entry in self.files for path in _paths(entry)]
         return {
             "class": type(self).__name__,
             **self._order_options.fingerprint(),
@@ -128,6 +161,9 @@ class DistributeFilesDataset(Wrapper):
         run = order.shard.number * order.partition_epoch + part
         handed = Inherited(order.random_seed_offset, shard=None, salt=order.salt + run)
         rows = self._dataset_of(self._entries(epoch, order))._epoch(full_epoch + 1, handed)
+        if self._remote:
+            coming = range(epoch, epoch + 1 + self._epochs_ahead)
+            self._fetch([entry for later in coming for entry in self._entries(later, order)])
         if isinstance(rows, Stream) or order.shard.total == 1:
             return rows
         every = np.arange(len(rows))
@@ -155,11 +191,21 @@ class DistributeFilesDataset(Wrapper):
         run = order.shard.number * order.partition_epoch + (epoch - 1) % order.partition_epoch
         return entries[starts[run] : starts[run + 1]]
 
+    def _fetch(self, entries: list[int]) -> None:
+        """Start to download these entries, and let go of all others, to make room in the cache."""
+        urls = filter(is_url, _paths([self.files[entry] for entry in entries]))
+        earlier = self._fetching
+        self._fetching = {url: earlier.get(url) or copy.copy(self._remote[url]) for url in urls}
+        fetch_ahead(file for url, file in self._fetching.items() if url not in earlier)
+
     def _dataset_of(self, entries: list[int]) -> Dataset:
         """Build the dataset of some files. Only the latest is kept open."""
         if self._open is None or self._open[0] != entries:
             self._open = None
+            self._fetch(entries)
             files = [self.files[entry] for entry in entries]
+            if os.getcwd() != self._folder:
+                files = _anchored(files, self._folder)
             try:
                 described = self.get_sub_epoch_dataset(files)
             except Exception as error:
@@ -203,6 +249,8 @@ def _file_list(files: object, dataset: str) -> list[Any]:
         files = [line for line in read_lines(path, dataset=dataset) if not line.startswith("#")]
     elif has_suffix(path, ".json") or has_suffix(path, ".py"):
         files = read_literal(path, dataset=dataset)
+    elif (matches := find_files(path, "files", dataset=dataset)) != [path]:
+        files = matches
     if not isinstance(files, list | tuple):
         raise DataError(
             "expected files to be a list, or a .txt, .json or .py file that holds one; found a "
@@ -210,7 +258,20 @@ def _file_list(files: object, dataset: str) -> list[Any]:
             dataset=dataset,
             file=path,
         )
-    return list(files)
+    return list(with_plain_paths(files))
+
+
+def _anchored(entry: Any, folder: str) -> Any:
+    """Return an entry of `files` with its paths as they were meant, seen from `folder`."""
+    if isinstance(entry, Mapping):
+        return {name: _anchored(item, folder) for name, item in entry.items()}
+    if isinstance(entry, list | tuple):
+        items = [_anchored(item, folder) for item in entry]
+        return getattr(entry, "_make", type(entry))(items)
+    if is_url(entry):
+        return entry
+    path = os.path.join(folder, os.path.expanduser(entry))
+    return Path(path) if isinstance(entry, Path) else path
 
 
 def _paths(entry: Any) -> Iterator[Any]:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import Origin, check_seq
-from toolkit.datasets._errors import DataError, blame, note_tag, tag_being_read
+from toolkit.datasets._checks import Origin, check_seq, owned
+from toolkit.datasets._errors import DataError, blame, is_excused, note_tag, tag_being_read
 from toolkit.datasets._options import accepted_keywords
 from toolkit.datasets._order import Order
+from toolkit.datasets._python_values import PythonValues, for_function
 from toolkit.datasets._rows import Rows, Stream, count_of, iterate, measure
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
 from toolkit.datasets._views import View
@@ -24,8 +25,8 @@ _END = object()
 
 
 @dataclass(frozen=True, repr=False)
-class Stage:
-    """A user's function in one epoch. `depth` keeps the draws of stacked stages apart."""
+class MapCall:
+    """A user's function in one epoch. `depth` keeps the draws of stacked functions apart."""
 
     function: Callable[..., Any]
     spec: Mapping[str, Spec]
@@ -39,15 +40,19 @@ class Stage:
         return accepted_keywords(self.function, KEYWORDS)
 
     def keywords(self, rng_key: int, shard: int, **more: int) -> dict[str, Any]:
+        if not self._takes:
+            return {}
         offered: dict[str, Any] = {"epoch": self.epoch, **more}
         if "rng" in self._takes:
             offered["rng"] = self.order.rng(self.epoch, rng_key, self.depth, shard)
         return {name: value for name, value in offered.items() if name in self._takes}
 
-    def map_seq(self, seq: Seq, index: int, rng_key: int, shard: int = 0) -> dict[str, Array]:
-        tag = seq.tag
+    def map_seq(
+        self, tag: str, given: Mapping[str, Array], index: int, rng_key: int, shard: int = 0
+    ) -> dict[str, Array]:
+        keywords = self.keywords(rng_key, shard, seq_idx=index)
         try:
-            result = self.function(seq, **self.keywords(rng_key, shard, seq_idx=index))
+            result = self.function(Seq(tag, for_function(given)), **keywords)
         except Exception as error:
             if isinstance(error, DataError):
                 blame(error, dataset=self.order.dataset, tag=tag)
@@ -55,23 +60,35 @@ class Stage:
             note_tag(error, tag)
             raise
         arrays = self.check(result, tag, "map_seq")
+        if type(result) is not dict or len(result) != len(arrays) or "seq_tag" in result:
+            self._refuse_changes(result, tag)
+        for key in self._object_keys:  # So that a further function gets them in the same form.
+            if isinstance(given.get(key), PythonValues):
+                arrays[key] = arrays[key].view(PythonValues)
+        return arrays
+
+    @functools.cached_property
+    def _object_keys(self) -> list[str]:
+        return [key for key, spec in self.spec.items() if spec.dtype.hasobject]
+
+    def _refuse_changes(self, result: Mapping[str, Any], tag: str) -> None:
         fail = functools.partial(DataError, dataset=self.order.dataset, tag=tag)
         if (new_tag := _tag_of(result, tag)) != tag:
             raise fail(f"map_seq must keep the tag, found {new_tag!r}. Use map_seq_stream.")
         if "complete_frac" in result and "complete_frac" not in self.spec:
             raise fail("map_seq cannot set complete_frac, which follows from the sequence's place.")
-        return arrays
 
     def check(self, result: object, tag: str, origin: Origin) -> dict[str, Array]:
-        if isinstance(result, Mapping):
+        is_exact = type(result) is dict and result.keys() == self.spec.keys()
+        if not is_exact and isinstance(result, Mapping):
             result = {
                 key: value
                 for key, value in result.items()
                 if key in self.spec or not (self.drops_other_keys or key in _SCALARS)
             }
-        arrays = check_seq(result, self.spec, dataset=self.order.dataset, tag=tag, origin=origin)
-        # The function may keep what it returns, or return one array twice.
-        return {key: array.copy() for key, array in arrays.items()}
+        return owned(
+            check_seq(result, self.spec, dataset=self.order.dataset, tag=tag, origin=origin)
+        )
 
     def describe(self) -> str:
         return f"dataset {self.order.dataset!r}, in epoch {self.epoch},"
@@ -83,15 +100,20 @@ class MappedRows(View):
     Lengths are the input's wherever it has the key, so that planning an epoch maps nothing.
     """
 
-    def __init__(self, source: Rows, stage: Stage) -> None:
-        super().__init__(source, stage.spec)
+    def __init__(self, source: Rows, call: MapCall) -> None:
+        super().__init__(source, call.spec)
         self.exact_lengths = False
-        self._stage = stage
+        self._call = call
 
     def read(self, index: int) -> dict[str, Array]:
         indices = np.array([index])
-        seq = Seq(self.source.tags(indices)[0], self.source.read(index))
-        return self._stage.map_seq(seq, index, int(self.source.rng_keys(indices)[0]))
+        tag, rng_key = self.source.tags(indices)[0], self.source.rng_keys(indices).item()
+        return self._call.map_seq(tag, self.source.read(index), index, rng_key)
+
+    def read_many(self, indices: Indices) -> list[dict[str, Array]]:
+        tags, rng_keys = self.source.tags(indices), self.source.rng_keys(indices).tolist()
+        inputs = self.source.read_many(indices)
+        return list(map(self._call.map_seq, tags, inputs, indices.tolist(), rng_keys))
 
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:
@@ -105,21 +127,33 @@ class MappedRows(View):
         return measure(self)
 
 
-def map_each(source: Stream, stage: Stage, shard: int) -> Iterator[tuple[Seq, float | None]]:
+def map_each(source: Stream, call: MapCall, shard: int) -> Iterator[tuple[Seq, float | None]]:
     for index, (seq, done) in enumerate(source.open()):
-        yield Seq(seq.tag, stage.map_seq(seq, index, index, shard)), done
+        try:
+            arrays = call.map_seq(seq.tag, seq, index, index, shard)
+        except Exception as error:
+            if not is_excused(error):
+                raise
+        else:
+            yield Seq(seq.tag, arrays), done
 
 
 class _Feed:
     """The input of a `map_seq_stream`, and how far it has been read."""
 
     def __init__(self, source: Rows | Stream, one_for_one: bool) -> None:
-        self._seqs = iterate(source)
+        self._source = source
+        self._one_for_one = one_for_one
+        self.withheld: set[str] = set()
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._seqs = (each for each in iterate(self._source) if each[0].tag not in self.withheld)
         self.taken = 0
         self.tag: str | None = None
         # One for one, the nth output has the nth input's progress, however far the function reads
         # ahead. Otherwise it has the latest input's.
-        self._progress = collections.deque[float | None](maxlen=None if one_for_one else 1)
+        self._progress = collections.deque[float | None](maxlen=None if self._one_for_one else 1)
         self._done: float | None = None
 
     def __iter__(self) -> "_Feed":
@@ -130,7 +164,7 @@ class _Feed:
         self.taken += 1
         self.tag = seq.tag
         self._progress.append(done)
-        return seq
+        return Seq(seq.tag, for_function(seq))
 
     def next_progress(self) -> float | None:
         if self._progress:
@@ -139,50 +173,73 @@ class _Feed:
 
 
 def map_stream(
-    source: Rows | Stream, stage: Stage, shard: int, preserves_count: bool
+    source: Rows | Stream, call: MapCall, shard: int, preserves_count: bool
 ) -> Iterator[tuple[Seq, float | None]]:
     feed = _Feed(source, preserves_count)
     expected = count_of(source) if preserves_count else None
     count, highest = 0, 0.0
-    for result in _results(stage, feed, shard):
+    for result in _results_despite_excused(call, feed, shard):
         if count == expected:
-            raise _miscount(stage, expected, "more")
+            raise _miscount(call, expected, "more")
         tag = _tag_of(result, f"seq-{count}")
-        arrays = stage.check(result, tag, "map_seq_stream")
+        arrays = call.check(result, tag, "map_seq_stream")
         done = feed.next_progress()
         if "complete_frac" in result:
-            done = _stated_progress(result["complete_frac"], highest, stage, tag)
+            done = _stated_progress(result["complete_frac"], highest, call, tag)
         if done is not None:
             done = highest = max(done, highest)
         count += 1
         yield Seq(tag, arrays), done
     if preserves_count:
-        expected = feed.taken + sum(1 for _ in feed) if expected is None else expected
+        expected = feed.taken + sum(1 for _ in feed)  # Less than the source's count after a skip.
         if count != expected:
-            raise _miscount(stage, expected, str(count))
+            raise _miscount(call, expected, str(count))
 
 
-def _results(stage: Stage, feed: _Feed, shard: int) -> Iterator[Any]:
-    results = _noting(stage, feed, lambda: stage.function(feed, **stage.keywords(0, shard)))
+def _results_despite_excused(call: MapCall, feed: _Feed, shard: int) -> Iterator[Any]:
+    """A function that raised cannot go on, so it starts over without the excused sequence."""
+    yielded = 0
+    while True:
+        taken_at_last_result = 0
+        try:
+            for number, result in enumerate(_results(call, feed, shard)):
+                taken_at_last_result = feed.taken
+                if number < yielded:
+                    feed.next_progress()
+                else:
+                    yielded += 1
+                    yield result
+            return
+        except Exception as error:
+            # What it yielded since it took that sequence would not come again.
+            is_repeatable = taken_at_last_result < feed.taken and tag_being_read(error) == feed.tag
+            if feed.tag is None or not is_repeatable or not is_excused(error):
+                raise
+            feed.withheld.add(feed.tag)
+            feed.rewind()
+
+
+def _results(call: MapCall, feed: _Feed, shard: int) -> Iterator[Any]:
+    results = _noting(call, feed, lambda: call.function(feed, **call.keywords(0, shard)))
     if not isinstance(results, Iterable) or isinstance(results, Mapping):
         raise DataError(
             f"expected map_seq_stream to yield sequences, but it returned a "
             f"{type(results).__name__}. A function of one sequence is a map_seq.",
-            dataset=stage.order.dataset,
+            dataset=call.order.dataset,
         )
     advance = functools.partial(next, iter(results), _END)
-    while (result := _noting(stage, feed, advance)) is not _END:
+    while (result := _noting(call, feed, advance)) is not _END:
         yield result
 
 
-def _noting(stage: Stage, feed: _Feed, step: Callable[[], Any]) -> Any:
+def _noting(call: MapCall, feed: _Feed, step: Callable[[], Any]) -> Any:
     try:
         return step()
     except Exception as error:
         if isinstance(error, DataError):
-            blame(error, dataset=stage.order.dataset)
+            blame(error, dataset=call.order.dataset)
         last = "no sequence" if feed.tag is None else f"up to sequence {feed.tag!r}"
-        add_note(error, f"While map_seq_stream of {stage.describe()} had read {last}")
+        add_note(error, f"While map_seq_stream of {call.describe()} had read {last}")
         if feed.tag is not None and tag_being_read(error) is None:
             note_tag(error, feed.tag)
         raise
@@ -194,7 +251,7 @@ def _tag_of(result: object, default: str) -> str:
     return result.tag if isinstance(result, Seq) else default
 
 
-def _stated_progress(stated: Any, highest: float, stage: Stage, tag: str) -> float:
+def _stated_progress(stated: Any, highest: float, call: MapCall, tag: str) -> float:
     value = np.asarray(stated)
     if value.shape or value.dtype.kind not in "iuf" or not 0 <= value <= 1:
         problem = f"expected complete_frac to be a number from 0 to 1, found {stated!r}."
@@ -202,12 +259,12 @@ def _stated_progress(stated: Any, highest: float, stage: Stage, tag: str) -> flo
         problem = f"expected complete_frac never to go down, found {value} after {highest}."
     else:
         return float(value)
-    raise DataError(problem, dataset=stage.order.dataset, tag=tag, key="complete_frac")
+    raise DataError(problem, dataset=call.order.dataset, tag=tag, key="complete_frac")
 
 
-def _miscount(stage: Stage, expected: int, found: str) -> DataError:
+def _miscount(call: MapCall, expected: int, found: str) -> DataError:
     return DataError(
         f"map_seq_stream is declared to preserve the number of sequences: expected {expected} in "
-        f"epoch {stage.epoch}, found {found}. Set map_seq_stream_preserves_num_seqs=False.",
-        dataset=stage.order.dataset,
+        f"epoch {call.epoch}, found {found}. Set map_seq_stream_preserves_num_seqs=False.",
+        dataset=call.order.dataset,
     )

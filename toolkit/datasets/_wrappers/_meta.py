@@ -1,5 +1,6 @@
 """Joining datasets by tag."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from toolkit._errors import ToolkitValueError
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._bytes import FilePath, has_suffix, read_plain_pickle, read_tag_list
 from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._order import Order
 from toolkit.datasets._order._tag_files import LengthTable
-from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
+from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest, iterate
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
-from toolkit.datasets._tags import MISSING, encode_tags
+from toolkit.datasets._tags import MISSING, decode_tags, encode_tags
 from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._keys import Joined, Renamed, rename
 from toolkit.datasets._wrappers._lookup import Lookup
@@ -66,9 +67,16 @@ class MetaDataset(Wrapper):
             for key, (label, own) in self.data_map.items()
         }
         self.spec = self._joined_spec
+        # Children that cannot look up a tag, but can read a list of tags in its order.
+        self._streamed = {
+            label: follow
+            for label, child in self.datasets.items()
+            if label != self._main and (follow := getattr(child, "_stream_of_tags", None))
+        }
         self._lookups = {
             label: Lookup(child, repr(label), dataset=self.name)
             for label, child in self.datasets.items()
+            if label not in self._streamed
         }
         self._lists = _read_lists(seq_list_file, self.datasets, self.name) if seq_list_file else {}
         self._settle_order(seq_lens_file)
@@ -86,7 +94,7 @@ class MetaDataset(Wrapper):
         elif seq_lens_file:
             table = LengthTable(seq_lens_file, self.name, key="data")
             self._order_options = dataclasses.replace(order, length_table=table)
-        if not control and order.tag_filter is None:
+        if not control and order.tag_filter is None and not self._streamed:
             self._require_corpus()  # Every tag will be needed, so a missing one is reported now.
 
     @property
@@ -103,19 +111,31 @@ class MetaDataset(Wrapper):
         return {**joins, **lists, **super()._data_fingerprint()}
 
     def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
+        if self._streamed:
+            raise ToolkitTypeError(
+                f"Dataset {self.name!r} joins {list(self._streamed)}, which can only be read in "
+                "order, so it has no length and no access by index or tag. Use .epoch(n)."
+            )
         lead = self._listed_rows(epoch, order)
-        return self._join_listed(lead, np.arange(len(lead)), epoch, order)
+        places = np.arange(len(lead))
+        return self._join(lead, self._partners_at(places), places, epoch, order)
 
     def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
-        if not self.seq_order_control_dataset:
+        lead: Rows | Stream
+        places: Indices | None
+        if self.seq_order_control_dataset:
+            lead = self.datasets[self._main]._epoch(epoch, order.handed_down(shard=True))
+            if isinstance(lead, Stream):
+                return self._follow_stream(lead, epoch, order)
+            places, indices = self._follow(lead.tag_array())
+        else:
             lead = order.select(self._listed_rows(epoch, order), epoch, self._order_memo)
-            return self._join_listed(lead, lead.indices, epoch, order)
-        control = self.datasets[self._main]._epoch(epoch, order.handed_down(shard=True))
-        if isinstance(control, Stream):
-            join = functools.partial(self._join_stream, control, epoch, order)
-            return Stream(self._joined_spec, join, control.count)
-        places, indices = self._follow(control.tag_array())
-        return self._join(control, indices, places, epoch, order)
+            places, indices = lead.indices, self._partners_at(lead.indices)
+        joined = self._join(lead, indices, places, epoch, order)
+        if not self._streamed:
+            return joined
+        join = functools.partial(self._join_streamed, joined, places, epoch, order)
+        return Stream(self._joined_spec, join, len(joined))
 
     # A "place" is a line of the tag lists, or without them, an index of the main dataset.
 
@@ -155,10 +175,9 @@ class MetaDataset(Wrapper):
         indices = self._indices_at(self._main, np.arange(len(self._wanted(self._main))))
         return _SortedByData(self._stored(self._main, epoch, order), indices)
 
-    def _join_listed(self, lead: Rows, places: Indices, epoch: int, order: Order) -> Rows:
-        others = [label for label in self.datasets if label != self._main]
-        indices = {label: self._indices_at(label, places) for label in others}
-        return self._join(lead, indices, places if self._lists else None, epoch, order)
+    def _partners_at(self, places: Indices) -> dict[str, Indices]:
+        others = [label for label in self._lookups if label != self._main]
+        return {label: self._indices_at(label, places) for label in others}
 
     def _join(
         self,
@@ -172,7 +191,41 @@ class MetaDataset(Wrapper):
         for label, own in indices.items():
             rows = Selected(self._stored(label, epoch, order), own)
             parts.append(Renamed(rows, *self._keys_from(label)))
-        return Joined(lead, parts, self._joined_spec, places)
+        spec = {
+            key: self._joined_spec[key]
+            for key, (label, _) in self.data_map.items()
+            if label not in self._streamed
+        }
+        return Joined(lead, parts, spec, places if self._lists else None)
+
+    def _join_streamed(
+        self, joined: Rows, places: Indices | None, epoch: int, order: Order
+    ) -> Iterator[tuple[Seq, float | None]]:
+        """Hand the epoch's tags to the children that are streams, and read them side by side."""
+        handed, streams = order.handed_down(shard=False), {}
+        with contextlib.ExitStack() as readers:
+            for label, follow in self._streamed.items():
+                tags = self._wanted(label)[places] if self._lists else joined.tag_array()
+                own_order = self.datasets[label]._order_options.under(handed)
+                streams[label] = follow(decode_tags(tags), epoch, own_order).open()
+                if hasattr(streams[label], "close"):
+                    readers.callback(streams[label].close)
+            for (seq, done), *partners in zip(iterate(joined), *streams.values(), strict=True):
+                arrays = dict(seq)
+                for label, (partner, _) in zip(streams, partners, strict=True):
+                    arrays |= rename(partner, *self._keys_from(label))
+                yield Seq(seq.tag, {key: arrays[key] for key in self.data_map}), done
+
+    def _follow_stream(self, control: Stream, epoch: int, order: Order) -> Stream:
+        if self._streamed:
+            raise DataError(
+                f"{list(self._streamed)} must be told an epoch's tags beforehand, but "
+                f"{self._main!r}, which gives the order, is a stream too. Let a dataset that can "
+                "be read in any order be the seq_order_control_dataset.",
+                dataset=self.name,
+            )
+        join = functools.partial(self._join_stream, control, epoch, order)
+        return Stream(self._joined_spec, join, control.count)
 
     def _join_stream(
         self, control: Stream, epoch: int, order: Order

@@ -9,8 +9,9 @@ from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Fingerprint, Rows, Stream, count_of
-from toolkit.datasets._spec import SpecsLike, as_specs
-from toolkit.datasets._wrappers._mapping import MappedRows, Stage, map_each, map_stream
+from toolkit.datasets._spec import Spec, SpecsLike, ignoring
+from toolkit.datasets._wrappers._mapping import MapCall, MappedRows, map_each, map_stream
+from toolkit.datasets._wrappers._outputs import output_specs
 from toolkit.datasets._wrappers._stages import may_vary
 from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
 
@@ -24,11 +25,14 @@ class PostprocessingDataset(Wrapper):
         map_seq_stream: In its place, `map_seq_stream(seqs, *, rng, epoch, **_)` yields any number
             of sequences, in any order. Such an epoch can only be read from its start.
         map_outputs: Key -> `Spec` of the results; others are dropped. By default, the dataset's.
+        keep_other_keys: Keys that `map_outputs` leaves out stay, with the types that they have.
         map_seq_stream_preserves_num_seqs: The stream yields as many sequences as it takes, so
             that an epoch's length is known.
         num_workers: RETURNN's; has no effect. See `Loader`.
         buf_size: RETURNN's; has no effect.
     """
+
+    _checks_labels = True
 
     dataset: Dataset
     map_seq: Callable[..., Mapping[str, Any]] | None
@@ -41,6 +45,7 @@ class PostprocessingDataset(Wrapper):
         map_seq: Callable[..., Mapping[str, Any]] | None = None,
         map_seq_stream: Callable[..., Iterable[Mapping[str, Any]]] | None = None,
         map_outputs: SpecsLike | None = None,
+        keep_other_keys: bool = False,
         map_seq_stream_preserves_num_seqs: bool | None = None,
         num_workers: int = 0,
         buf_size: int | None = None,
@@ -63,11 +68,18 @@ class PostprocessingDataset(Wrapper):
         self.dataset = self._build_child("dataset", dataset)
         self._children = {"dataset": self.dataset}
         self._outputs_declared = map_outputs is not None
-        self.spec = self._output_spec = (
-            self.dataset.spec
-            if map_outputs is None
-            else as_specs(map_outputs, who=f"Dataset {self.name!r}: map_outputs")
+        self.spec = self._output_spec = self._outputs(map_outputs, keep_other_keys)
+
+    def _outputs(self, given: SpecsLike | None, keep_other_keys: bool) -> Mapping[str, Spec]:
+        inputs = self.dataset.spec
+        declared = (
+            {} if given is None else output_specs(given, who=f"Dataset {self.name!r}: map_outputs")
         )
+        specs = {**inputs, **declared} if keep_other_keys or given is None else declared
+        # What the dataset lets pass in a key also passes once the function has handed it on.
+        for key in declared.keys() & inputs.keys():
+            specs |= ignoring(inputs[key].ignore_labels, {key: declared[key]})
+        return ignoring(self._ignore_labels, specs)
 
     def _the_function(self) -> Callable[..., Any]:
         given = [each for each in (self.map_seq, self.map_seq_stream) if each is not None]
@@ -94,24 +106,24 @@ class PostprocessingDataset(Wrapper):
                 "has no length and no access by index or tag. Use .epoch(n), or a map_seq."
             )
         source = self.dataset._stored_rows(epoch, order.handed_down(shard=False))
-        return MappedRows(source, self._stage(epoch, order))
+        return MappedRows(source, self._call(epoch, order))
 
     def _arrange_epoch(self, epoch: int, order: Order) -> Rows | Stream:
         source = self.dataset._epoch(epoch, order.handed_down(shard=True))
-        stage = self._stage(epoch, order)
+        call = self._call(epoch, order)
         # A stream has no unsharded order, so its shard keeps its draws apart from the others'.
         shards = [each._order_options.shard for each in descendants(self.dataset, ordering=True)]
         shard = max([order.shard, *shards], key=lambda each: each.total).number
         if self.map_seq is None:
-            mapped = functools.partial(map_stream, source, stage, shard, self._preserves_count)
-            return Stream(stage.spec, mapped, count_of(source) if self._preserves_count else None)
+            mapped = functools.partial(map_stream, source, call, shard, self._preserves_count)
+            return Stream(call.spec, mapped, count_of(source) if self._preserves_count else None)
         if isinstance(source, Stream):
-            mapped = functools.partial(map_each, source, stage, shard)
-            return Stream(stage.spec, mapped, source.count)
-        return MappedRows(source, stage)
+            mapped = functools.partial(map_each, source, call, shard)
+            return Stream(call.spec, mapped, source.count)
+        return MappedRows(source, call)
 
-    def _stage(self, epoch: int, order: Order) -> Stage:
-        return Stage(
+    def _call(self, epoch: int, order: Order) -> MapCall:
+        return MapCall(
             function=self._function,
             spec=self._output_spec,
             drops_other_keys=self._outputs_declared,

@@ -8,14 +8,16 @@ from toolkit._suggest import did_you_mean
 from toolkit.datasets._checks import spec_difference
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
 from toolkit.datasets._errors import DataError
+from toolkit.datasets._order import Inherited
 from toolkit.datasets._rows import Fingerprint, Rows
-from toolkit.datasets._spec import Spec
+from toolkit.datasets._spec import Spec, ignoring
 
 
 class Wrapper(Dataset):
     """A dataset of other datasets. A subclass sets `spec` and defines `_rows_in_epoch`."""
 
     _wraps_datasets = True
+    _checks_labels = False
     _instead_of_getitem = "To change its sequences, wrap it in a PostprocessingDataset."
     _children: Mapping[str, Dataset]
 
@@ -41,6 +43,11 @@ class Wrapper(Dataset):
         # Where children differ, going on to the end of one would repeat another.
         counts = {child._epochs_per_pass for child in self._ordering_children}
         return max(counts) if len(counts) == 1 and counts != {1} else super()._epochs_per_pass
+
+    def _ignores_run_seed(self, parent: Inherited) -> bool:
+        handed = self._order_options.under(parent).handed_down(shard=False)
+        inside = (child._ignores_run_seed(handed) for child in self._ordering_children)
+        return super()._ignores_run_seed(parent) or any(inside)
 
     def _data_fingerprint(self) -> Fingerprint:
         return {
@@ -108,7 +115,8 @@ class Wrapper(Dataset):
                     dataset=self.name,
                     key=key,
                 )
-        return specs[label]
+        ignored = [each for spec in specs.values() for each in spec.ignore_labels]
+        return ignoring(ignored, {key: specs[label]})[key]
 
     def _require_default_order(self, advice: str) -> None:
         if self.seq_ordering != "default":
