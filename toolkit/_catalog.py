@@ -28,6 +28,7 @@ DATASETS = (
     # Files
     Row("HDFDataset", "_hdf._dataset", (".hdf", ".hdf5", ".h5"), magic=b"\x89HDF"),
     # Speech
+    Row("AudioDataset", "_audio._dataset", (".json", ".jsonl", FOLDER)),
     Row("LibriSpeechCorpus", "_audio._librispeech"),
     Row("OggZipDataset", "_audio._ogg_zip", (".zip",)),
     Row("SprintCacheDataset", "_audio._sprint", (".bundle",), magic=b"SP_ARC1"),
@@ -48,6 +49,7 @@ DATASETS = (
     Row("ConcatSeqsDataset", "_wrappers._concat_seqs"),
     Row("DistributeFilesDataset", "_wrappers._distribute"),
     Row("MetaDataset", "_wrappers._meta"),
+    Row("MultiProcDataset", "_wrappers._multi_proc"),
     Row("PostprocessingDataset", "_wrappers._postprocessing"),
 )
 
@@ -55,6 +57,7 @@ VOCABULARIES = (
     Row("BytePairEncoding", "_text._bpe"),
     Row("CharacterTargets", "_text._characters"),
     Row("HuggingFaceTokenizer", "_text._hugging_face"),
+    Row("SamplingBytePairEncoding", "_text._sampling._bpe"),
     Row("SentencePieces", "_text._sentence_pieces"),
     Row("Utf8ByteTargets", "_text._characters"),
     Row("Vocabulary", "_text._vocabulary"),
@@ -62,3 +65,15 @@ VOCABULARIES = (
 
 # Registered but not exported: RETURNN builds them, through `toolkit._integrations._returnn`.
 RETURNN_DATASETS: tuple[str, ...] = ()
+
+# To register one of these names again is an error. Any other row gives way to a user's class of
+# the same name, which may be older than the row. So this set never grows.
+RESERVED_NAMES = frozenset(
+    """
+    BytePairEncoding CachedDataset CharacterTargets CombinedDataset ConcatDataset ConcatSeqsDataset
+    DistributeFilesDataset DummyDataset DummyDatasetMultipleDataKeys HDFDataset HuggingFaceTokenizer
+    LibriSpeechCorpus LmDataset MapDataset MetaDataset OggZipDataset PostprocessingDataset
+    SentencePieces SprintCacheDataset StaticDataset Task12AXDataset TranslationDataset
+    TranslationFactorsDataset Utf8ByteTargets Vocabulary
+    """.split()  # noqa: SIM905
+)
