@@ -1,7 +1,7 @@
 """The one way from a source to bytes, whether they lie in a local file or at a URL."""
 
 from toolkit.datasets._bytes._ahead import fetch_ahead
-from toolkit.datasets._bytes._cache import CacheEntry
+from toolkit.datasets._bytes._cache import CacheEntry, is_full_disk
 from toolkit.datasets._bytes._content import (
     GZIP_MAGIC,
     decode,
@@ -44,6 +44,7 @@ __all__ = [
     "has_suffix",
     "is_file",
     "is_folder",
+    "is_full_disk",
     "is_url",
     "no_such_file",
     "open_file",

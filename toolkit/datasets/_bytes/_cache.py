@@ -16,7 +16,7 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -167,6 +167,10 @@ class Stored:
     last_used: float
     keep: bool
 
+    @property
+    def short_name(self) -> str:
+        return self.folder.name[: len(self.kind) + 9]
+
 
 def list_entries(root: Path) -> list[Stored]:
     """Return a cache's entries, the least recently used first."""
@@ -183,7 +187,21 @@ def list_entries(root: Path) -> list[Stored]:
     return sorted(entries, key=lambda entry: entry.last_used)
 
 
-def remove_entry(folder: Path) -> bool:
+def clear_cache(root: Path, names: Sequence[str]) -> tuple[list[Stored], list[Stored]]:
+    """Remove the entries whose names start so, or all. Return those removed and those kept."""
+    entries = list_entries(root)
+    for name in names:
+        if not name or not any(entry.folder.name.startswith(name) for entry in entries):
+            raise ToolkitValueError(
+                f"There is no entry {name!r} in {root}. `toolkit cache list` shows their names."
+            )
+    _remove_leftovers(root)
+    chosen = [entry for entry in entries if entry.folder.name.startswith(tuple(names) or "")]
+    removed = [entry for entry in chosen if _remove_entry(entry.folder)]
+    return removed, [entry for entry in chosen if entry.folder.exists()]
+
+
+def _remove_entry(folder: Path) -> bool:
     """Remove an entry unless a running program uses it, and return whether it is gone."""
     with locks.try_unused(folder) as unused:
         if not unused:
@@ -193,7 +211,7 @@ def remove_entry(folder: Path) -> bool:
     return not folder.exists()
 
 
-def remove_leftovers(root: Path) -> None:
+def _remove_leftovers(root: Path) -> None:
     """Remove the drafts of builders that were killed."""
     for draft in _our_folders(root, drafts=True):
         with locks.try_changing(root / draft.name.partition(".")[0]) as nobody_builds:
@@ -201,7 +219,7 @@ def remove_leftovers(root: Path) -> None:
                 _remove_if_abandoned(draft)
 
 
-def size_limit(root: Path, used: int) -> int:
+def _size_limit(root: Path, used: int) -> int:
     """Return how many bytes the entries may take that can be made again."""
     text = os.environ.get("TOOLKIT_CACHE_LIMIT", "").strip()
     if not text:
@@ -225,12 +243,12 @@ def _make_room(root: Path, needed: int) -> None:
     if needed < spare and time.monotonic() < counted + _RECOUNT_SECONDS:
         _spare_room[root] = counted, spare - needed
         return
-    remove_leftovers(root)
+    _remove_leftovers(root)
     entries = [entry for entry in list_entries(root) if not entry.keep]
     used = sum(entry.size for entry in entries)
-    limit = size_limit(root, used)
+    limit = _size_limit(root, used)
     for entry in entries:
-        if used + needed > limit and remove_entry(entry.folder):
+        if used + needed > limit and _remove_entry(entry.folder):
             used -= entry.size
     # Only a share of the room, since other processes are adding entries too.
     _spare_room[root] = time.monotonic(), (limit - used - needed) // 64

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, overload
 
 from toolkit.datasets._bytes import _remote as remote
 from toolkit.datasets._bytes._paths import FilePath, as_paths, is_url, is_web_url, shown
@@ -70,12 +70,15 @@ def find_files(
     return files
 
 
+@overload
+def pin_files(paths: Sequence[FilePath], *, dataset: str | None) -> list[PinnedFile]: ...
+@overload
 def pin_files(
-    paths: Sequence[FilePath],
-    *,
-    dataset: str | None,
-    kind: type[_File] = PinnedFile,  # type: ignore[assignment]
-) -> list[_File]:
+    paths: Sequence[FilePath], *, dataset: str | None, kind: type[_File]
+) -> list[_File]: ...
+def pin_files(
+    paths: Sequence[FilePath], *, dataset: str | None, kind: type[PinnedFile] = PinnedFile
+) -> Sequence[PinnedFile]:
     """Pin many files. A server is asked about several at a time."""
     if sum(map(is_url, paths)) < 3:
         return [kind(path, dataset=dataset) for path in paths]

@@ -100,7 +100,8 @@ def _connect(url: str) -> tuple[Any, str]:
     settings = sorted(item for item in os.environ.copy().items() if item[0].startswith(_SETTINGS))
     # The Hub's client keeps listings in a dict that threads cannot share.
     thread = threading.get_ident() if scheme == "hf" else None
-    key = (os.getpid(), thread, scheme, rest.partition("/")[0], signed, *settings)
+    host = None if scheme in _CLIENTS else rest.partition("/")[0]  # Such as sftp's.
+    key = (os.getpid(), thread, scheme, host, signed, *settings)
     if key not in _clients:
         _clients.setdefault(key, _new_client(url, scheme, signed))
     return _clients[key], url

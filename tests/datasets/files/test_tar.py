@@ -1,0 +1,153 @@
+import io
+import pickle
+import tarfile
+
+import numpy as np
+import pytest
+
+from toolkit import datasets
+from toolkit.datasets import DataError, Loader, PostprocessingDataset, Spec
+
+RNG = np.random.default_rng(0)
+
+
+def tar(files, **options):
+    return datasets.TarDataset(files, **options)
+
+
+def picture(shape, kind="PNG", dtype="uint8"):
+    pixels = RNG.integers(0, 255, shape).astype(dtype)
+    pytest.importorskip("PIL.Image").fromarray(pixels).save(buffer := io.BytesIO(), kind)
+    return pixels, buffer.getvalue()
+
+
+def recording(count, rate=16000, kind="FLAC"):
+    samples = (RNG.integers(-999, 999, count) / 2**15).astype("float32")
+    pytest.importorskip("soundfile").write(buffer := io.BytesIO(), samples, rate, format=kind)
+    return samples, buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_what_webdataset_writes_comes_back(tmp_path, name):
+    webdataset = pytest.importorskip("webdataset")
+    samples = [
+        {
+            "x.npy": RNG.random((length, 2), "float32"),
+            "cls": length,
+            "txt": "héllo",
+            "json": {"n": [length]},
+            "png": picture((4, 5, 3))[0],
+        }
+        for length in (3, 1)
+    ]
+    with webdataset.TarWriter(str(tmp_path / name)) as writer:
+        for number, sample in enumerate(samples):
+            writer.write({"__key__": f"v1.0/{number}", **sample})
+    dataset = pickle.loads(pickle.dumps(tar(tmp_path)))
+    assert dataset.tags == ["v1.0/0", "v1.0/1"]
+    assert dataset.spec["x.npy"] == Spec("float32", (None, 2))
+    assert dataset.spec["png"] == Spec("uint8", (4, 5, 3))
+    assert dataset.lengths("x.npy").tolist() == [3, 1]
+    for seq, sample in zip(dataset, samples, strict=True):
+        assert {key: seq[key].tolist() for key in seq} == {
+            key: np.asarray(value).tolist() for key, value in sample.items()
+        }
+    (batch,) = Loader(dataset, batch_size=2)
+    assert batch["x.npy"].shape == (2, 3, 2)
+    assert batch["cls"].tolist() == [3, 1]
+
+
+def test_members_may_come_in_any_order_among_files_that_are_no_samples(tmp_path, shard):
+    members = {"a.cls": b"1\r\n", "._a.cls": b"?", "b.CLS": b"2", "README": b"", "b.txt": b"B"}
+    dataset = tar(shard(tmp_path / "a.tar", members | {"a.txt": b"\xef\xbb\xbfA"}))
+    found = [(seq.tag, seq["cls"].item(), seq["txt"].item()) for seq in dataset]
+    assert found == [("a", 1, "A"), ("b", 2, "B")]
+
+
+def test_a_pickle_is_never_loaded(tmp_path, shard):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "sprung").touch, ()
+
+    members = {"a.pkl": pickle.dumps(Trap()), "a.npy": np.array([Trap()])}
+    path = shard(tmp_path / "a.tar", members)
+    assert tar(path, keys=["pkl"])[0]["pkl"].item() == members["a.pkl"]
+    with pytest.raises(DataError, match=r"'a'.*'npy'.*pickle"):
+        tar(path)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_images_of_many_sizes_and_modes_reach_a_map_seq_as_rgb(tmp_path, shard):
+    (grey, first), (_, second) = picture((4, 5)), picture((6, 3, 3), "JPEG")
+    path = shard(tmp_path / "a.tar", {"a.png": first, "b.jpg": second})
+    with pytest.raises(DataError, match=r"'b'.*'png'.*found none"):
+        tar(path)
+    dataset = tar(path, keys={"image": ["jpg", "png"]})
+    cropped = PostprocessingDataset(
+        dataset,
+        map_seq=lambda seq: {"data": seq["image"][:2, :2]},
+        map_outputs={"data": Spec("uint8", (2, 2, 3))},
+    )
+    (batch,) = Loader(cropped, batch_size=2)
+    assert batch["data"].shape == (2, 2, 2, 3)
+    assert (batch["data"][0] == grey[:2, :2, None]).all()
+
+
+def test_a_depth_map_keeps_its_16_bits(tmp_path, shard):
+    depth, content = picture((2, 3), dtype="uint16")
+    found = tar(shard(tmp_path / "a.tar", {"a.depth.png": content}))[0]["depth.png"]
+    assert (found.dtype, found.tolist()) == (np.uint16, depth.tolist())
+
+
+def test_audio_has_exact_lengths_and_one_sample_rate(tmp_path, shard):
+    (samples, first), (_, second) = recording(700), recording(300)
+    dataset = tar(shard(tmp_path / "a.tar", {"a.flac": first, "b.flac": second}))
+    assert dataset.lengths("flac").tolist() == [700, 300]
+    assert np.array_equal(dataset[0]["flac"], samples)
+    shard(tmp_path / "b.tar", {"c.flac": recording(300, 8000)[1]})
+    with pytest.raises(DataError, match=r"b\.tar.*'c'.*16000 Hz.*8000 Hz"):
+        tar(tmp_path)
+    assert tar(tmp_path, raw=["flac"])[0]["flac"].item() == first
+
+
+def test_one_damaged_member_is_named_and_spoils_no_other(tmp_path, shard):
+    path = shard(tmp_path / "a.tar", {"a.npy": np.arange(2), "b.npy": b"?", "c.npy": np.arange(3)})
+    dataset = tar(path)
+    assert dataset[2]["npy"].tolist() == [0, 1, 2]
+    with pytest.raises(DataError) as caught:
+        list(Loader(dataset, batch_size=3))
+    assert (caught.value.file, caught.value.tag, caught.value.key) == (str(path), "b", "npy")
+
+
+def test_a_dtype_that_changes_is_refused(tmp_path, shard):
+    path = shard(tmp_path / "a.tar", {"a.npy": np.arange(2), "b.npy": np.ones(2)})
+    with pytest.raises(DataError, match=r"'b'.*int64.*float64"):
+        tar(path)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda content: content[:1024],
+        lambda content: content[:1100],
+        lambda content: content[:1024] + b"?" + content[1025:],
+        lambda content: content * 2,
+    ],
+    ids=["cut between members", "cut in a header", "damaged header", "joined"],
+)
+def test_a_shard_is_never_read_in_part(tmp_path, shard, harm):
+    path = shard(tmp_path / "a.tar", {"a.cls": b"1", "b.cls": b"2"})
+    path.write_bytes(harm(path.read_bytes()))
+    with pytest.raises(DataError, match="truncated, damaged"):
+        tar(path)
+
+
+def test_a_link_is_not_passed_over(tmp_path, shard):
+    path = shard(tmp_path / "a.tar", {"a.cls": b"1"})
+    with tarfile.open(path, "a") as archive:
+        link = tarfile.TarInfo("b.cls")
+        link.type, link.linkname = tarfile.LNKTYPE, "a.cls"
+        archive.addfile(link)
+    with pytest.raises(DataError, match=r"'b\.cls'.*link"):
+        tar(path)

@@ -1,0 +1,189 @@
+import gc
+import json
+import os
+import socket
+import time
+
+import numpy as np
+import pytest
+from servers import finish_downloads
+
+from toolkit import ToolkitError, datasets
+from toolkit.datasets import DataError, DistributeFilesDataset, HDFDataset, HDFWriter, Loader
+
+pytest.importorskip("pyarrow")
+
+
+def jsonl(*numbers):
+    return "".join(json.dumps({"x": [number]}) + "\n" for number in numbers).encode()
+
+
+def numbers(files):
+    return [seq["x"].item() for seq in datasets.TableDataset(files)]
+
+
+def bytes_of(files):
+    return datasets.TokenDataset(files, dtype="uint8", length=1000, seq_ordering="default")
+
+
+def test_objects_are_found_by_name_pattern_folder_and_range(s3):
+    for number in (2, 0, 1):
+        s3.put(f"data/part {number}.jsonl", jsonl(number))
+    s3.put("data/README.md", b"")
+    for name in ("data", "data/", "data/*.jsonl", "**/*.jsonl", "data/part {0..2}.jsonl"):
+        assert numbers(f"{s3.url}/{name}") == [0, 1, 2]
+    assert len(s3.requests("GET")) == 3
+
+
+def test_each_kind_of_source_takes_a_url(s3, tmp_path, megatron, shard):
+    megatron(tmp_path / "a", [[[1, 2]], [[3]]])
+    shard(tmp_path / "a.tar.gz", {"s.cls": b"4"}, "w:gz")
+    with HDFWriter(tmp_path / "a.hdf") as writer:
+        writer.write("s", {"data": np.array([5])})
+    for path in tmp_path.glob("a.*"):
+        s3.put(path.name, path)
+    assert datasets.TokenDataset(f"{s3.url}/a").lengths("data").tolist() == [2, 1]
+    assert datasets.TarDataset(f"{s3.url}/a.tar.gz")[0]["cls"] == 4
+    tags = s3.put("tags.txt", b"s\n")
+    (seq,) = HDFDataset(f"{s3.url}/a.hdf", seq_list_filter_file=tags).epoch(1)
+    assert seq["data"].tolist() == [5]
+
+
+def test_a_replaced_object_is_fetched_again(s3, web):
+    for server in (s3, web):
+        assert numbers(server.put("a.jsonl", jsonl(1))) == [1]
+        assert numbers(server.put("a.jsonl", jsonl(2))) == [2]
+
+
+def test_an_open_dataset_needs_no_server_and_never_mixes_versions(s3, cache_folder):
+    dataset = bytes_of(s3.put("a.bin", b"\1" * 1000))
+    with s3.away():
+        assert dataset[0]["data"][0] == 1
+    (copy,) = cache_folder.glob("*/content")
+    copy.unlink()
+    assert dataset[0]["data"][0] == 1
+    s3.put("a.bin", b"\2" * 1000)
+    copy.unlink()
+    with pytest.raises(DataError, match="replaced"):
+        dataset[0]
+
+
+def test_a_missing_object_is_named(s3, web):
+    for url in (f"{s3.url}/no.jsonl", f"{s3.url}/*.csv", "s3://none/a.csv", f"{web.url}/no.csv"):
+        with pytest.raises(FileNotFoundError, match="no such file") as caught:
+            numbers(url)
+        assert caught.value.file == url
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "*.jsonl"])
+def test_wrong_or_missing_credentials_are_named_at_once(s3, monkeypatch, capsys, name):
+    s3.put("a.jsonl", jsonl(1))
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "another-made-up-key")
+    with pytest.raises(PermissionError, match="AWS_ACCESS_KEY_ID"):
+        numbers(f"{s3.url}/{name}")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(DataError, match="no credentials"):
+        numbers(f"{s3.url}/{name}")
+    assert "Trying again" not in capsys.readouterr().err
+
+
+def test_a_signature_is_sent_as_it_is_and_shown_nowhere(web, cache_folder):
+    url = web.put("a.jsonl", jsonl(1)).replace("//", "//me:hunter2@") + "?sig=hunter2%2F%3D"
+    assert datasets.TableDataset(url).tags == ["a.jsonl:0"]
+    assert web.log[-1][1] == "/a.jsonl?sig=hunter2%2F%3D"
+    assert not any(b"hunter2" in path.read_bytes() for path in cache_folder.glob("*/*"))
+    web.faults += [403, 403]
+    with pytest.raises(PermissionError, match="403") as caught:
+        numbers(url)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("faults", [[503, 503], [429, 429], ["drop"] * 4, ["cut"]], ids=str)
+def test_a_failure_that_may_pass_is_tried_again(web, capsys, faults):
+    web.faults += faults
+    assert numbers(web.put("a.jsonl", jsonl(*range(99)))) == list(range(99))
+    assert "is back" in capsys.readouterr().err
+
+
+def test_waiting_for_a_server_has_an_end(web, monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unused.getsockname()[1]}/a.jsonl"
+        monkeypatch.setenv("TOOLKIT_RETRY_SECONDS", "0.1")
+        with pytest.raises(ConnectionError, match="TOOLKIT_RETRY_SECONDS") as caught:
+            numbers(url)
+    assert isinstance(caught.value, ToolkitError)
+    assert caught.value.tag is None
+
+
+def test_a_url_that_cannot_work_says_why(tmp_path):
+    with pytest.raises(ToolkitError, match="s3://, gs://"):
+        numbers("s4://bucket/a.jsonl")
+    with pytest.raises(FileNotFoundError, match="pathlib"):
+        numbers(type(tmp_path)("s3://bucket/a.jsonl"))
+
+
+def corpus(s3, count):
+    files = [s3.put(f"{number}.bin", bytes([number]) * 10_000) for number in range(count)]
+    return DistributeFilesDataset(files, bytes_of, partition_epoch=count)
+
+
+def test_a_corpus_larger_than_the_cache_is_fetched_ahead_and_once(s3, cache_folder, monkeypatch):
+    monkeypatch.setenv("TOOLKIT_CACHE_LIMIT", "35kB")
+    dataset = corpus(s3, 6)
+    for epoch in range(1, 6):
+        assert {seq["data"][0] for seq in dataset.epoch(epoch)} == {epoch - 1}
+        finish_downloads()
+        gc.collect()
+        assert f"{epoch}.bin" in s3.requests("GET")
+        assert len(list(cache_folder.glob("*/content"))) <= 3
+    assert sorted(s3.requests("GET")) == [f"{number}.bin" for number in range(6)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_training_goes_on_when_the_server_is_back(s3, workers):
+    loader = Loader(corpus(s3, 4), batch_size=5, num_workers=workers)
+    seen = [batch["data"][0, 0] for batch in loader]
+    with s3.away(requests=12):
+        for epoch in (2, 3, 4):
+            loader.set_epoch(epoch)
+            seen += [batch["data"][0, 0] for batch in loader]
+    assert seen == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert len(s3.requests("DROPPED")) == 12
+
+
+def test_a_forked_process_has_its_own_client(s3):
+    assert numbers(s3.put("a.jsonl", jsonl(1))) == [1]
+    url = s3.put("b.jsonl", jsonl(2))
+    if not (child := os.fork()):
+        try:
+            gc.collect()
+            os._exit(numbers(url)[0])
+        finally:
+            os._exit(1)
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        time.sleep(0.01)
+    assert os.waitstatus_to_exitcode(ended[1]) == 2
+    assert numbers(s3.put("c.jsonl", jsonl(3))) == [3]
+
+
+def test_the_hub_and_a_server_without_versions(web, python):
+    pytest.importorskip("huggingface_hub")
+    script = f"""
+from toolkit.datasets import DataError, TableDataset
+for url in ("hf://datasets/org/corpus/*.jsonl", "hf://datasets/org/corpus", "{web.url}/a.jsonl"):
+    print([seq["x"].item() for seq in TableDataset(url)])
+for url in ("hf://datasets/org/corpus/no.jsonl", "hf://datasets/org/none/a.jsonl"):
+    try:
+        TableDataset(url)
+    except DataError as error:
+        print(error.problem)
+"""
+    web.tells_versions = False
+    web.put("b.jsonl", jsonl(9))
+    for number in (1, 2):
+        web.put("a.jsonl", jsonl(number))
+        done = python("-c", script)
+        expected = [f"[{number}, 9]"] * 2 + [f"[{number}]"] + ["there is no such file."] * 2
+        assert done.stdout.splitlines() == expected, done.stderr

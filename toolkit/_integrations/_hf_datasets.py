@@ -1,0 +1,180 @@
+"""`MapDataset` over a Hugging Face dataset: batches straight from its Arrow table.
+
+The rows are those that indexing the dataset gives, in the same dtypes. Where only its own code
+can make them (a transform, an image to decode, another framework's tensors), it is asked for each.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from toolkit.datasets import DataError, Spec
+from toolkit.datasets._api import (
+    Choice,
+    Fingerprint,
+    Indices,
+    ItemRows,
+    Location,
+    Padded,
+    Rows,
+    Selected,
+    TableRows,
+    kind_of,
+    tags_fingerprint,
+    warn,
+)
+
+T = TypeVar("T")
+
+_NAME = "Hugging Face dataset"
+_PLAIN_FORMATS = (None, "numpy", "torch")
+
+
+def arrow_rows(
+    source: Any,
+    *,
+    dataset: str,
+    keys: Sequence[str] | None,
+    spec: Mapping[str, Spec] | None,
+    tag: str | None,
+) -> Rows | None:
+    """Return the rows of a `datasets.Dataset`, or None to have it read item by item."""
+    import datasets
+
+    if not len(source) or type(source).__getitem__ is not datasets.Dataset.__getitem__:
+        return None
+    if not hasattr(source, "_indices"):  # The one thing that we read and it does not promise.
+        warn(f"Dataset {dataset!r} reads row by row: it does not know this version of `datasets`.")
+        return None
+    if tag is not None and tag not in source.column_names:  # A transform may make it.
+        return None
+    item = functools.partial(_item, source, keys, tag, dataset)
+    # Only where reading an item has no effects: a transform may draw random numbers.
+    if source.format["type"] in _PLAIN_FORMATS and not source.format["format_kwargs"]:
+        items = ItemRows(item, len(source), dataset=dataset, spec=spec)
+        if rows := _direct_rows(source, items, Choice(dataset, list(items.spec), tag, items.spec)):
+            return rows
+    if tag is None:
+        return None
+    # Reading the tags from the column spares a transform one pass, and it need not keep them.
+    selection = _selection(source)
+    tags = TableRows([_Table(source)], Choice(dataset, [tag], tag), selection).tags(selection)
+    return ItemRows(item, len(source), dataset=dataset, spec=spec, tags=tags)
+
+
+class _Table:
+    """All rows of a dataset's table, whichever of them it selects."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.name = _NAME
+        self.mapped: Any = None  # The library does not change files that it has mapped.
+
+    def tables(self) -> list[Any]:
+        return [self._source.data.table]
+
+
+class _ArrowRows(Selected):
+    """A corpus, although made like an epoch. Its tags and fingerprint are those of `ItemRows`."""
+
+    def __init__(self, table: TableRows, selection: Indices, *, has_tags: bool) -> None:
+        super().__init__(table, selection)
+        self._has_tags = has_tags
+
+    def tags(self, indices: Indices) -> list[str]:
+        if self._has_tags:
+            return super().tags(indices)
+        return [f"seq-{index}" for index in indices.tolist()]
+
+    def tag_array(self) -> Any:
+        return Rows.tag_array(self)
+
+    def identities(self, indices: Indices) -> Indices:
+        return indices
+
+    def sort_lengths(self) -> Indices:
+        timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
+        return self.lengths("data" if "data" in timed else min(timed))
+
+    def fingerprint(self) -> Fingerprint:
+        return tags_fingerprint(self)
+
+    def locate(self, index: int) -> list[Location]:
+        return [Location(_NAME, index)]
+
+    def read(self, index: int) -> dict[str, Any]:
+        return self.read_many(np.array([index]))[0]
+
+    def read_many(self, indices: Indices) -> list[dict[str, Any]]:
+        """Text stays an array for a `map_seq`, as it is from any other `MapDataset`."""
+        seqs = self._naming_faults(super().read_many, indices)
+        return [{key: np.asarray(array) for key, array in seq.items()} for seq in seqs]
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        return self._naming_faults(super().gather, indices, pad_values)
+
+    def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]:
+        return self._naming_faults(super().concatenated, indices, keys)
+
+    def _naming_faults(self, fetch: Callable[..., T], indices: Indices, *more: object) -> T:
+        """The table's errors count rows before the selection, which the user does not see."""
+        try:
+            return fetch(indices, *more)
+        except DataError as error:
+            for index in indices[self.indices[indices] == error.row][:1].tolist():
+                error.tag, error.row = self.tags(np.array([index]))[0], index
+            raise
+
+
+def _direct_rows(source: Any, items: ItemRows, choice: Choice) -> Rows | None:
+    """Return None unless Arrow gives what `items` would. Those then also report any bad row."""
+    if not all(_is_plain(source, key, spec) for key, spec in items.spec.items()):
+        return None
+    selection = _selection(source)
+    try:
+        table = TableRows([_Table(source)], choice, selection)
+        rows = _ArrowRows(table, selection, has_tags=choice.tag is not None)
+        ours, theirs = rows.read(0), items.read(0)
+    except DataError:
+        return None
+    for key, array in theirs.items():
+        if not np.array_equal(ours[key], array, equal_nan=array.dtype.kind == "f"):
+            return None
+    return rows
+
+
+def _is_plain(source: Any, key: str, spec: Spec) -> bool:
+    """Whether a column is numbers or text that the library hands out as they are stored."""
+    if key not in source.column_names or _is_decoded(source.features[key]):
+        return False
+    kind = kind_of(source.data.schema.field(key).type)
+    if spec.dtype.hasobject:
+        return kind.leaf in ("text", "bytes") and kind.depth == len(spec.shape) <= 1
+    return kind.is_numeric
+
+
+def _is_decoded(feature: Any) -> bool:
+    while hasattr(feature, "feature") or (isinstance(feature, list) and feature):
+        feature = feature[0] if isinstance(feature, list) else feature.feature
+    return hasattr(feature, "decode_example")
+
+
+def _selection(source: Any) -> Indices:
+    """Return the rows of the table that `select`, `filter` and `shuffle` left, in their order."""
+    if source._indices is None:
+        return np.arange(len(source))
+    return np.asarray(source._indices.column(0).to_numpy(), np.int64)
+
+
+def _item(
+    source: Any, keys: Sequence[str] | None, tag: str | None, dataset: str, index: int
+) -> Any:
+    item = source[index]
+    if not isinstance(item, Mapping):
+        return item
+    if missing := [key for key in keys or () if key not in item]:
+        problem = f"expected an item with the keys {keys}, found {list(item)}."
+        raise DataError(problem, dataset=dataset, tag=f"seq-{index}", key=missing[0])
+    return {key: item[key] for key in keys or [key for key in item if key != tag]}

@@ -1,0 +1,94 @@
+"""What tables, token files and tar shards share: rows that are numbered through several files."""
+
+import itertools
+import os
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit.datasets._python_values import PythonValues
+from toolkit.datasets._rows import Location, Padded, Rows
+from toolkit.datasets._spec import Array, Indices
+
+# From this many values in a row on, copying row by row is quicker than one masked assignment.
+_LONG_ROW = 256
+
+
+class FileRows(Rows):
+    """Tags are `FILE:ROW`, so they stay unique when an epoch opens only some of the files.
+
+    Attributes:
+        firsts: The index of each file's first row, and then the number of all rows.
+    """
+
+    def __init__(self, names: Sequence[str], counts: Sequence[int]) -> None:
+        self.names = list(names)
+        self.firsts: Indices = np.array([0, *itertools.accumulate(counts)], np.int64)
+        # Without the folder that all share, so that moving the data changes no tag.
+        shared = os.path.commonprefix(self.names).rfind("/") + 1  # noqa: RUF071
+        self._prefixes = [f"{name[shared:]}:" for name in self.names]
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def tags(self, indices: Indices) -> list[str]:
+        numbers = self.file_numbers(indices)
+        rows = zip(numbers.tolist(), (indices - self.firsts[numbers]).tolist(), strict=True)
+        return [f"{self._prefixes[number]}{row}" for number, row in rows]
+
+    def locate(self, index: int) -> list[Location]:
+        number, row = self.file_and_row(index)
+        return [Location(self.names[number], row)]
+
+    def file_numbers(self, indices: Indices) -> Indices:
+        return self.firsts.searchsorted(indices, "right") - 1
+
+    def file_and_row(self, index: int) -> tuple[int, int]:
+        number = int(self.firsts.searchsorted(index, "right")) - 1
+        return number, index - int(self.firsts[number])
+
+
+class EndToEndRows(FileRows):
+    """Rows whose frames lie end to end, so that `concatenated` is the one way to read them."""
+
+    @abstractmethod
+    def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]: ...
+
+    def read(self, index: int) -> dict[str, Array]:
+        return self.read_many(np.array([index]))[0]
+
+    def read_many(self, indices: Indices) -> list[dict[str, Array]]:
+        seqs: list[dict[str, Array]] = [{} for _ in range(len(indices))]
+        for key, (frames, lengths) in self.concatenated(indices, self.spec).items():
+            if frames.dtype.hasobject:
+                frames = frames.view(PythonValues)
+            timed = self.spec[key].has_time
+            for seq, (start, end) in zip(seqs, _spans(lengths), strict=True):
+                seq[key] = frames[start:end] if timed else frames[start, ...]
+        return seqs
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        return {
+            key: _pad(*joined, pad_values[key]) if self.spec[key].has_time else joined
+            for key, joined in self.concatenated(indices, pad_values).items()
+        }
+
+
+def _pad(frames: Array, lengths: Indices, value: object) -> Padded:
+    count = len(lengths)
+    shape = (count, int(lengths.max(initial=0)), *frames.shape[1:])
+    if len(frames) == count * shape[1]:
+        return Padded(frames.reshape(shape), lengths)
+    values = np.full(shape, value, frames.dtype)
+    if values.size < _LONG_ROW * count:
+        values[np.arange(shape[1]) < lengths[:, None]] = frames
+    else:
+        for row, (start, end) in zip(values, _spans(lengths), strict=True):
+            row[: end - start] = frames[start:end]
+    return Padded(values, lengths)
+
+
+def _spans(lengths: Indices) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise([0, *lengths.cumsum().tolist()])

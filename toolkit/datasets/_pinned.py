@@ -1,3 +1,0 @@
-"""Moved to `_bytes`."""
-
-from toolkit.datasets._bytes import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""Tables: Parquet, Arrow, JSONL and CSV."""

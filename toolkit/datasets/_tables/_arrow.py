@@ -1,0 +1,143 @@
+"""What an Arrow array holds, and where."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from toolkit._extras import require
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._spec import Indices
+
+# JSON objects are stored as text, in a struct with this one field. Arrow's own structs would give
+# every object the keys of all the others.
+JSON_FIELD = "toolkit.json"
+
+# Makes the error for a row of one column.
+Fail = Callable[[int, str], DataError]
+
+
+def arrow(module: str = "") -> Any:
+    return require(f"pyarrow.{module}" if module else "pyarrow", purpose="TableDataset")
+
+
+class Kind(NamedTuple):
+    """A type, without the differences that no reader sees, such as the width of list offsets.
+
+    Attributes:
+        depth: How many lists are nested.
+        leaf: What the innermost holds: a NumPy dtype's name, "text", "bytes", "structures", or
+            Arrow's name for anything else. None where there are no values to tell.
+    """
+
+    depth: int
+    leaf: str | None
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.leaf is not None and self.leaf.rstrip("0123456789") in _NUMBERS
+
+    def __str__(self) -> str:
+        return "lists of " * self.depth + (self.leaf or "nothing")
+
+
+_NUMBERS = ("int", "uint", "float", "bool")
+_LEAVES = {
+    "halffloat": "float16",
+    "float": "float32",
+    "double": "float64",
+    "null": None,
+    **dict.fromkeys(["string", "large_string", "string_view"], "text"),
+    **dict.fromkeys(["binary", "large_binary", "binary_view", "fixed_size_binary"], "bytes"),
+    **dict.fromkeys(["struct", "map"], "structures"),
+}
+
+
+def kind_of(type_: Any) -> Kind:
+    pa, depth = arrow(), 0
+    while True:
+        if isinstance(type_, pa.BaseExtensionType):
+            type_ = type_.storage_type
+        elif pa.types.is_dictionary(type_):
+            type_ = type_.value_type
+        elif _is_list(type_):
+            type_, depth = type_.value_type, depth + 1
+        else:
+            name = str(type_).partition("<")[0].partition("[")[0]
+            return Kind(depth, _LEAVES.get(name, name))
+
+
+def common_kind(first: Kind, other: Kind, *, untyped: bool) -> Kind | None:
+    """Return the kind that holds both, if any. In `untyped` files, 1 is as much a float as 1.5."""
+    for vague, exact in (first, other), (other, first):
+        if vague == exact or (vague.leaf is None and vague.depth <= exact.depth):
+            return exact
+        if untyped and vague == (exact.depth, "int64") and exact.leaf == "float64":
+            return exact
+    return None
+
+
+class Unnested(NamedTuple):
+    """An array taken apart.
+
+    Attributes:
+        bounds: For each level of lists, from 0: where each list starts in the next level.
+        leaf: The values, end to end. This is no copy.
+        null_rows: The rows that are null, or whose lists hold a null.
+    """
+
+    bounds: list[Indices]
+    leaf: Any
+    null_rows: Indices
+
+
+def unnest(array: Any, depth: int) -> Unnested:
+    """Take `depth` levels of lists apart. Raises a `ValueError` if their offsets are damaged."""
+    pa = arrow()
+    bounds: list[Indices] = []
+    null_rows = np.empty(0, np.int64)
+    while True:
+        if isinstance(array, pa.ExtensionArray):
+            array = array.storage
+        if array.null_count:
+            nulls = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
+            for level in reversed(bounds):
+                nulls = level.searchsorted(nulls, "right") - 1
+            null_rows = np.union1d(null_rows, nulls)
+        if len(bounds) == depth:
+            return Unnested(bounds, array, null_rows)
+        if not len(array) or pa.types.is_null(array.type):
+            bounds.append(np.zeros(len(array) + 1, np.int64))
+            array = pa.nulls(0)
+            continue
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if pa.types.is_fixed_size_list(array.type):
+            offsets = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
+        else:
+            offsets = _offsets(array, len(array.values))
+        bounds.append(offsets - offsets[0])
+        array = array.values.slice(int(offsets[0]), int(bounds[-1][-1]))
+
+
+def byte_sizes(array: Any) -> Indices | None:
+    """Return the size of each value, if they are plain text or bytes. This checks their offsets."""
+    if not len(array) or str(array.type).removeprefix("large_") not in ("string", "binary"):
+        return None
+    content = array.buffers()[2]
+    return np.diff(_offsets(array, content.size if content else 0))
+
+
+def _offsets(array: Any, limit: int) -> Indices:
+    dtype = np.dtype("i8" if str(array.type).startswith("large_") else "i4")
+    stored = np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
+    if stored[0] < 0 or stored[-1] > limit or (stored[1:] < stored[:-1]).any():
+        raise ValueError("its offsets are out of order")
+    return stored.astype(np.int64)
+
+
+def _is_list(type_: Any) -> bool:
+    types = arrow().types
+    return bool(
+        types.is_list(type_) or types.is_large_list(type_) or types.is_fixed_size_list(type_)
+    )

@@ -1,0 +1,315 @@
+"""One column of a table, in any number of chunks, read at random."""
+
+import functools
+import itertools
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._python_values import as_objects
+from toolkit.datasets._rows import Padded
+from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._tables._arrow import (
+    JSON_FIELD,
+    Fail,
+    Kind,
+    arrow,
+    byte_sizes,
+    common_kind,
+    kind_of,
+    unnest,
+)
+
+# From this size on, a call for each row costs less than the padding that a run drags along.
+_LONG_BYTES = 8192
+
+
+class Column(ABC):
+    """A key's values. The outermost list, if there is one, is the time axis."""
+
+    spec: Spec
+
+    @abstractmethod
+    def frames(self, indices: Indices) -> tuple[Array, Indices]:
+        """Return some rows end to end, in a new array of the stored dtype, and their lengths."""
+
+    @abstractmethod
+    def lengths(self) -> Indices:
+        """Return every row's length."""
+
+    def padded(self, indices: Indices, value: object) -> Padded | None:
+        """Return a batch in the spec's dtype, if there is a quicker way than padding `frames`."""
+        return None
+
+    def sizes(self) -> Indices | None:
+        """Return what is known of each row's size without reading any, if anything."""
+        return self.lengths() if self.spec.has_time else None
+
+
+class Chunks:
+    """A column as it is stored. Opening reads its offsets, and none of its values.
+
+    Attributes:
+        firsts: The index of each chunk's first row.
+        offsets: For lists: where each row starts among all frames, and where the last ends.
+        frame_shape: The shape of a list's items, or None if that differs among them.
+    """
+
+    def __init__(self, arrays: Sequence[Any], fail: Fail, *, untyped: bool, advice: str) -> None:
+        self.arrays = [array for array in arrays if len(array)]
+        self.firsts = np.array([0, *itertools.accumulate(map(len, self.arrays))], np.int64)
+        self._ends = self.firsts[1:]
+        self.fail = fail
+        self.kind = self._common_kind(untyped, advice)
+        self.leaves: list[Any] = []
+        self.offsets = np.zeros(self.firsts[-1] + 1 if self.kind.depth else 0, np.int64)
+        widths: list[set[int]] = [set() for _ in range(self.kind.depth - 1)]
+        null_rows = [np.empty(0, np.int64)]
+        for first, array in zip(self.firsts.tolist(), self.arrays, strict=False):
+            try:
+                bounds, leaf, nulls = unnest(array, self.kind.depth)
+                byte_sizes(leaf)
+            except (ValueError, arrow().ArrowException) as error:
+                raise fail(first, f"the column is damaged from this row on: {error}.") from None
+            self.leaves.append(leaf)
+            null_rows.append(nulls + first)
+            if bounds:
+                self.offsets[first : first + len(array) + 1] = bounds[0] + self.offsets[first]
+            for seen, level in zip(widths, map(np.diff, bounds[1:]), strict=True):
+                seen.update([int(level.min()), int(level.max())] if len(level) else [])
+        self.null_rows: Indices = np.concatenate(null_rows)
+        regular = all(len(seen) == 1 for seen in widths)
+        self.frame_shape = tuple(min(seen) for seen in widths) if regular else None
+
+    def find(self, indices: Indices) -> Indices:
+        """Return the chunk of each row."""
+        return self._ends.searchsorted(indices, "right")
+
+    def first_misfit(self, shape: Sequence[int | None]) -> int | None:
+        """Return the first row whose lists do not have the sizes of `shape`."""
+        for first, array in zip(self.firsts.tolist(), self.arrays, strict=False):
+            bounds, rows = unnest(array, self.kind.depth).bounds, []
+            for depth, size in enumerate(shape):
+                odd = np.flatnonzero(np.diff(bounds[depth]) != size)[: int(size is not None)]
+                for level in reversed(bounds[:depth]):
+                    odd = level.searchsorted(odd, "right") - 1
+                rows += odd.tolist()
+            if rows:
+                return int(first + min(rows))
+        return None
+
+    def _common_kind(self, untyped: bool, advice: str) -> Kind:
+        kind, previous = Kind(0, None), None
+        for first, array in zip(self.firsts.tolist(), self.arrays, strict=False):
+            if previous is not None and array.type == previous:
+                continue
+            found, previous = kind_of(array.type), array.type
+            common = common_kind(kind, found, untyped=untyped)
+            numbers = kind.is_numeric and found.is_numeric and kind.depth == found.depth
+            if common is None and (advice or not numbers):
+                problem = f"the column changes its type: expected {kind} as before, found {found}."
+                raise self.fail(first, f"{problem} {advice}" if numbers and advice else problem)
+            kind = common or kind
+        return kind
+
+
+class Scalars(Column):
+    """One number in each row. They take no more memory than an index of them would."""
+
+    def __init__(self, chunks: Chunks, spec: Spec) -> None:
+        self.spec = spec
+        self._values = np.concatenate([_to_numpy(leaf) for leaf in chunks.leaves])
+
+    def frames(self, indices: Indices) -> tuple[Array, Indices]:
+        return self._values[indices], np.ones(len(indices), np.int64)
+
+    def lengths(self) -> Indices:
+        return np.ones(len(self._values), np.int64)
+
+
+class Numbers(Column):
+    """Lists of numbers, copied straight from Arrow's buffers."""
+
+    def __init__(self, chunks: Chunks, spec: Spec) -> None:
+        self.spec = spec
+        self._chunks = chunks
+        self._frame_shape = tuple(size or 0 for size in spec.shape[1:])
+        self._bases = chunks.offsets[chunks.firsts]
+        self._dtype = np.dtype(chunks.kind.leaf or spec.dtype)
+        buffers = [_buffer(leaf, self._dtype) for leaf in chunks.leaves]
+        self._buffers: list[Any] | None = (
+            buffers if all(one is not None for one in buffers) else None
+        )
+        self._frame_size: int = math.prod(self._frame_shape)
+        self._frame_bytes = self._frame_size * self._dtype.itemsize
+        self._mapping: memoryview | None = None
+        is_harmless = np.can_cast(self._dtype, spec.dtype) and spec.num_classes is None
+        if self._buffers and is_harmless and (shared := _shared_buffer(chunks.leaves)):
+            self._mapping, places = shared
+            # What to add to a frame's number times its size, for its place in the mapping.
+            self._shifts = places - self._bases[:-1] * self._frame_bytes
+
+    def padded(self, indices: Indices, value: object) -> Padded | None:
+        """Take all rows in one NumPy call, each as a run of bytes as long as the longest."""
+        if self._mapping is None or not self.spec.has_time:
+            return None
+        offsets = self._chunks.offsets
+        starts = offsets[indices]
+        lengths = offsets[indices + 1] - starts
+        shortest, longest = lengths.item(lengths.argmin()), lengths.item(lengths.argmax())
+        if not 0 < (size := longest * self._frame_bytes) <= _LONG_BYTES:
+            return None
+        starts *= self._frame_bytes
+        starts += self._shifts[self._chunks.find(indices)]
+        count = len(self._mapping) - size + 1
+        if starts.item(starts.argmax()) >= count:  # Its run would reach past the end of the file.
+            return None
+        runs = np.ndarray(count, _run_of(size), self._mapping, 0, (1,))[starts]
+        shape = (len(indices), longest, *self._frame_shape)
+        values = np.ndarray(shape, self._dtype, runs).astype(self.spec.dtype, copy=False)
+        if shortest < longest:
+            values[:, shortest:][np.arange(shortest, longest) >= lengths[:, None]] = value
+        return Padded(values, lengths)
+
+    def frames(self, indices: Indices) -> tuple[Array, Indices]:
+        offsets, numbers = self._chunks.offsets, self._chunks.find(indices)
+        starts = offsets[indices]
+        lengths = offsets[indices + 1] - starts
+        starts -= self._bases[numbers]
+        unit = self._frame_bytes if self._buffers else self._frame_size
+        ends = ((starts + lengths) * unit).tolist()
+        spans = zip(numbers.tolist(), (starts * unit).tolist(), ends, strict=True)
+        if buffers := self._buffers:
+            content = bytearray().join([buffers[at][start:end] for at, start, end in spans])
+            values = np.frombuffer(content, self._dtype)
+        else:
+            leaves = self._chunks.leaves
+            pieces = [_to_numpy(leaves[at][start:end]) for at, start, end in spans if start < end]
+            values = np.concatenate(pieces or [np.empty(0, self._dtype)])
+        if self._frame_shape:
+            values = values.reshape(int(lengths.sum()), *self._frame_shape)
+        return values, lengths
+
+    def lengths(self) -> Indices:
+        return np.diff(self._chunks.offsets)
+
+
+class Values(Column):
+    """Text, bytes, structures and uneven lists, as Python's objects."""
+
+    def __init__(self, chunks: Chunks, spec: Spec) -> None:
+        self.spec = spec
+        self._chunks = chunks
+        self._holds_json = [JSON_FIELD in str(leaf.type) for leaf in chunks.leaves]
+        # Arrow trusts a file's offsets, and would crash on damaged ones. Those of plain text are
+        # checked already. Checking others reads the whole chunk, so it waits for the first use.
+        self._unchecked = {at for at, leaf in enumerate(chunks.leaves) if byte_sizes(leaf) is None}
+
+    def values(self, indices: Indices) -> list[Any]:
+        numbers = self._chunks.find(indices)
+        rows = zip(numbers.tolist(), (indices - self._chunks.firsts[numbers]).tolist(), strict=True)
+        try:
+            return [self._value(number, row) for number, row in rows]
+        except (ValueError, OverflowError, arrow().ArrowException) as error:
+            raise DataError(f"the value is damaged ({error!s:.200}).") from None
+
+    def frames(self, indices: Indices) -> tuple[Array, Indices]:
+        values = self.values(indices)
+        if not self.spec.has_time:
+            return as_objects(values), np.ones(len(values), np.int64)
+        lengths = np.array(list(map(len, values)), np.int64)
+        return as_objects(list(itertools.chain.from_iterable(values))), lengths
+
+    def lengths(self) -> Indices:
+        return np.diff(self._chunks.offsets)
+
+    def sizes(self) -> Indices | None:
+        return self.lengths() if self.spec.has_time else self._byte_sizes
+
+    @functools.cached_property
+    def _byte_sizes(self) -> Indices | None:
+        sizes = [found for leaf in self._chunks.leaves if (found := byte_sizes(leaf)) is not None]
+        return np.concatenate(sizes) if len(sizes) == len(self._chunks.leaves) else None
+
+    def _value(self, number: int, row: int) -> Any:
+        if number in self._unchecked:
+            self._chunks.leaves[number].validate(full=True)
+            self._unchecked.discard(number)
+        value = self._chunks.arrays[number][row].as_py()
+        return _from_json(value) if self._holds_json[number] else value
+
+
+def open_column(chunks: Chunks, declared: Spec | None) -> Column:
+    """Return the reader for what `chunks` hold, or for the spec that the user declared."""
+    kind, spec = chunks.kind, declared or _natural_spec(chunks)
+    if spec.dtype.hasobject:
+        if spec.shape != ((None,) if kind.depth else ()) and (spec.shape or not kind.depth):
+            raise chunks.fail(0, f"expected {spec}, found {kind}.")
+        return Values(chunks, spec)
+    only_empty_lists = kind.leaf is None and 0 < kind.depth <= len(spec.shape)
+    if not only_empty_lists and not (kind.is_numeric and kind.depth == len(spec.shape)):
+        raise chunks.fail(0, f"expected {spec}, found {kind}.")
+    if not kind.depth:
+        return Scalars(chunks, spec)
+    fits = spec.has_time and spec.shape[1:] == chunks.frame_shape
+    if not fits and (row := chunks.first_misfit(spec.shape[: kind.depth])) is not None:
+        raise chunks.fail(row, f"expected the shape {spec.shape}, found lists of other sizes.")
+    return Numbers(chunks, spec)
+
+
+def _natural_spec(chunks: Chunks) -> Spec:
+    kind = chunks.kind
+    if kind.is_numeric and chunks.frame_shape is not None:
+        return Spec(np.dtype(kind.leaf), (None, *chunks.frame_shape) if kind.depth else ())
+    return Spec(object, (None,) if kind.depth else ())
+
+
+def _buffer(leaf: Any, dtype: np.dtype[Any]) -> memoryview | None:
+    """Return the bytes of an array, if they are NumPy's for `dtype`. Arrow keeps bools as bits."""
+    if not len(leaf):
+        return memoryview(b"")
+    if dtype.kind == "b" or leaf.type != arrow().from_numpy_dtype(dtype):
+        return None
+    start = leaf.offset * dtype.itemsize
+    return memoryview(leaf.buffers()[1]).cast("B")[start : start + len(leaf) * dtype.itemsize]
+
+
+def _shared_buffer(leaves: Sequence[Any]) -> tuple[memoryview, Indices] | None:
+    """Return the one buffer, such as a mapped file, that holds all arrays, and each one's place."""
+    whole, places = None, []
+    for leaf in leaves:
+        if not len(leaf):
+            places.append(0)
+            continue
+        own = root = leaf.buffers()[1]
+        while root.parent is not None:
+            root = root.parent
+        whole = root if whole is None else whole
+        if (root.address, root.size) != (whole.address, whole.size):
+            return None
+        places.append(own.address - whole.address + leaf.offset * leaf.type.byte_width)
+    return None if whole is None else (memoryview(whole).cast("B"), np.array(places, np.int64))
+
+
+@functools.cache
+def _run_of(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
+
+
+def _to_numpy(leaf: Any) -> Array:
+    if arrow().types.is_dictionary(leaf.type):
+        leaf = leaf.dictionary_decode()
+    if leaf.null_count and not arrow().types.is_null(leaf.type):  # In rows that are not selected.
+        leaf = leaf.fill_null(arrow().scalar(0).cast(leaf.type))
+    return np.asarray(leaf.to_numpy(zero_copy_only=False))
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [json.loads(item[JSON_FIELD]) for item in value]
+    return json.loads(value[JSON_FIELD])

@@ -1,0 +1,177 @@
+"""A file as an Arrow table: mapped where it lies, or converted once into the cache."""
+
+import contextlib
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from toolkit._errors import ToolkitError
+from toolkit.datasets._bytes import CacheEntry, PinnedFile, is_full_disk, shown
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._tables._arrow import arrow
+from toolkit.datasets._tables._csv import read_csv
+from toolkit.datasets._tables._jsonl import read_jsonl
+from toolkit.datasets._tables._lines import Request
+from toolkit.datasets._tables._rows import no_such_column
+
+Reader = Callable[[PinnedFile, Request], Iterator[Any]]
+
+# An entry holds 0.arrow, 1.arrow, ...: Arrow streams, with a new one wherever the schema changes.
+_FORMAT = 1
+_BATCH_BYTES = 1 << 23
+_MOST_BATCH_ROWS = 1 << 14
+_END_OF_STREAM = bytes(4)
+COMPRESSIONS = ("", ".gz", ".bz2", ".xz", ".zst")
+
+
+class TableFile:
+    """A `Part` of a `TableDataset`."""
+
+    def __init__(self, file: PinnedFile, request: Request) -> None:
+        self.name = file.name
+        self.file = file
+        self._request = request
+        self._reader = reader_of(file.name) or self._unknown_format()
+        # The cache's files are only ever removed whole, which leaves a mapping as it is.
+        self.mapped: PinnedFile | None = None
+        key = [file.identity, self._reader.__name__, dataclasses.asdict(request)]
+        self._entry = CacheEntry("table", _FORMAT, key, about=shown(file.location))
+
+    @property
+    def is_converted(self) -> bool:
+        return self._entry.exists()
+
+    def tables(self) -> list[Any]:
+        if self._reader is _read_arrow and not self.is_converted:
+            with _explaining(self.file, "Arrow"):
+                batches, in_place = _map_arrow(self.file.path)
+                if in_place:
+                    self.mapped = self.file
+                    return _as_tables(batches)
+        folder = self._entry.get(self._convert, size=self.file.size)
+        paths = sorted(folder.glob("*.arrow"), key=lambda path: int(path.stem))
+        with _explaining(self.file, "cached", f" Remove {folder}."):
+            return [table for path in paths for table in _as_tables(_map_arrow(str(path))[0])]
+
+    def _convert(self, folder: Path) -> None:
+        file = copy.copy(self.file)  # Once it is converted, a download may leave the cache.
+        batches = itertools.groupby(self._reader(file, self._request), lambda batch: batch.schema)
+        for number, (schema, alike) in enumerate(batches):
+            with (
+                (folder / f"{number}.arrow").open("wb") as sink,
+                arrow().ipc.new_stream(sink, schema) as writer,
+            ):
+                for batch in alike:
+                    writer.write_batch(batch)
+        file.check()
+
+    def _unknown_format(self) -> Reader:
+        (start,) = self.file.read_ranges([0], [min(self.file.size, 6)])
+        if start.startswith(b"PAR1"):
+            return _read_parquet
+        if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            return _read_arrow
+        raise self.file.error(f"expected a table, whose name ends in one of {', '.join(_READERS)}.")
+
+
+def reader_of(name: str) -> Reader | None:
+    for suffix, reader in _READERS.items():
+        endings = COMPRESSIONS if reader in (read_csv, read_jsonl) else [""]
+        if name.lower().endswith(tuple(suffix + ending for ending in endings)):
+            return reader
+    return None
+
+
+def _read_parquet(file: PinnedFile, request: Request) -> Iterator[Any]:
+    path = file.path
+    options = {"pre_buffer": False, "buffer_size": 1 << 20, "page_checksum_verification": True}
+    with _explaining(file, "Parquet"), arrow("parquet").ParquetFile(path, **options) as parquet:
+        columns = _chosen(file, parquet.schema_arrow.names, request)
+        facts = parquet.metadata
+        size = sum(facts.row_group(at).total_byte_size for at in range(facts.num_row_groups))
+        rows = min(max(_BATCH_BYTES * facts.num_rows // max(size, 1), 1), _MOST_BATCH_ROWS)
+        count = 0
+        for batch in parquet.iter_batches(rows, columns=columns, use_threads=False):
+            count += len(batch)
+            yield batch
+        if count != facts.num_rows:
+            raise ValueError(f"it has {count} of its {facts.num_rows} rows")
+
+
+def _read_arrow(file: PinnedFile, request: Request) -> Iterator[Any]:
+    """Only compressed files come here."""
+    path = file.path
+    with _explaining(file, "Arrow"):
+        for batch in _map_arrow(path)[0]:
+            batch.validate(full=True)
+            columns = _chosen(file, batch.schema.names, request)
+            yield batch if columns is None else batch.select(columns)
+
+
+def _chosen(file: PinnedFile, names: list[str], request: Request) -> list[str] | None:
+    for key in request.columns or ():
+        if key not in names:
+            problem = no_such_column(key, names)
+            raise DataError(problem, dataset=file.dataset, file=file.name, key=key)
+    return None if request.columns is None else list(request.columns)
+
+
+def _map_arrow(path: str) -> tuple[Iterator[Any], bool]:
+    """Return the batches of an Arrow file or stream, and whether they are no copies."""
+    pa = arrow()
+    with pa.memory_map(path) as mapped:  # The buffer outlives the descriptor.
+        content = mapped.read_buffer()
+    if content[:6].to_pybytes() == b"ARROW1":
+        reader = pa.ipc.open_file(content)
+        batches: Iterator[Any] = map(reader.get_batch, range(reader.num_record_batches))
+    elif content[-4:].to_pybytes() == _END_OF_STREAM:
+        batches = _whole_stream(pa.BufferReader(content))
+    else:
+        raise ValueError("the mark at its end is missing")
+    filled = (batch for batch in batches if len(batch))
+    if (first := next(filled, None)) is None:
+        return iter(()), True
+    buffers = [part for column in first.columns for part in column.buffers() if part and part.size]
+    is_mapped = all(0 <= part.address - content.address < content.size for part in buffers)
+    return itertools.chain([first], filled), is_mapped
+
+
+def _whole_stream(source: Any) -> Iterator[Any]:
+    """Arrow takes a stream that was cut between two batches for a shorter one."""
+    reader = arrow().ipc.open_stream(source)
+    end = source.tell()
+    for batch in reader:
+        end = source.tell()
+        yield batch
+    if source.size() - end not in (4, 8):
+        raise ValueError("the mark at its end is missing, or comes too early")
+
+
+def _as_tables(batches: Iterator[Any]) -> list[Any]:
+    if not (found := list(batches)):
+        return []
+    table = arrow().Table.from_batches(found)
+    table.validate()
+    return [table]
+
+
+@contextlib.contextmanager
+def _explaining(file: PinnedFile, form: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (arrow().ArrowException, OSError, ValueError, MemoryError) as error:
+        if isinstance(error, ToolkitError) or is_full_disk(error):
+            raise
+        problem = f"expected a whole {form} file, found a truncated, damaged or foreign one"
+        raise file.error(f"{problem} ({str(error).strip():.300}).{advice}") from None
+
+
+_READERS: dict[str, Reader] = {
+    **dict.fromkeys([".parquet", ".pq"], _read_parquet),
+    **dict.fromkeys([".arrow", ".feather"], _read_arrow),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_jsonl),
+    **dict.fromkeys([".csv", ".tsv"], read_csv),
+}

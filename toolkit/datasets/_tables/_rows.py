@@ -1,0 +1,264 @@
+"""Sequences and batches from Arrow tables."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from toolkit._suggest import did_you_mean
+from toolkit.datasets._bytes import PinnedFile
+from toolkit.datasets._checks import check_seq, labels_fit
+from toolkit.datasets._errors import DataError, blame
+from toolkit.datasets._file_rows import EndToEndRows
+from toolkit.datasets._rows import Fingerprint, Location, Padded, digest, tags_fingerprint
+from toolkit.datasets._spec import Array, Indices, Spec, ignoring
+from toolkit.datasets._tables._arrow import arrow
+from toolkit.datasets._tables._columns import Chunks, Column, Values, open_column
+from toolkit.datasets._tables._encoded import Encoded
+from toolkit.datasets._text._vocabulary import Vocabulary
+
+# In a table that was made from a text file: where each row starts.
+LINE_COLUMN = "toolkit.line"
+_PANDAS_INDEX = "__index_level_"
+_MAIN_KEYS = ("data", "input_ids", "text")
+
+
+class Part(Protocol):
+    """One file's table. Can be pickled.
+
+    Attributes:
+        mapped: The user's own file, if `tables` mapped that.
+    """
+
+    name: str
+    mapped: PinnedFile | None
+
+    def tables(self) -> list[Any]:
+        """Return the rows as `pyarrow.Table`s: none if there are none, several if types widen."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which columns to read, and as what."""
+
+    dataset: str
+    columns: Sequence[str] | None = None
+    tag: str | None = None
+    spec: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    vocabularies: Mapping[str, Vocabulary] = dataclasses.field(default_factory=dict)
+    ignore_labels: Sequence[int] = ()
+
+
+class TableRows(EndToEndRows):
+    """The rows of some tables, end to end.
+
+    Args:
+        used: If only these rows are ever read, others may hold nulls.
+    """
+
+    def __init__(self, parts: Sequence[Part], choice: Choice, used: Indices | None = None) -> None:
+        self._parts, self._choice, self._used = parts, choice, used
+        self._tables = [part.tables() for part in parts]
+        self._mapped = {at: part.mapped for at, part in enumerate(parts) if part.mapped}
+        counts = [sum(map(len, tables)) for tables in self._tables]
+        super().__init__([part.name for part in parts], counts)
+        if not len(self):
+            raise DataError(
+                "expected rows, found none.", dataset=choice.dataset, file=self.names[0]
+            )
+        keys = self._choose_keys()
+        self._tag_column = None if choice.tag is None else self._open_tags(choice.tag)
+        self._columns = {key: self._open(key) for key in keys}
+        specs = {key: column.spec for key, column in self._columns.items()}
+        self.spec = ignoring(choice.ignore_labels, specs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._parts, self._choice, self._used)  # A copy maps the files again.
+
+    def tags(self, indices: Indices) -> list[str]:
+        if self._tag_column is None:
+            return super().tags(indices)
+        self._check_files(indices)
+        try:
+            return list(map(str, self._tag_column.frames(indices)[0].tolist()))
+        except DataError as error:
+            blame(error, dataset=self._choice.dataset, key=self._choice.tag)
+            raise
+
+    def lengths(self, key: str) -> Indices:
+        if not self.spec[key].has_time:
+            return np.ones(len(self), np.int64)
+        return self._columns[key].lengths()
+
+    def sort_lengths(self) -> Indices:
+        """Prefer lists of numbers to text, which goes by its size in bytes."""
+        for key in self._keys_by_weight:
+            column = self._columns[key]
+            if (sizes := column.lengths() if column.spec.has_time else column.sizes()) is not None:
+                return sizes
+        return np.ones(len(self), np.int64)
+
+    def fingerprint(self) -> Fingerprint:
+        sizes = (self._columns[key].sizes() for key in self._keys_by_weight)
+        first = next((found for found in sizes if found is not None), None)
+        return tags_fingerprint(self) | ({} if first is None else {"lengths": digest(first)})
+
+    def locate(self, index: int) -> list[Location]:
+        place = self._place(index)
+        if "line" in place:
+            return [Location(place["file"], place["line"], "line")]
+        return super().locate(index)
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        self._check_files(indices)
+        found = {key: self._columns[key].padded(indices, pad_values[key]) for key in pad_values}
+        rest = {key: pad_values[key] for key, padded in found.items() if padded is None}
+        slow = super().gather(indices, rest) if rest else {}
+        return {key: padded or slow[key] for key, padded in found.items()}
+
+    def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]:
+        self._check_files(indices)
+        joined = {}
+        for key in keys:
+            try:
+                joined[key] = self._frames(key, indices)
+            except Exception as error:
+                failure = error
+                break
+        else:
+            return joined
+        self._find_fault(key, indices)
+        raise failure
+
+    def _frames(self, key: str, indices: Indices) -> Padded:
+        frames, lengths = self._columns[key].frames(indices)
+        spec = self.spec[key]
+        if frames.dtype != spec.dtype:
+            frames = _converted(frames, spec.dtype)
+        if not labels_fit(frames, spec):
+            flat = dataclasses.replace(spec, shape=(None,))
+            check_seq({key: frames.ravel()}, {key: flat}, dataset=None, tag="", origin="source")
+        if spec.shape and not spec.has_time:  # Lists whose length the user declared.
+            return Padded(frames.reshape(len(indices), *spec.shape), np.ones_like(lengths))
+        return Padded(frames, lengths)
+
+    def _find_fault(self, key: str, indices: Indices) -> None:
+        """Read one by one, to raise the error of the first sequence that fails."""
+        for index in indices.tolist():
+            try:
+                self._frames(key, np.array([index]))
+            except Exception as error:
+                self._blame(key, error, index)
+                raise
+
+    def _check_files(self, indices: Indices) -> None:
+        """Touching a mapped page that was cut off would kill the process."""
+        if self._mapped:
+            numbers = set(self.file_numbers(indices).tolist()) if len(self._parts) > 1 else {0}
+            for number in numbers & self._mapped.keys():
+                self._mapped[number].check()
+
+    @functools.cached_property
+    def _keys_by_weight(self) -> list[str]:
+        def rank(key: str) -> tuple[object, ...]:
+            spec = self.spec[key]
+            return spec.dtype.hasobject, not spec.has_time, key not in _MAIN_KEYS, key
+
+        return sorted(self.spec, key=rank)
+
+    def _choose_keys(self) -> list[str]:
+        choice = self._choice
+        filled = [(self.names[at], tables[0]) for at, tables in enumerate(self._tables) if tables]
+        keys = list(choice.columns or _plain_columns(filled[0][1], choice))
+        for name, table in filled:
+            fail = functools.partial(DataError, dataset=choice.dataset, file=name)
+            names = table.schema.names
+            for key in [*keys, *([] if choice.tag is None else [choice.tag])]:
+                if key not in names:
+                    raise fail(no_such_column(key, names), key=key)
+                if names.count(key) > 1:
+                    raise fail("expected one column of this name, found several.", key=key)
+            if not choice.columns and (more := set(_plain_columns(table, choice)) - set(keys)):
+                problem = f"this column is not in {filled[0][0]!r}. Choose some with `columns`."
+                raise fail(problem, key=min(more))
+        if not keys:
+            raise DataError("expected a column beside the tags.", dataset=choice.dataset)
+        for option in "spec", "vocabularies":
+            for key in getattr(choice, option).keys() - set(keys):
+                problem = f"expected `{option}` to name only the keys {keys}."
+                raise DataError(problem + did_you_mean(key, keys), dataset=choice.dataset, key=key)
+        return keys
+
+    def _chunks(self, key: str) -> Chunks:
+        tables = [table for some in self._tables for table in some]
+        arrays = [array for table in tables for array in table[key].chunks]
+        untyped = all(LINE_COLUMN in table.schema.names for table in tables)
+        advice = "" if key in self._choice.spec else "To read both as one type, declare its `spec`."
+        chunks = Chunks(arrays, functools.partial(self._error, key), untyped=untyped, advice=advice)
+        nulls = chunks.null_rows
+        if len(nulls) and self._used is not None:
+            nulls = np.intersect1d(nulls, self._used)
+        if len(nulls):
+            raise chunks.fail(
+                int(nulls[0]),
+                f"expected a value, found a null (in {len(nulls)} of {len(self)} rows). Fill or "
+                "drop those rows, or leave the column out with `columns`.",
+            )
+        return chunks
+
+    def _open(self, key: str) -> Column:
+        chunks, vocabulary = self._chunks(key), self._choice.vocabularies.get(key)
+        if vocabulary is None:
+            return open_column(chunks, self._choice.spec.get(key))
+        if chunks.kind != (0, "text"):
+            raise chunks.fail(0, f"expected text for the vocabulary, found {chunks.kind}.")
+        texts = Values(chunks, Spec(object, ()))
+        return Encoded(texts, len(self), vocabulary, functools.partial(self._blame, key))
+
+    def _open_tags(self, key: str) -> Column:
+        chunks = self._chunks(key)
+        if chunks.kind.depth or not str(chunks.kind).startswith(("text", "int", "uint")):
+            raise chunks.fail(0, f"expected text or whole numbers as tags, found {chunks.kind}.")
+        return open_column(chunks, None)
+
+    def _place(self, index: int) -> dict[str, Any]:
+        number, row = self.file_and_row(index)
+        place = {"dataset": self._choice.dataset, "file": self.names[number], "row": row}
+        if LINE_COLUMN in (tables := self._tables[number])[0].schema.names:
+            lines = [chunk for table in tables for chunk in table[LINE_COLUMN].chunks]
+            place["line"] = arrow().chunked_array(lines)[row].as_py()
+        return place
+
+    def _error(self, key: str, index: int, problem: str) -> DataError:
+        return DataError(problem, key=key, **self._place(index))
+
+    def _blame(self, key: str, error: Exception, index: int) -> None:
+        if isinstance(error, DataError) and not error.tag:
+            error.tag = None
+        blame(error, key=key, tag=self.tags(np.array([index]))[0], **self._place(index))
+
+
+def no_such_column(wanted: str, names: Sequence[str]) -> str:
+    names = [name for name in names if name != LINE_COLUMN]
+    return f"there is no such column; there are {names!s:.500}.{did_you_mean(wanted, names)}"
+
+
+def _plain_columns(table: Any, choice: Choice) -> list[str]:
+    names = (name for name in table.schema.names if not name.startswith(_PANDAS_INDEX))
+    return [name for name in names if name not in (LINE_COLUMN, choice.tag)]
+
+
+def _converted(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Convert numbers, unless that changes one by more than rounding a float does."""
+    if np.can_cast(values.dtype, dtype):
+        return values.astype(dtype)
+    with np.errstate(all="ignore"):
+        narrow = values.astype(dtype)
+        harmed = (
+            np.isfinite(narrow) != np.isfinite(values) if dtype.kind == "f" else narrow != values
+        )
+    if harmed.any():
+        raise DataError(f"expected numbers that fit {dtype}, found {values[harmed][0]}.")
+    return narrow

@@ -1,0 +1,185 @@
+"""Sequences from indexed shards."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from toolkit._suggest import did_you_mean
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._file_rows import FileRows
+from toolkit.datasets._python_values import PythonValues, as_objects
+from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._strings import Strings
+from toolkit.datasets._tar._decoders import BYTES, IMAGE, Decoder, Form, decoder_of
+from toolkit.datasets._tar._index import FORM, LENGTH, NO_FORM, SAMPLE, SIZE, START, SUFFIX, Shard
+
+_BYTE = np.dtype(np.uint8).str
+
+
+class _Key(NamedTuple):
+    members: Array  # One for each sample.
+    decoder: Decoder
+    variant: str = ""
+
+
+class TarRows(FileRows):
+    """One row for each name in a shard.
+
+    Args:
+        keys: The suffixes that each key may have. By default, each suffix is a key.
+        raw: The suffixes that stay bytes.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        keys: Mapping[str, Sequence[str]] | None,
+        raw: Sequence[str],
+        *,
+        dataset: str,
+    ) -> None:
+        self._shards, self._dataset = shards, dataset
+        self._tags = Strings()
+        counts, members, suffixes, forms = self._read_indexes()
+        super().__init__([shard.file.name for shard in shards], counts)
+        fail = functools.partial(DataError, dataset=dataset, file=self.names[0])
+        if not len(self):
+            raise fail("expected members with names such as 0001.jpg, found none.")
+        if unknown := [suffix for suffix in raw if suffix not in suffixes]:
+            hint = did_you_mean(unknown[0], suffixes)
+            raise fail(f"expected `raw` to name some of {suffixes}, found {unknown[0]!r}.{hint}")
+        self._keys: dict[str, _Key] = {}
+        specs = {}
+        for key, names in (keys or {suffix: [suffix] for suffix in suffixes}).items():
+            numbers = [suffixes.index(name) for name in names if name in suffixes]
+            own = self._one_each(key, members[np.isin(members[:, SUFFIX], numbers)])
+            decoders = {BYTES if name in raw else decoder_of(name) for name in names}
+            if len(decoders) > 1:
+                raise fail(f"expected suffixes of one kind, found {list(names)}.", key=key)
+            self._keys[key] = _Key(own, decoders.pop())
+            specs[key] = self._choose_spec(key, forms)
+        self.spec = specs
+
+    def tags(self, indices: Indices) -> list[str]:
+        return self._tags.take(indices)
+
+    def tag_array(self) -> Array:
+        return self._tags.to_array()
+
+    def lengths(self, key: str) -> Indices:
+        if not self.spec[key].has_time:
+            return np.ones(len(self), np.int64)
+        return self._keys[key].members[:, LENGTH].copy()
+
+    def sort_lengths(self) -> Indices:
+        """Without a time axis, a sample goes by its size in bytes."""
+        if timed := [key for key, spec in self.spec.items() if spec.has_time]:
+            return self.lengths("data" if "data" in timed else min(timed))
+        sizes: Indices = np.sum([key.members[:, SIZE] for key in self._keys.values()], axis=0)
+        return sizes
+
+    def read(self, index: int) -> dict[str, Array]:
+        keys = self._keys
+        starts = [key.members.item(index, START) for key in keys.values()]
+        sizes = [key.members.item(index, SIZE) for key in keys.values()]
+        contents = self._shards[self.file_and_row(index)[0]].content.read_ranges(starts, sizes)
+        return {key: self._array(key, index, one) for key, one in zip(keys, contents, strict=True)}
+
+    def _array(self, key: str, index: int, content: bytes) -> Array:
+        value, spec = self._decode(key, index, content), self.spec[key]
+        if spec.dtype.hasobject:
+            return as_objects([value]).reshape(()).view(PythonValues)
+        length = self._keys[key].members.item(index, LENGTH)
+        shape = (length, *spec.shape[1:]) if spec.has_time else spec.shape
+        if value.shape != shape:
+            problem = f"its header promises the shape {shape}, but it has {value.shape}."
+            raise self._error(f"{problem} It is damaged.", key, index)
+        return value
+
+    def _decode(self, key: str, index: int, content: bytes) -> Array:
+        _, decoder, variant = self._keys[key]
+        try:
+            value: Array = decoder.decode(content, variant or "RGB")
+        except (ValueError, OverflowError, RecursionError) as error:
+            problem = f"the member cannot be decoded: {str(error).rstrip('.'):.300}."
+            raise self._error(problem, key, index) from None
+        return value
+
+    def _read_indexes(self) -> tuple[list[int], Array, list[str], list[Form]]:
+        """Number the samples, suffixes and forms of all shards together."""
+        suffixes: dict[str, int] = {}
+        forms: dict[Form, int] = {}
+        counts, tables = [], []
+        for shard in self._shards:
+            tags, own_suffixes, own_forms, members = shard.index()
+            kinds = [suffixes.setdefault(suffix, len(suffixes)) for suffix in own_suffixes]
+            numbers = [forms.setdefault(form, len(forms)) for form in own_forms]
+            members[:, SAMPLE] += len(self._tags)
+            members[:, SUFFIX] = np.array(kinds, np.int64)[members[:, SUFFIX]]
+            members[:, FORM] = np.array([*numbers, NO_FORM])[members[:, FORM]]
+            self._tags.extend([tag.encode(errors="replace") for tag in tags])
+            counts.append(len(tags))
+            tables.append(members)
+        return counts, np.concatenate(tables), list(suffixes), list(forms)
+
+    def _one_each(self, key: str, members: Array) -> Array:
+        counts = np.bincount(members[:, SAMPLE], minlength=len(self))
+        if len(odd := np.flatnonzero(counts != 1)):
+            raise self._error(
+                f"expected one member for this key, found {counts[odd[0]] or 'none'} ({len(odd)} "
+                f"of {len(self)} samples do not have one). Choose the keys that all have, as in "
+                "keys=['cls'] or keys={'image': ['jpg', 'png']}.",
+                key,
+                int(odd[0]),
+            )
+        ordered: Array = members[members[:, SAMPLE].argsort()]
+        return ordered
+
+    def _choose_spec(self, key: str, all_forms: Sequence[Form]) -> Spec:
+        """Arrays that one spec cannot describe, such as images of many sizes, are objects."""
+        members, decoder, _ = self._keys[key]
+        if decoder.probe is None:
+            return Spec(object, ())
+        numbers, firsts = np.unique(members[:, FORM], return_index=True)
+        found = sorted(zip(firsts.tolist(), numbers.tolist(), strict=True))
+        forms = {first: all_forms[number] for first, number in found if number != NO_FORM}
+        if not forms:
+            start, size = members[0, [START, SIZE]].tolist()
+            content = self._shards[self.file_and_row(0)[0]].content.read_ranges([start], [size])
+            self._decode(key, 0, content[0])
+            raise self._error("the header of every such member is damaged.", key, 0)
+        first = next(iter(forms.values()))
+        is_colour = decoder is IMAGE and all(form.dtype == _BYTE for form in forms.values())
+        if is_colour and len({form.variant for form in forms.values()}) > 1:
+            forms = {at: Form(_BYTE, (0, form.shape[1], 3), "RGB") for at, form in forms.items()}
+            first = next(iter(forms.values()))
+        for index, form in forms.items():
+            if (form.dtype, form.variant) != (first.dtype, first.variant):
+                raise self._error(
+                    f"expected {_describe(first)} as in the samples before, found "
+                    f"{_describe(form)}. To decode it yourself in a map_seq, name it in `raw`.",
+                    key,
+                    index,
+                )
+        self._keys[key] = _Key(members, decoder, first.variant)
+        heights = np.unique(members[members[:, FORM] != NO_FORM, LENGTH])
+        same_shape = len({form.shape for form in forms.values()}) == 1
+        if not same_shape or np.dtype(first.dtype).kind in "SUV":
+            return Spec(object, ())
+        if decoder.has_time or not first.shape:
+            return Spec(first.dtype, (None, *first.shape[1:]) if first.shape else ())
+        return (
+            Spec(first.dtype, (heights[0], *first.shape[1:]))
+            if len(heights) == 1
+            else Spec(object, ())
+        )
+
+    def _error(self, problem: str, key: str, index: int) -> DataError:
+        file = self.names[self.file_and_row(index)[0]]
+        return DataError(problem, dataset=self._dataset, file=file, tag=self._tags[index], key=key)
+
+
+def _describe(form: Form) -> str:
+    return form.variant or np.dtype(form.dtype).name

@@ -1,0 +1,145 @@
+"""The dataset of token files."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._bytes import (
+    FilePath,
+    PinnedFile,
+    as_paths,
+    fetch_ahead,
+    find_files,
+    is_file,
+    is_folder,
+    pin_files,
+)
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError, MissingFileError
+from toolkit.datasets._options import whole_number
+from toolkit.datasets._tokens import _cutting as cutting
+from toolkit.datasets._tokens._formats import Spans, TokenFile, open_tokens
+from toolkit.datasets._tokens._rows import TokenRows
+
+_SUFFIXES = (".bin", ".npy")
+
+
+class TokenDataset(Dataset):
+    """Token ids under the key "data", from Megatron's, llm.c's or nanoGPT's .bin, or from .npy.
+
+    A sequence is a document or, with `length`, a window. Ids come as int32, or as int64 if the
+    stored type needs that.
+
+    Args:
+        files: Paths, URLs, patterns or folders. For Megatron: the .bin, the .idx or their prefix.
+        dtype: Of a file that has no header or index, such as "uint16". It is never guessed.
+        separator: The token that ends each document, and stays part of it.
+        length: Cuts each file into windows of this many tokens, and leaves out a shorter rest.
+        stride: From one window's start to the next. By default `length`.
+    """
+
+    files: tuple[str, ...]
+
+    def __init__(
+        self,
+        files: FilePath | Iterable[FilePath],
+        *,
+        dtype: npt.DTypeLike | None = None,
+        separator: int | None = None,
+        length: int | None = None,
+        stride: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._separator = self._number(separator, "separator", 0)
+        self._length = self._number(length, "length", 1)
+        self._stride = self._number(stride, "stride", 1)
+        if (length is None and stride is not None) or None not in (length, separator):
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: give `separator` for documents, or `length` and perhaps "
+                f"`stride` for windows; found {separator=}, {length=} and {stride=}."
+            )
+        stored = self._check_dtype(dtype)
+        pinned = pin_files(_data_files(files, self.name), dataset=self.name)
+        self.files = tuple(file.name for file in pinned)
+        fetch_ahead(pinned)
+        spans, first = [], None
+        for file in pinned:
+            tokens = open_tokens(file, _index_of(file), stored)
+            if first is not None and tokens.dtype != first:
+                raise file.error(f"expected {first} as in the files before, found {tokens.dtype}.")
+            first = tokens.dtype
+            spans.append(self._cut(tokens))
+        self._corpus = TokenRows(pinned, spans, tokens.dtype)
+        if not len(self._corpus):
+            wanted = f"{length} tokens or more" if length else "tokens"
+            problem = f"expected {wanted} in some file, found {tokens.count} here."
+            raise DataError(problem, dataset=self.name, file=file.name)
+
+    @classmethod
+    def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
+        try:
+            _data_files(paths[0], cls.__name__)
+        except MissingFileError:
+            if is_folder(paths[0]):
+                return None
+        return {"files": paths}
+
+    def _cut(self, tokens: TokenFile) -> Spans:
+        if self._length is not None:
+            return cutting.windows(tokens, self._length, self._stride or self._length)
+        if self._separator is not None:
+            return cutting.documents(tokens, self._separator)
+        return cutting.as_stored(tokens)
+
+    def _number(self, value: object, option: str, minimum: int) -> int | None:
+        if value is None:
+            return None
+        return whole_number(value, option, dataset=self.name, minimum=minimum)
+
+    def _check_dtype(self, given: npt.DTypeLike | None) -> np.dtype[Any] | None:
+        if given is None:
+            return None
+        with contextlib.suppress(TypeError, ValueError, SyntaxError):
+            if (dtype := np.dtype(given)).kind in "iu":
+                return dtype
+        raise ToolkitValueError(
+            f"Dataset {self.name!r}: expected an integer dtype, such as 'uint16'; found {given!r}."
+        )
+
+
+def _data_files(given: FilePath | Iterable[FilePath], dataset: str) -> list[str]:
+    """Return the files of tokens, however a pair of Megatron's files was named."""
+    names: list[str] = []
+    for path in as_paths(given, "files", dataset=dataset):
+        item = os.fspath(path)
+        may_be_prefix = "?" not in item and not item.lower().endswith((*_SUFFIXES, ".idx"))
+        if may_be_prefix and _has_index(item, dataset):
+            item += ".bin"
+        found = find_files(item, "files", dataset=dataset, suffixes=_SUFFIXES)
+        names += [os.fspath(name) for name in found]
+    data = set(names)
+    return [
+        name[:-3] + "bin" if name.endswith(".idx") else name
+        for name in names
+        if not (name.endswith(".idx") and name[:-3] + "bin" in data)
+    ]
+
+
+def _index_of(file: PinnedFile) -> PinnedFile | None:
+    prefix = file.location.removesuffix(".bin")
+    if prefix == file.location or not _has_index(prefix, file.dataset):
+        return None
+    return PinnedFile(f"{prefix}.idx", dataset=file.dataset)
+
+
+def _has_index(prefix: str, dataset: str | None) -> bool:
+    try:
+        return is_file(f"{prefix}.idx", dataset=dataset)
+    except PermissionError:  # A bucket that may not be listed denies what it does not have.
+        return False
