@@ -1,6 +1,7 @@
 """What the toolkit's other packages may use of `datasets`, beside its public names."""
 
-from toolkit.datasets._dataset import as_dataset
+from toolkit.datasets._bytes._cache import cache_root, clear_cache, list_entries
+from toolkit.datasets._dataset import as_dataset, ignores_run_seed
 from toolkit.datasets._errors import tag_being_read
 from toolkit.datasets._inspection import _check
 from toolkit.datasets._inspection._check import Findings
@@ -16,6 +17,7 @@ from toolkit.datasets._inspection._recognize import dataset_options, is_hdf_name
 from toolkit.datasets._inspection._selection import Selection, Tick, stored_rows
 from toolkit.datasets._inspection._show import show_sequences
 from toolkit.datasets._inspection._stats import KeyStats, measure
+from toolkit.datasets._items import ItemRows
 from toolkit.datasets._loading._handle import (
     BatchAddress,
     LoaderHandle,
@@ -27,33 +29,57 @@ from toolkit.datasets._loading._handle import (
 )
 from toolkit.datasets._loading._loader import handle_of
 from toolkit.datasets._loading._ranks import rank_from_environment
+from toolkit.datasets._options import warn
+from toolkit.datasets._order import set_run_seed
+from toolkit.datasets._rows import Fingerprint, Location, Padded, Rows, tags_fingerprint
+from toolkit.datasets._spec import Indices
+from toolkit.datasets._tables._arrow import kind_of
+from toolkit.datasets._tables._rows import Choice, TableRows
+from toolkit.datasets._views import Selected
 
 __all__ = [
     "BatchAddress",
+    "Choice",
     "Findings",
+    "Fingerprint",
+    "Indices",
     "Info",
+    "ItemRows",
     "KeyStats",
     "Lengths",
     "LoaderHandle",
     "LoaderInfo",
+    "Location",
+    "Padded",
+    "Rows",
+    "Selected",
     "Selection",
     "SequenceAddress",
     "Stage",
     "Supervisor",
+    "TableRows",
     "Tick",
     "_check",
     "as_dataset",
+    "cache_root",
+    "clear_cache",
     "dataset_options",
     "describe_dataset",
     "describe_loader",
     "dump",
     "handle_of",
+    "ignores_run_seed",
     "is_hdf_name",
+    "kind_of",
+    "list_entries",
     "measure",
     "rank_from_environment",
+    "set_run_seed",
     "show_sequences",
     "stored_rows",
     "supervised_by",
     "supervisor",
     "tag_being_read",
+    "tags_fingerprint",
+    "warn",
 ]

@@ -1,8 +1,19 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit.datasets import Loader
+from toolkit.datasets._api import rank_from_environment
+
+PTY = "SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=1 PMI_RANK=0 PMI_SIZE=2"
+
+
+def export(monkeypatch, variables):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
 
 
 def ranks(data, world_size, **options):
@@ -72,13 +83,18 @@ def test_a_sharded_dataset_is_not_sharded_again(ramps, ids):
         ("RANK=5 WORLD_SIZE=16 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2", (5, 16)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8", (0, 1)),  # An sbatch script.
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290", (0, 1)),  # salloc's shell.
+        ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4", (3, 4)),
+        ("PMI_RANK=1 PMI_SIZE=2", (1, 2)),
+        ("MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2", (1, 2)),
+        (
+            "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2",
+            (3, 4),
+        ),
+        ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", (3, 4)),
     ],
 )
 def test_the_rank_comes_from_the_launcher(ramps, monkeypatch, variables, expected):
-    for name in ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"):
-        monkeypatch.delenv(name, raising=False)
-    for variable in variables.split():
-        monkeypatch.setenv(*variable.split("="))
+    export(monkeypatch, variables)
     loader = Loader(ramps([1]), batch_size=1)
     assert (loader.rank, loader.world_size) == expected
     assert Loader(ramps([1]), batch_size=1, world_size=1).rank == 0
@@ -89,3 +105,44 @@ def test_a_launchers_nonsense_is_named(ramps, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ValueError, match="RANK='4' and WORLD_SIZE='4'"):
         Loader(ramps([1]), batch_size=1)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=8", (1, 8)),
+        ("LOCAL_RANK=3 NODE_RANK=1 WORLD_SIZE=8", (7, 8)),
+        ("LOCAL_RANK=0 NODE_RANK=1 WORLD_SIZE=8 LOCAL_WORLD_SIZE=2", (2, 8)),
+        ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", (1, 2)),
+        ("LOCAL_RANK=0 NODE_RANK=1 WORLD_SIZE=8 SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=8", (4, 8)),
+        ("LOCAL_RANK=1", (0, 1)),
+    ],
+)
+def test_lightnings_variables_give_the_rank(monkeypatch, variables, expected):
+    export(monkeypatch, variables)
+    assert rank_from_environment() == expected
+
+
+def test_a_rank_that_lightnings_variables_leave_open_is_not_guessed(monkeypatch):
+    export(monkeypatch, "LOCAL_RANK=0 NODE_RANK=1 WORLD_SIZE=8")
+    with pytest.raises(ValueError, match="LOCAL_WORLD_SIZE"):
+        rank_from_environment()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("task", "world_size"), [(["sh"], 1), (["sh", "-c", "echo; read line"], 2)]
+)
+def test_a_program_typed_into_sruns_shell_is_alone(ramps, monkeypatch, task, world_size):
+    with subprocess.Popen(task, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        if len(task) == 1:
+            shell.stdin.write(b"echo\n")
+        shell.stdout.readline()
+        export(monkeypatch, f"{PTY} SLURM_TASK_PID={shell.pid}")
+        assert Loader(ramps([1] * 4), batch_size=1).world_size == world_size
+
+
+def test_a_share_under_srun_pty_is_never_taken_silently(ramps, monkeypatch):
+    export(monkeypatch, PTY)
+    with pytest.warns(UserWarning, match="rank 0 of 2.*RANK=0 WORLD_SIZE=1"):
+        assert len(Loader(ramps([1] * 4), batch_size=1)) == 2

@@ -75,6 +75,7 @@ class Cursor:
         self._prefetching = prefetching
         self._steps: Steps | None = None
         self._count: int | None = None  # Of the steps in the epoch that is being read.
+        self._run_seed = 0  # With which it is being read.
         # The `id` of the iteration that read last. Holding it would make a reference cycle.
         self._reader = 0
         # The position before a batch that Lightning has fetched ahead, and not used yet.
@@ -102,11 +103,15 @@ class Cursor:
         if self._before_fetched_ahead:
             self.move_to(self._before_fetched_ahead)
         address = iteration.address = self.address_of(self.position)
-        count = self._source.epoch(address.epoch).count(address)
+        epoch = self._source.epoch(address.epoch)
+        if epoch.run_seed != self._run_seed:
+            self.stop_reading()
+            self._run_seed = epoch.run_seed
+        count = epoch.count(address)
         if count is not None and address.batch >= count and self._may_roll_over():
             self.move_to(Position(address.epoch + 1))
             return self.start(iteration)
-        self._source.tell(self._source.epoch(address.epoch).warnings(address))
+        self._source.tell(epoch.warnings(address))
         return self._iterate(iteration)
 
     def stop_reading(self) -> None:

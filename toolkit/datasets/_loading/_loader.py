@@ -4,7 +4,7 @@ import multiprocessing
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, Never
 
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._dataset import DatasetLike, as_dataset
 from toolkit.datasets._errors import excusing
 from toolkit.datasets._loading import _lightning_frames
@@ -132,9 +132,8 @@ class Loader:
             number("prefetch_factor", prefetch_factor),
             start_method,
         )
-        self.name = name
-        self.fixed_epoch = optional_number("fixed_epoch", fixed_epoch)
-        self.rank, self.world_size = choose_rank(
+        fixed_epoch = optional_number("fixed_epoch", fixed_epoch)
+        ranks = choose_rank(
             optional_number("rank", rank, least=0), optional_number("world_size", world_size)
         )
         self.dataset = as_dataset(dataset)
@@ -144,13 +143,41 @@ class Loader:
         self._handle = OwnHandle(
             self._source,
             prefetching,
-            (self.rank, self.world_size) if shard else (0, 1),
-            follows_launcher=shard and world_size is None,
-            fixed_epoch=self.fixed_epoch,
+            ranks,
+            shard=bool(shard),
+            follows_launcher=world_size is None,
+            fixed_epoch=fixed_epoch,
         )
-        self._refuse_sharding_twice()
         self._handle.supervisor()
         self._check_keys()
+
+    @property
+    def name(self) -> str | None:
+        """Names the loader in runs and reports."""
+        return self._source.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._source.name = self._handle.name = name
+
+    @property
+    def fixed_epoch(self) -> int | None:
+        """The epoch that each iteration is the whole of, if there is one."""
+        return self._handle.fixed_epoch
+
+    @fixed_epoch.setter
+    def fixed_epoch(self, epoch: int | None) -> None:
+        self._handle.fix_epoch(optional_number("fixed_epoch", epoch))
+
+    @property
+    def rank(self) -> int:
+        """This process's rank, from 0."""
+        return self._handle.ranks[0]
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._handle.ranks[1]
 
     @property
     def epoch(self) -> int:
@@ -201,7 +228,8 @@ class Loader:
             raise self._unknown_in_a_stream("share of padding")
         keys = for_time_keys("padding_share", {key: 1}, planned.spec) if key else planned.time_keys
         with excusing(self._source.recipe.left_out):
-            return planned.padding_share(address, list(keys))
+            share = planned.padding_share(address, list(keys))
+        return share
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out, as JSON values, for any rank."""
@@ -227,19 +255,10 @@ class Loader:
         return f"Loader({self.dataset.name!r}, {options})"
 
     def _start_of(self, epoch: int | None) -> BatchAddress:
-        is_current = epoch is None or epoch == self.epoch
+        is_current = epoch in (self.epoch, None)
         cursor = self._handle.cursor
         position = cursor.position if is_current else Position(number("epoch", epoch))
         return cursor.address_of(position._replace(step=0))
-
-    def _refuse_sharding_twice(self) -> None:
-        shards = self.dataset._num_shards
-        if shards > 1 and self._handle.cursor.world_size > 1:
-            raise ToolkitValueError(
-                f"{self._source}: the dataset already cuts each epoch into {shards} shards, and "
-                f"dealing one of them out to {self.world_size} ranks would lose data. Remove the "
-                "dataset's shard options, or pass shard=False."
-            )
 
     def _check_keys(self) -> None:
         """Find a misspelt key now; but do not read a user's dataset for its keys without need."""

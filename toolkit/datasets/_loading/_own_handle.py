@@ -1,13 +1,12 @@
 """The handle of a `Loader`. It holds all that moves, and never refers back to its loader."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from toolkit._errors import ToolkitIndexError, ToolkitTypeError
+from toolkit._errors import ToolkitIndexError, ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._errors import excusing
 from toolkit.datasets._loading import _lightning_frames, _state
 from toolkit.datasets._loading._batches._batch import Batch
@@ -23,9 +22,11 @@ from toolkit.datasets._loading._handle import (
     Supervisor,
     supervisor,
 )
+from toolkit.datasets._loading._ranks import ALONE, is_launched_by_lightning, rank_in_process_group
 from toolkit.datasets._loading._replaying import Replaying, pick
 from toolkit.datasets._loading._state import Position
 from toolkit.datasets._loading._workers._prefetching import Prefetching
+from toolkit.datasets._order import run_seed
 from toolkit.datasets._rows import read_noting_tag
 from toolkit.datasets._spec import Seq
 from toolkit.diagnostics._api import loop_context
@@ -35,45 +36,58 @@ class OwnHandle(LoaderHandle):
     """Where a loader is.
 
     Args:
-        share: The rank and world size by which batches are dealt out.
-        follows_launcher: They are the launcher's, not the user's own choice.
+        ranks: This process's rank, and the world size.
+        shard: Whether the batches are dealt out to those ranks.
+        follows_launcher: Whether they are the launcher's, and not the user's own choice.
     """
 
     def __init__(
         self,
         source: BatchSource,
         prefetching: Prefetching,
-        share: tuple[int, int],
+        ranks: tuple[int, int],
         *,
+        shard: bool,
         follows_launcher: bool,
         fixed_epoch: int | None,
     ) -> None:
         self.name, self.dataset, self.resumes = source.name, source.recipe.dataset, not fixed_epoch
         self.source = source
-        self.cursor = Cursor(source, *share, prefetching, fixed_epoch or 1)
+        self.ranks = ranks
+        self.cursor = Cursor(source, *(ranks if shard else ALONE), prefetching, fixed_epoch or 1)
+        self._identities: dict[int | None, dict[str, Any]] = {}  # By the run's seed.
+        self._shard = shard
         self._prefetching = prefetching
         self._follows_launcher = follows_launcher
-        self._fixed_epoch = fixed_epoch
+        self.fixed_epoch = fixed_epoch
+        self._refuse_sharding_twice()
 
     # For the loader.
 
     def supervisor(self) -> Supervisor | None:
         """Return the run's supervisor, which by then has put this loader where it resumes."""
+        self._join_late_ranks()
         if watching := supervisor():
             watching.adopt(self)
         return watching
 
+    def fix_epoch(self, epoch: int | None) -> None:
+        self.fixed_epoch, self.resumes = epoch, not epoch
+        if epoch:
+            self.cursor.move_to(Position(epoch))
+
     def iterate(self) -> Iterator[Batch]:
         watching = self.supervisor()
+        _lightning_frames.check_assumptions()
         is_unused = self.resumes and self.cursor.position == Position(1)
         if is_unused and (done := _lightning_frames.epochs_done()):
             self.cursor.move_to(Position(done + 1))
         if watching:
             watching.iteration_starts(self)
         iteration, cursor = Iteration(self.source, self, watching), self.cursor
-        if self._fixed_epoch:  # The iteration takes the cursor along, and the next starts afresh.
+        if self.fixed_epoch:  # The iteration takes the cursor along, and the next starts afresh.
             self.cursor = Cursor(
-                self.source, cursor.rank, cursor.world_size, self._prefetching, self._fixed_epoch
+                self.source, cursor.rank, cursor.world_size, self._prefetching, self.fixed_epoch
             )
             self.cursor.replaying = cursor.replaying and self._new_replaying()
         return cursor.start(iteration)
@@ -100,6 +114,7 @@ class OwnHandle(LoaderHandle):
         return _state.to_state(position, self.cursor.world_size, uneven, self._identity)
 
     def restore(self, state: Mapping[str, Any], *, loop_was_over: bool) -> None:
+        self._join_late_ranks()
         world_size, uneven = self.cursor.world_size, self.source.recipe.uneven
         position = _state.from_state(state, world_size, uneven, self._identity, str(self.source))
         if self.resumes:
@@ -135,8 +150,6 @@ class OwnHandle(LoaderHandle):
 
     def read(self, sequence: SequenceAddress) -> Seq:
         rows = pick(self.source, [sequence])
-        if rows is None:
-            raise LookupError(sequence)
         with OwnGenerators(self.source.epoch(sequence.batch.epoch).worker_seed(sequence.batch)):
             return Seq(rows.tags(np.array([0]))[0], read_noting_tag(rows, 0))
 
@@ -160,13 +173,38 @@ class OwnHandle(LoaderHandle):
     def replay_as(self, rank: int, world_size: int) -> None:
         self.cursor.stop_reading()
         self.cursor.replaying = self._new_replaying()
-        if self._follows_launcher:
+        if self._follows_launcher and self._shard:
             self.cursor.rank, self.cursor.world_size = rank, world_size
 
-    @functools.cached_property
+    def _join_late_ranks(self) -> None:
+        """Take the rank that Lightning has given this process since the loader was made."""
+        if self.ranks != ALONE or not self._follows_launcher or self.cursor.replaying:
+            return
+        found = rank_in_process_group()
+        if found == ALONE or not (_lightning_frames.is_calling() or is_launched_by_lightning()):
+            return
+        self.ranks = found
+        if self._shard:
+            self.cursor.rank, self.cursor.world_size = found
+            self.cursor.stop_reading()
+            self.cursor.position = self.cursor.position.dealt_anew()
+            self._refuse_sharding_twice()
+
+    def _refuse_sharding_twice(self) -> None:
+        shards, world_size = self.source.recipe.dataset._num_shards, self.cursor.world_size
+        if shards > 1 and world_size > 1:
+            raise ToolkitValueError(
+                f"{self.source}: the dataset already cuts each epoch into {shards} shards, and "
+                f"dealing one of them out to {world_size} ranks would lose data. Remove the "
+                "dataset's shard options, or pass shard=False."
+            )
+
+    @property
     def _identity(self) -> dict[str, Any]:
-        with excusing(self.source.recipe.left_out):
-            return _state.identity(self.source.recipe)
+        if (seed := run_seed()) not in self._identities:
+            with excusing(self.source.recipe.left_out):
+                self._identities[seed] = _state.identity(self.source.recipe)
+        return self._identities[seed]
 
     def _new_replaying(self) -> Replaying:
         return Replaying(self.source, had_workers=self._prefetching.num_workers > 0)

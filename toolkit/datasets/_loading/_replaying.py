@@ -16,8 +16,8 @@ from toolkit.datasets._rows import Rows
 from toolkit.datasets._views import Chained, Selected
 
 
-def pick(source: BatchSource, sequences: Sequence[SequenceAddress]) -> Rows | None:
-    """Return these sequences as rows, in this order; None if there are none."""
+def pick(source: BatchSource, sequences: Sequence[SequenceAddress]) -> Rows:
+    """Return one or more sequences as rows, in this order."""
     found: list[tuple[Rows, int]] = []
     for address, number in sequences:
         slot = source.epoch(address.epoch).look_up(address)
@@ -31,7 +31,7 @@ def pick(source: BatchSource, sequences: Sequence[SequenceAddress]) -> Rows | No
         Selected(rows, np.array([index for _, index in run]))
         for rows, run in itertools.groupby(found, key=lambda each: each[0])
     ]
-    return Chained(parts) if parts else None
+    return Chained(parts)
 
 
 class Replaying:
@@ -46,7 +46,7 @@ class Replaying:
     def revise(self, sequences: Sequence[SequenceAddress] | None) -> None:
         """Say what the next batch is made of; None leaves it as it is."""
         self._is_revised = sequences is not None
-        self._chosen = pick(self._source, sequences or ())
+        self._chosen = pick(self._source, sequences) if sequences else None
 
     def tags(self, address: BatchAddress) -> list[str] | None:
         """Name the next batch's sequences, if it is revised."""

@@ -21,6 +21,12 @@ class Position(NamedTuple):
     sequences: int = 0
     history: tuple[tuple[int, int], ...] = ()
 
+    def dealt_anew(self) -> "Position":
+        """Return this position for other ranks, which share what is left of the epoch."""
+        if not self.step or (self.step, self.sequences) in self.history:
+            return self
+        return self._replace(history=(*self.history, (self.step, self.sequences)))
+
 
 def identity(recipe: Recipe) -> dict[str, Any]:
     """Describe, as JSON, what must be the same for a position to mean the same."""
@@ -53,9 +59,8 @@ def from_state(
     history = tuple((steps, done) for steps, done in state["history"])
     single = world_size == 1
     dealt_alike = state["world_size"] == world_size and (single or state["uneven"] == uneven)
-    if step and not dealt_alike and (step, sequences) not in history:
-        history = (*history, (step, sequences))
-    return Position(epoch, step, sequences, history)
+    position = Position(epoch, step, sequences, history)
+    return position if dealt_alike else position.dealt_anew()
 
 
 def _check_form(state: Any, who: str) -> None:

@@ -23,7 +23,7 @@ class Spans(NamedTuple):
         width = self.shape[1]
         if self.left:
             return (self.rows + 1) * width - self.sizes
-        before = np.cumsum(self.sizes) - self.sizes
+        before: Indices = np.cumsum(self.sizes) - self.sizes
         return self.rows * width + before - before[self._first_in_row()]
 
     def edges(self) -> Indices:

@@ -18,6 +18,7 @@ from toolkit.datasets._loading._batchers._table import make_batcher
 from toolkit.datasets._loading._batches._batch import Collated
 from toolkit.datasets._loading._epochs._dealing import deal
 from toolkit.datasets._loading._handle import BatchAddress
+from toolkit.datasets._order import run_seed
 from toolkit.datasets._rows import Rows
 from toolkit.datasets._spec import Indices, Spec
 from toolkit.datasets._views import Selected
@@ -79,6 +80,7 @@ class Epoch(ABC):
     def __init__(self, recipe: Recipe, number: int, spec: Mapping[str, Spec]) -> None:
         self.recipe = recipe
         self.number = number
+        self.run_seed = run_seed() or 0
         self.spec = spec
         self.time_keys = frozenset(key for key in spec if spec[key].has_time)
         self.label_keys = frozenset(key for key in spec if holds_labels(spec[key]))
@@ -150,7 +152,8 @@ class Epoch(ABC):
         """Seed the global generators, so that draws do not repeat in every worker and epoch."""
         # All ranks read a stream from its start, and must see the same.
         batch, rank = (0, 0) if self.is_stream else (address.batch, address.rank)
-        return int(np.random.SeedSequence([address.epoch, batch, rank]).generate_state(1)[0])
+        entropy = [address.epoch, batch, rank, self.run_seed % 2**64]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def _stand_in(self, slot: Slot) -> Indices:
         """Return the nearest sequence that is not left out, if there is one."""

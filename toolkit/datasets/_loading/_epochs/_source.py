@@ -15,6 +15,7 @@ from toolkit.datasets._loading._epochs._planned import PlannedEpoch
 from toolkit.datasets._loading._epochs._streamed import StreamedEpoch
 from toolkit.datasets._loading._handle import BatchAddress
 from toolkit.datasets._options import warn
+from toolkit.datasets._order import run_seed
 from toolkit.datasets._rows import Stream, count_of
 
 _EPOCHS_KEPT = 2
@@ -38,16 +39,21 @@ class BatchSource:
 
     def epoch(self, number: int) -> Epoch:
         epoch = self._epochs.pop(number, None)
-        if epoch is None:
+        # A loader may have been asked for its length before the run that seeds it began.
+        if epoch is None or epoch.run_seed != (run_seed() or 0):
             while len(self._epochs) >= _EPOCHS_KEPT:
                 del self._epochs[next(iter(self._epochs))]
-            with excusing(self.recipe.left_out):
-                rows = self.recipe.dataset._epoch(number)
-                if isinstance(rows, Stream):
-                    epoch = StreamedEpoch(self.recipe, number, rows)
-                else:
-                    epoch = PlannedEpoch(self.recipe, number, rows)
+            epoch = self._plan(number)
         self._epochs[number] = epoch
+        return epoch
+
+    def _plan(self, number: int) -> Epoch:
+        with excusing(self.recipe.left_out):
+            rows = self.recipe.dataset._epoch(number)
+            if isinstance(rows, Stream):
+                epoch: Epoch = StreamedEpoch(self.recipe, number, rows)
+            else:
+                epoch = PlannedEpoch(self.recipe, number, rows)
         return epoch
 
     def leave_out(self, tags: Collection[str]) -> None:

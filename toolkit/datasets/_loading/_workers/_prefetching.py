@@ -15,14 +15,14 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from multiprocessing import resource_tracker
+from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitTypeError
 from toolkit.datasets._loading._epochs._epoch import Epoch, Step, Steps
 from toolkit.datasets._loading._handle import BatchAddress
 from toolkit.datasets._loading._workers import _wire
+from toolkit.datasets._loading._workers._starting import default_method, is_running, starting_worker
 from toolkit.datasets._loading._workers._worker import Failed, Message, Task, work
 from toolkit.diagnostics._api import unpack_error
 
@@ -40,16 +40,12 @@ def prefetch(
 ) -> Steps:
     """Yield what `epoch.steps(address)` would. The workers live until this ends or is closed."""
     stride = 1 if epoch.is_stream or count is None else min(how.num_workers, count - address.batch)
-    method = (
-        how.start_method
-        or multiprocessing.get_start_method(allow_none=True)
-        or multiprocessing.get_all_start_methods()[0]
-    )
+    method = how.start_method or default_method()
     tasks = [Task(epoch, address._replace(batch=address.batch + i), stride) for i in range(stride)]
     with contextlib.ExitStack() as stack:
         workers = []
         for task in tasks:
-            with _interrupts_held(method):
+            with starting_worker(method):
                 workers.append(_Worker(method, task))
                 stack.callback(workers[-1].stop)
         # Only now, so that all start at once and no fork copies a thread's state.
@@ -80,11 +76,17 @@ class _Worker:
         self._receiver = threading.Thread(target=self._receive, name="Loader", daemon=True)
         with their_results, their_permits:
             self._results.setblocking(True)  # In spite of any `socket.setdefaulttimeout`.
-            arguments = (task if method == "fork" else None, their_results, their_permits)
+            is_main_threads_child = (
+                method != "forkserver" and threading.current_thread() is threading.main_thread()
+            )
+            inherited = task if method == "fork" else None
+            arguments = (inherited, their_results, their_permits, is_main_threads_child)
             self._process = context.Process(
                 target=work, args=arguments, name="LoaderWorker", daemon=True
             )
             self._process.start()
+        # At exit, multiprocessing sends SIGTERM, which a worker ignores, and waits for its end.
+        self._kill = Finalize(self, _kill, (self._process,), exitpriority=0)
 
     def begin(self, pickled_task: bytes | None, how: Prefetching) -> None:
         # Sent here and not at the start, which would hang if the process died before reading it.
@@ -102,7 +104,7 @@ class _Worker:
                 message = self._arrived.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 # A process that the worker forked would keep the socket open.
-                if not self._process.is_alive():
+                if not is_running(self._process):
                     self._hang_up()
                 continue
             if isinstance(message, Exception):
@@ -119,7 +121,7 @@ class _Worker:
         # At exit, multiprocessing has ended the workers; in a fork, they are not ours to end.
         if sys.is_finalizing() or os.getpid() != self._owner:
             return
-        self._process.kill()
+        self._kill()
         self._process.join()
         self._hang_up()
         # The garbage collector can close an iteration from any thread.
@@ -146,20 +148,10 @@ class _Worker:
             self._arrived.put(error)
 
 
-@contextlib.contextmanager
-def _interrupts_held(method: str) -> Iterator[None]:
-    """Start a worker with Ctrl-C blocked, so that it cannot strike before the worker ignores it."""
-    # A fork server would keep the signal blocked for the user's own processes too.
-    if sys.platform == "win32" or method == "forkserver":
-        yield
-        return
-    if method == "spawn":
-        resource_tracker.ensure_running()  # Its start would unblock the signal.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _kill(process: Any) -> None:
+    if is_running(process):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def _pickle(task: Task, method: str, who: str) -> bytes:
@@ -182,6 +174,6 @@ def _died(code: int | None, epoch: Epoch, address: BatchAddress, who: str) -> To
     tags = epoch.tags_without_reading(address)
     sequences = f"of the sequences {', '.join(map(repr, tags))}" if tags else "of a stream"
     return ToolkitRuntimeError(
-        f"{who}: a worker {fate} before it delivered batch {address.batch} of epoch {address.epoch}, "
-        f"{sequences}. With num_workers=0 they are read in this process."
+        f"{who}: a worker {fate} before it delivered batch {address.batch} of epoch "
+        f"{address.epoch}, {sequences}. With num_workers=0 they are read in this process."
     )

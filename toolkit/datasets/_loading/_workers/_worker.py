@@ -1,6 +1,7 @@
 """What runs inside a worker process."""
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import multiprocessing
@@ -19,9 +20,11 @@ from toolkit.datasets._loading._epochs._epoch import Epoch, Step
 from toolkit.datasets._loading._generators import seed_generators
 from toolkit.datasets._loading._handle import BatchAddress
 from toolkit.datasets._loading._workers import _wire
+from toolkit.datasets._loading._workers._starting import JOB_SIGNALS, exists
 from toolkit.diagnostics._api import pack_error
 
 _PARENT_POLL_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1
 
 
 class Task(NamedTuple):
@@ -43,9 +46,12 @@ class Failed(NamedTuple):
 Message = Step | Finished | Failed
 
 
-def work(task: Task | None, results: socket.socket, permits: Connection) -> None:
+def work(
+    task: Task | None, results: socket.socket, permits: Connection, is_main_threads_child: bool
+) -> None:
     """Send one message for each permit. A task that was not inherited comes through `results`."""
     _leave_the_parents_affairs()
+    _end_with_parent(by_kernel=is_main_threads_child)
     results.setblocking(True)
     with contextlib.suppress(EOFError, ConnectionError):  # The loader is gone.
         pickled = b"" if task else _wire.receive(results)
@@ -85,20 +91,33 @@ def _leave_the_parents_affairs() -> None:
     gc.freeze()
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            # A scheduler's warning, such as SIGUSR1, is for the parent to act on.
+        if number in JOB_SIGNALS or callable(signal.getsignal(number)):
+            # Not SIG_IGN, which a program that the dataset starts would inherit.
             signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if sys.platform != "win32":
+        for number in JOB_SIGNALS:
+            signal.siginterrupt(number, False)  # A library's read must not fail with EINTR.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     with contextlib.suppress(OSError):
         faulthandler.enable(2, all_threads=False)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
 
-def _exit_with_parent(first_parent: int) -> None:
+def _end_with_parent(*, by_kernel: bool) -> None:
+    # The kernel also ends a worker that hangs in native code, but it does so when the thread that
+    # started the worker ends.
+    if by_kernel and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    threading.Thread(target=_watch_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _watch_parent(started_by: int) -> None:
     parent = multiprocessing.parent_process()
-    # The parent's other forks keep it looking alive, hence the look at the process id.
-    while parent and parent.is_alive() and os.getppid() == first_parent:
+    # The parent's other forks keep it looking alive, hence the look at process ids. A fork server
+    # may end before the parent does.
+    while parent and parent.pid and parent.is_alive():
+        if os.getppid() != started_by and (started_by == parent.pid or not exists(parent.pid)):
+            break
         parent.join(_PARENT_POLL_SECONDS)
     os._exit(1)
 

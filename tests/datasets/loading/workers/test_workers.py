@@ -17,7 +17,7 @@ from toolkit.datasets import Loader, MapDataset, PostprocessingDataset
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
 PROGRAM = """
-import os, signal, sys, time
+import ctypes, os, signal, sys, time
 import numpy as np
 from toolkit.datasets import Loader, MapDataset, PostprocessingDataset
 
@@ -32,6 +32,11 @@ def augment(seq, *, rng, **_):
         os.kill(os.getpid(), signal.SIGKILL)
     if seq.tag == "seq-3" and "hang" in sys.argv:
         time.sleep(100)
+    if seq.tag == "seq-3" and "hold" in sys.argv:
+        os.write(1, b"holding\\n")
+        ctypes.PyDLL(None).sleep(100)  # Keeps the GIL.
+    if seq.tag == "seq-7" and "slow" in sys.argv:
+        time.sleep(1.5)
     return {"data": seq["data"] + rng.normal(size=seq["data"].shape)}
 
 def loader(workers=2):
@@ -212,3 +217,61 @@ def test_global_generators_differ_by_batch_in_workers_and_are_untouched_here(con
         np.random.get_state()[1].tolist(),
         np.random.get_state()[2],
     )
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_signals_to_the_whole_job_are_left_to_the_main_process(program, method):
+    script = program(
+        "numbers = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2",
+        "for batch in loader():",
+        "    print(batch.index)",
+        "    for number in numbers if batch.index == 1 else ():",
+        "        signal.signal(number, lambda *_: None)",
+        "        os.killpg(0, number)",
+        "    time.sleep(0.3 * (batch.index == 1))",
+    )
+    command = [sys.executable, script, method, "slow"]
+    result = subprocess.run(
+        command, text=True, start_new_session=True, capture_output=True, timeout=120, check=False
+    )
+    assert (result.stdout.split(), result.returncode) == (list("012345"), 0), result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's help")
+def test_a_worker_that_hangs_in_native_code_ends_with_its_parent(program):
+    script = program(
+        "import multiprocessing",
+        "for batch in loader():",
+        "    pids = [str(child.pid) for child in multiprocessing.active_children()]",
+        "    os.write(1, ' '.join(pids).encode() + b'\\n')",
+    )
+    command = [sys.executable, script, "fork", "hold"]
+    with subprocess.Popen(command, text=True, stdout=subprocess.PIPE) as parent:
+        lines = [parent.stdout.readline() for _ in range(2)]
+        parent.kill()
+    lines.remove("holding\n")
+    assert len(workers := lines[0].split()) == 2
+    assert wait_until(lambda: not any(map(is_running, workers)))
+
+
+def test_workers_run_inside_the_jobs_of_a_pool(python, write):
+    pytest.importorskip("joblib")
+    script = write(
+        "search.py",
+        """
+import joblib
+
+def trial():
+    from toolkit.datasets import Loader, MapDataset
+
+    data = MapDataset([{"data": [1, 2]}] * 6)
+    methods = None, "spawn"
+    return [len(list(Loader(data, batch_size=2, num_workers=1, start_method=m))) for m in methods]
+
+if __name__ == "__main__":
+    for backend in ("loky", "multiprocessing"):
+        print(joblib.Parallel(n_jobs=2, backend=backend)([joblib.delayed(trial)()]))
+""",
+    )
+    result = python(script)
+    assert result.stdout.splitlines() == ["[[3, 3]]"] * 2, result.stderr

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit import ToolkitError
-from toolkit.datasets import DataError, Loader, MapDataset, PostprocessingDataset
+from toolkit.datasets import DataError, Loader, MapDataset, PostprocessingDataset, Spec
 
 
 def pairs(*sizes):
@@ -249,3 +249,59 @@ def test_a_map_seq_that_takes_batches_over_the_budget_is_told_of_once(ramps):
     with pytest.warns(UserWarning, match="8 frames of 'data', though max_frames is 4") as told:
         assert len([*loader, *loader]) == 6
     assert len(told) == 1
+
+
+def test_a_map_seq_that_leaves_most_of_the_budget_unused_is_told_of_once(ramps):
+    def tenth(seq, **_):
+        return {**seq, "data": seq["data"][::10]}
+
+    data = PostprocessingDataset(ramps([100] * 8), map_seq=tenth)
+    with pytest.warns(UserWarning, match="room for 20 sequences.*from 100 frames to 10") as told:
+        assert len(list(Loader(data, max_frames=200))) == 4
+    assert len(told) == 1
+    with warnings.catch_warnings(action="error"):
+        assert len(list(Loader(data, max_frames=200, batch_size=2))) == 4
+
+
+def test_truncation_keeps_the_start_and_counts_in_the_budget(ramps):
+    (batch,) = Loader(ramps([5, 0, 2]), max_frames=9, truncate=3)
+    assert batch["data"].tolist() == [[1, 2, 3], [0, 0, 0], [2001, 2002, 0]]
+    (batch,) = Loader(pairs((5, 4)), batch_size=1, truncate={"data": 2})
+    assert (batch["data"].shape, batch["classes"].shape) == ((1, 2, 2), (1, 4))
+
+
+def test_left_padding_moves_the_mask_and_positions_too(ramps):
+    options = {"pad_side": "left", "pad_values": -1, "pad_to_multiple": {"rows": 3, "time": 4}}
+    (batch,) = Loader(ramps([1, 3]), batch_size=2, **options)
+    assert batch["data"].tolist() == [[-1, -1, -1, 1], [-1, 1001, 1002, 1003], [-1] * 4]
+    assert batch.mask("data").tolist() == (batch["data"] > 0).tolist()
+    assert batch.segments("data").tolist() == [[0, 0, 0, 1], [0, 1, 1, 1], [0] * 4]
+    assert batch.positions("data").tolist() == [[0] * 4, [0, 0, 1, 2], [0] * 4]
+
+
+@pytest.mark.parametrize(("dtype", "classes"), [("uint8", 200), ("uint16", None), ("uint32", None)])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [[199, -100], [1, 2]]),
+        ({"chunking": 2}, [[199, -100], [1, 2]]),
+        ({"pad_side": "left"}, [[-100, 199], [1, 2]]),
+        ({"pack": 4}, [[199, 1, 2, -100]]),
+    ],
+)
+def test_ids_in_a_narrow_type_can_be_padded_with_minus_100(dtype, classes, options, expected):
+    items = [{"data": np.array(ids, dtype)} for ids in ([199], [1, 2])]
+    data = MapDataset(items, spec={"data": Spec(dtype, (None,), classes)})
+    (batch,) = Loader(data, batch_size=2, pad_values=-100, **options)
+    assert batch["data"].tolist() == expected
+
+
+def test_padding_labels_with_zero_by_default_is_told_of_once():
+    data = MapDataset([{"labels": [1] * n} for n in (2, 2, 1, 2)])
+    loader = Loader(data, batch_size=2)
+    with pytest.warns(UserWarning, match=r"'labels' is padded with 0.*-100") as told:
+        assert len([*loader, *loader]) == 4
+    assert len(told) == 1
+    with warnings.catch_warnings(action="error"):
+        list(Loader(data, batch_size=2, pad_values={"labels": 0}))
+        list(Loader(data, batch_size=1))

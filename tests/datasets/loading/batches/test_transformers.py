@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+from toolkit import ToolkitError
+from toolkit.datasets import Loader, MapDataset
+
+torch = pytest.importorskip("torch")
+
+
+def corpus(*, prompt=None):
+    rng = np.random.default_rng(0)
+    items = [{"input_ids": rng.integers(1, 50, n, np.uint16)} for n in (9, 4, 7, 3, 12, 5)]
+    for item in items if prompt else ():
+        item["labels"] = np.concatenate([[-100] * prompt, item["input_ids"][prompt:]])
+    return MapDataset(items)
+
+
+def test_a_packed_batch_has_what_keeps_its_documents_apart():
+    data = MapDataset([{"data": np.array(ids, np.int32)} for ids in ([5, 6, 7], [8, 9], [1, 2])])
+    inputs = Loader(data, batch_size=2, pack=5, pad_values=-100).peek().to_transformers()
+    assert "attention_mask" not in inputs
+    assert inputs["input_ids"].tolist() == [[5, 6, 7, 8, 9], [1, 2, 0, 0, 0]]
+    assert inputs["position_ids"].tolist() == [[0, 1, 2, 0, 1], [0, 1, 0, 1, 2]]
+    assert inputs["labels"].tolist() == [[-100, 6, 7, -100, 9], [-100, 2, -100, -100, -100]]
+    assert {inputs[key].dtype for key in ("input_ids", "position_ids", "labels")} == {torch.int64}
+    for side in "qk":
+        assert inputs[f"cu_seq_lens_{side}"].tolist() == [0, 3, 5, 7, 10]
+        assert inputs[f"cu_seq_lens_{side}"].dtype == torch.int32
+        assert inputs[f"max_length_{side}"] == 3
+
+
+def test_a_padded_batch_has_an_attention_mask_and_stays_as_it_was():
+    batch = Loader(MapDataset([{"ids": [5, 6, 7]}, {"ids": [8]}]), batch_size=2).peek()
+    inputs = batch.to_transformers("ids")
+    assert {key: value.tolist() for key, value in inputs.items()} == {
+        "input_ids": [[5, 6, 7], [8, 0, 0]],
+        "attention_mask": [[1, 1, 1], [1, 0, 0]],
+        "labels": [[-100, 6, 7], [-100, -100, -100]],
+    }
+    assert batch["ids"].tolist() == [[5, 6, 7], [8, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        ({"tokens": [1]}, "no key 'input_ids'"),
+        ({"data": [0.5]}, "expected token ids in 'data'"),
+        ({"input_ids": [1, 2], "labels": 1}, "one label for each token"),
+        ({"input_ids": [1, 2], "labels": [1]}, "one label for each token"),
+    ],
+)
+def test_what_no_language_model_could_take_is_refused(item, message):
+    with pytest.raises(ToolkitError, match=message):
+        Loader(MapDataset([item]), batch_size=1).peek().to_transformers()
+
+
+@pytest.fixture(scope="module", params=["llama-sdpa", "llama-eager", "gpt2-sdpa"])
+def model(request):
+    transformers = pytest.importorskip("transformers")
+    kind, attention = request.param.split("-")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, intermediate_size=32, initializer_range=0.5, bos_token_id=0, eos_token_id=0
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation=attention
+    ).eval()
+
+
+@pytest.mark.parametrize("prompt", [None, 2])
+@pytest.mark.parametrize("options", [{"pack": 16}, {}, {"pad_side": "left"}])
+@torch.no_grad()
+def test_each_document_has_the_loss_that_it_has_alone(model, prompt, options):
+    data, alone = corpus(prompt=prompt), {}
+    for seq in data.epoch(1):
+        ids, labels = (
+            torch.tensor([seq.get(k, seq["input_ids"]).tolist()]) for k in ("", "labels")
+        )
+        count = int((labels[0, 1:] != -100).sum())
+        alone[seq.tag] = model(input_ids=ids, labels=labels).loss.item() * count
+    (batch,) = Loader(data, batch_size=6, pad_values={"labels": 0} if prompt else None, **options)
+    inputs = batch.to_transformers()
+    output, labels = model(**inputs), inputs["labels"][:, 1:]
+    losses = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, labels, reduction="none")
+    found = [
+        row[segments[1:] == number].sum().item()
+        for row, segments in zip(losses, batch.segments("input_ids"), strict=True)
+        for number in range(1, segments.max() + 1)
+    ]
+    assert dict(zip(batch.tags, found, strict=True)) == pytest.approx(alone, rel=1e-4)
+    assert output.loss * (labels != -100).sum() == pytest.approx(sum(alone.values()), rel=1e-4)
