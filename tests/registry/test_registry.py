@@ -304,3 +304,24 @@ def test_an_exception_that_takes_no_note_comes_out_as_itself():
 
     with pytest.raises(Refusal):
         Registry({"fail": fail}).build("fail")
+
+
+def test_entries_and_the_name_to_build_may_be_keywords():
+    registry = Registry(default=int, name=dict)
+    assert (registry["default"], registry.name) == (int, None)
+    assert registry.build(obj_type="name", size=2) == {"size": 2}
+    assert registry.build("name", obj_type=1) == {"obj_type": 1}
+
+
+def test_a_registry_with_a_built_in_name_stands_beside_the_built_in_one(python):
+    code = """if True:
+        from toolkit import params
+        from toolkit.registry import MODELS, Registry
+        MODELS.update(ours=int, both=int)
+        own = Registry({"theirs": str, "both": str}, name="models")
+        print(*(params.of(n).cls.__name__ for n in ("ours", "models/ours", "models/theirs")))
+        params.of("both")
+    """
+    result = python("-c", code)
+    assert result.stdout == "int int str\n"
+    assert "two registries that are called 'models'" in result.stderr

@@ -164,6 +164,7 @@ def _start_job(config: Any) -> None:
         output = "${hydra.run.dir}"
     with flag_override(config.hydra.runtime, ["readonly", "struct"], False):
         config.hydra.runtime.output_dir = output
+    HydraConfig.instance().set_config(config)  # It keeps a copy.
 
 
 def _resolve(container: Any, raw: Any, steps: Steps, composed: Composed) -> None:

@@ -15,6 +15,7 @@ from toolkit._errors import (
     ToolkitValueError,
 )
 from toolkit.params._formats._lingvo import _writer as _lingvo_writer
+from toolkit.params._settings._copying import CopyFieldsTo
 from toolkit.params._settings._editing import Edit, locate, set_at, set_setting
 from toolkit.params._settings._reading import Reader, read, require_setting
 from toolkit.params._tree import _pickling
@@ -138,8 +139,6 @@ class Params(Tree, kinds=(PLAIN,)):
 
     def MergeCommonKeysFrom(self, other: "Params") -> Self:
         """Take from `other` the settings that both nodes have."""
-        from toolkit.params._copying import CopyFieldsTo
-
         return CopyFieldsTo(other, self, ignore_unknown_keys=True)
 
     def Visit(

@@ -257,3 +257,9 @@ def test_lines_are_sorted_by_their_whole_keys(node):
     p = node(a_=1, a=node(z=1), a0=1, b=[node(v=1) for _ in range(11)], b_=1, aZ=1)
     keys = [line.partition(" ")[0] for line in p.ToText().splitlines()]
     assert (len(keys), keys) == (16, sorted(keys))
+
+
+def test_a_copy_keeps_a_symbols_identity(node):
+    sympy = pytest.importorskip("sympy")
+    tree = node(dim=sympy.Dummy("dim"))
+    assert tree.Copy().dim is tree.dim

@@ -1,0 +1,60 @@
+import pytest
+
+from toolkit import ToolkitError, params, runs
+
+KEY = "MadeUp1234567890"
+
+
+def train(api_key: str = "", url: str = "", pad_token: str = "<pad>", **more):
+    return api_key
+
+
+def saved(tree, folder):
+    with runs.start(tree, dir=folder):
+        pass
+    assert not [f for f in folder.glob("params.*") if KEY.encode() in f.read_bytes()]
+    return params.load(folder)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [f"api_key={KEY}"],
+        [f"api_key={KEY}", "api_key=Another1234567890"],
+        [f"url=https://me:{KEY}@example.invalid"],
+        [f"db={{password: {KEY}}}"],
+        [f"api_keys=[{KEY}, x]"],
+        [f"source={KEY}", "password=${source}"],
+        [f"api_key={KEY}", f"note=see {KEY}", "same=${note}"],
+    ],
+    ids=range(7),
+)
+def test_a_secret_is_in_no_saved_file_and_the_rest_is(tmp_path, overrides):
+    tree = params.of(train, pad_token="<blank>").Override(*overrides)
+    assert saved(tree, tmp_path / "run").pad_token == "<blank>"
+
+
+def test_a_variables_secret_is_not_saved_or_shown(write, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_API_KEY", KEY)
+    monkeypatch.setenv("SORT_KEY", "length")
+    file = write("a.yaml", "header: Key ${oc.env:SERVICE_API_KEY}\norder: ${oc.env:SORT_KEY}")
+    assert saved(params.load(file), tmp_path / "run").order == "length"
+    assert cli("show", file).stdout.split() == [
+        "header",
+        ":",
+        "'Key",
+        "<hidden>'",
+        "order",
+        ":",
+        "'length'",
+    ]
+
+
+def test_a_missing_secret_is_asked_for_and_the_mask_is_refused(tmp_path, node):
+    tree = saved(node(password=KEY), tmp_path / "run")
+    with pytest.raises(ToolkitError, match="Give it again, as password=VALUE"):
+        tree.Get("password")
+    with pytest.raises(ToolkitError, match="only how a secret is shown"):
+        tree.Override("password=<hidden>")
+    assert tree.Override("password=123456").password == "123456"
+    assert node(mask_token="").Override("mask_token=<hidden>").mask_token == "<hidden>"
