@@ -1,7 +1,6 @@
 """The config tree: an experiment as a function call, written down."""
 
-from toolkit.params._files._save import save
-from toolkit.params._load import load
+from toolkit.params._io import load, save
 from toolkit.params._of import of, partial
 from toolkit.params._params import InstantiableParams, Params
 from toolkit.params._settings._copying import CopyFieldsSubsetTo, CopyFieldsTo

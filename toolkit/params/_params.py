@@ -14,11 +14,9 @@ from toolkit._errors import (
     ToolkitError,
     ToolkitValueError,
 )
-from toolkit.params._formats._lingvo import _writer as _lingvo_writer
 from toolkit.params._settings._copying import CopyFieldsTo
 from toolkit.params._settings._editing import Edit, locate, set_at, set_setting
 from toolkit.params._settings._reading import Reader, read, require_setting
-from toolkit.params._tree import _pickling
 from toolkit.params._tree._compare import is_equal
 from toolkit.params._tree._node import (
     CALLS,
@@ -145,7 +143,9 @@ class Params(Tree, kinds=(PLAIN,)):
         self, visit_fn: Visitor, enter_fn: Visitor | None = None, exit_fn: Visitor | None = None
     ) -> None:
         """Call `visit_fn(key, value)` on each leaf, and on whatever `enter_fn` declines."""
-        _lingvo_writer.visit("", self, visit_fn, enter_fn, exit_fn)
+        from toolkit.params._formats._lingvo._writer import visit
+
+        visit("", self, visit_fn, enter_fn, exit_fn)
 
     def Override(self, *items: str) -> Self:
         """Apply `"key=value"` strings, all or none, reading each by its setting's type."""
@@ -182,7 +182,9 @@ class Params(Tree, kinds=(PLAIN,)):
     ) -> Any:
         """Return one line for each key: Lingvo's text, or with `lossless` one that reads back."""
         if not lossless:
-            return _lingvo_writer.to_text(self._node, include_types, separator)
+            from toolkit.params._formats._lingvo._writer import to_text
+
+            return to_text(self._node, include_types, separator)
         if include_types or separator != ":":
             raise ToolkitValueError("Lossless text has its own types and separator; pass neither.")
         from toolkit.params._files._save import lossless_text
@@ -254,10 +256,14 @@ class Params(Tree, kinds=(PLAIN,)):
         return isinstance(other, Tree) and is_equal(self, other)
 
     def __str__(self) -> str:
-        return _lingvo_writer.to_block(self._node, 0)
+        from toolkit.params._formats._lingvo._writer import to_block
+
+        return to_block(self._node, 0)
 
     def __repr__(self) -> str:
-        return _lingvo_writer.summary(self._node)
+        from toolkit.params._formats._lingvo._writer import summary
+
+        return summary(self._node)
 
     def __copy__(self) -> Self:
         twin: Self = self._node.copy(deep=False)
@@ -267,10 +273,14 @@ class Params(Tree, kinds=(PLAIN,)):
         return self.Copy()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _pickling.state_of(self._node)
+        from toolkit.params._tree._pickling import state_of
+
+        return state_of(self._node)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _pickling.restore(self, state)
+        from toolkit.params._tree._pickling import restore
+
+        restore(self, state)
 
 
 class InstantiableParams(Params, Generic[Built], kinds=(INSTANTIABLE, *CALLS)):

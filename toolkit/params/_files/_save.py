@@ -26,18 +26,14 @@ class UnsavableError(ToolkitValueError, TypeError):
     """Values that no file can hold."""
 
 
-def save(tree: Tree, path: FileName) -> None:
-    """Write every setting, exactly: to a `.txt`, or to a `.pb`, which also holds the origins.
-
-    If a value cannot be saved, such as a lambda, the error names its key and nothing is written.
-    """
+def save_exactly(tree: Tree, path: FileName) -> None:
     content, unsaved = _content(tree, path, None)
     _refuse(unsaved)
     _write(path, content)
 
 
-def save_what_can_be(tree: Tree, path: FileName, *, withhold: object = None) -> list[str]:
-    """As `save`, but leave placeholders for what cannot be saved, and return their keys.
+def save_what_can_be(tree: Tree, path: FileName) -> list[str]:
+    """As `save_exactly`, but leave placeholders for what cannot be saved, and return their keys.
 
     A credential counts as such a value, in the origins too.
     """

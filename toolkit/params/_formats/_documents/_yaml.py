@@ -15,8 +15,7 @@ _TEXT = r"""(?mx)
   | (?<![^\s\[{,:])(?:"(?:[^"\\]++|\\[\s\S])*+"|'(?:[^']++|'')*+')
   | (?<!\S)\#.*
 """
-_STRUCTURE = r"(?m)(^ *+(?:- ++)*+|: ++)?(?:[&!]\S*+ ++)?([\[{])|[\]}]"
-_BLOCK_ENTRY = r"(?m)(?:^ *+|(?<=- ))-(?=\s)|:(?= |\r?$)"
+_BEFORE_A_VALUE = r"(?m)(?:^|: |- ) *+(?:[&!]\S*+ ++)?\Z"
 
 
 def parse_yaml(text: str, file: str) -> Any:
@@ -24,7 +23,7 @@ def parse_yaml(text: str, file: str) -> Any:
     from ruamel.yaml.error import YAMLError
 
     # The parser would need minutes to find this out.
-    if len(text) > 2 * MAX_VALUES and _least_number_of_values(text) > MAX_VALUES:
+    if len(text) > 2 * MAX_VALUES and _has_too_many_values(text):
         raise too_many_values(file)
     yaml = YAML(typ="safe", pure=True)
     try:
@@ -39,22 +38,32 @@ def parse_yaml(text: str, file: str) -> Any:
         raise ToolkitValueError(f"{file}:{line}: bad YAML: {problem}.") from None
 
 
-def _least_number_of_values(text: str) -> int:
+def _has_too_many_values(text: str) -> bool:
     """Count the entries of blocks, and the commas inside brackets, without parsing."""
-    text = re.sub(r",(?=\s*+[\]}])", "", re.sub(_TEXT, "x", text))
+    if any(mark in text for mark in "|>'\"#"):
+        text = re.sub(_TEXT, "x", text)
+    text = re.sub(r"\[\s*+\]|\{\s*+\}|,(?=\s*+[\]}])", " ", text)
+    is_value_start = re.compile(_BEFORE_A_VALUE).search
     count = depth = start = 0
-    for bracket in re.finditer(_STRUCTURE, text):
-        starts_a_value = bracket[1] is not None
-        if not depth and not (bracket[2] and starts_a_value):
-            continue  # It is part of a text, as in `note: see [1]`.
-        between = text[start : bracket.end()]
-        count += between.count(",") if depth else len(re.findall(_BLOCK_ENTRY, between))
-        # A list or dict has one item more than it has commas, unless it is empty.
-        count += (
-            bool(bracket[2]) and text[bracket.end() : bracket.end() + 8].strip()[:1] not in "]}"
-        )
-        depth, start = depth + (1 if bracket[2] else -1), bracket.end()
-    return count + len(re.findall(_BLOCK_ENTRY, text[start:]))
+    for bracket in re.finditer(r"[\[\]{}]", text):
+        opens, at = bracket[0] in "[{", bracket.start()
+        if depth:
+            count += text.count(",", start, at)
+        elif opens and (
+            text.endswith((": ", "- "), 0, at) or is_value_start(text, max(start, at - 80), at)
+        ):
+            count += _block_entries(text[start:at])
+        else:  # It is part of a text, as in `note: see [1]`.
+            continue
+        count += opens  # A list or dict has one item more than it has commas.
+        depth, start = depth + (1 if opens else -1), at
+        if count > MAX_VALUES:
+            return True
+    return count + _block_entries(text[start:]) > MAX_VALUES
+
+
+def _block_entries(text: str) -> int:
+    return sum(map(text.count, ("- ", "-\n", ": ", ":\n", ":\r")))
 
 
 class _YamlConverter:

@@ -1,4 +1,4 @@
-"""Opening a config, whatever kind of file it is in."""
+"""Opening and saving a config, whatever kind of file it is in."""
 
 import os
 
@@ -20,3 +20,13 @@ def load(path: str | os.PathLike[str], *overrides: str) -> Params:
     found, rest = read_config(ConfigFile(path), overrides)
     tree: Params = found
     return tree.Override(*rest)
+
+
+def save(tree: Params, path: str | os.PathLike[str]) -> None:
+    """Write every setting, exactly: to a `.txt`, or to a `.pb`, which also holds the origins.
+
+    If a value cannot be saved, such as a lambda, the error names its key and nothing is written.
+    """
+    from toolkit.params._files._save import save_exactly
+
+    save_exactly(tree, path)
