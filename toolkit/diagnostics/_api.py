@@ -1,7 +1,8 @@
 """What the toolkit's other packages may use of `diagnostics`, beside its public names."""
 
 from toolkit.diagnostics._capture._capture import capture_traceback, summarize
-from toolkit.diagnostics._context._layers import loop_context, mark_progress
+from toolkit.diagnostics._capture._standing import capture_lines, capture_standing
+from toolkit.diagnostics._context._layers import loop_context, mark_progress, progress_time
 from toolkit.diagnostics._context._lookup import loops_of
 from toolkit.diagnostics._process._hooks import (
     capture_fatal,
@@ -26,6 +27,8 @@ __all__ = [
     "_text",
     "attach_worker_text",
     "capture_fatal",
+    "capture_lines",
+    "capture_standing",
     "capture_traceback",
     "failure_of",
     "install_with",
@@ -39,6 +42,7 @@ __all__ = [
     "page",
     "print_report",
     "printable",
+    "progress_time",
     "render_fragment",
     "report_error",
     "summarize",

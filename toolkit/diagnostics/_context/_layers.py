@@ -37,6 +37,11 @@ def mark_progress() -> None:
     last_progress = time.monotonic()
 
 
+def progress_time() -> float:
+    """Return when progress was last marked, on the monotonic clock."""
+    return last_progress
+
+
 class _Passed(list["Layer"]):
     """The layers that an exception has left. They stay behind if it is pickled or copied."""
 
