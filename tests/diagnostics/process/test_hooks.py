@@ -30,7 +30,7 @@ SHOWN = "step = 123000\n"
             "Exception in initializer",
         ),
         ("import atexit; atexit.register(fail)", 0, "atexit"),
-        ("class Log:\n def __del__(self): fail()\nlog = Log()", 0, "ignored in"),
+        ("class Log:\n def __del__(self): fail()\nlog = Log()", 0, "Exception ignored"),
         (
             "import asyncio\nasync def send(): fail()\n"
             "async def main(): asyncio.create_task(send()); await asyncio.sleep(0.01)\n"

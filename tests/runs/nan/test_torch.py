@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -288,3 +289,23 @@ def test_unusual_tensors_pass(found):
             return (torch.zeros(2, dtype=torch.complex64) / 0).abs().sum().item()
 
     assert found(step)[0].operation == "div"
+
+
+@pytest.mark.parametrize("option", ["foreach", "fused"])
+def test_an_optimizer_that_makes_the_nan_shows_the_tensors_at_fault(found, option):
+    used, unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(3))
+    used.grad, unused.grad = torch.ones(2), torch.zeros(3)
+    optimizer = torch.optim.Adam([used, unused], eps=0, **{option: True})
+    origin, line = found(lambda: (optimizer.step(), unused.sum().item()))
+    assert "optimizer.step()" in line
+    assert "(3,)" in origin.inputs[0]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_of_two_frameworks_the_one_that_made_the_last_bad_number_is_named(found):
+    def step(offset):
+        skipped = Whiten()(silent()).sum().item()
+        return skipped, np.log(np.ones(2) - offset).sum()
+
+    assert found(lambda: step(0))[0].operation == "div"
+    assert found(lambda: step(2))[0].operation == "log"

@@ -9,7 +9,7 @@ from typing import Protocol
 from toolkit.runs._replay._nan._ledger import Ledger
 from toolkit.runs._replay._nan._origin import NanOrigin
 
-# NumPy is last: a NaN that it holds may be another framework's, which then knows more.
+# NumPy is last, since the others hand their results to it.
 _WATCHERS = {
     "torch": "toolkit.runs._replay._nan._torch:TorchWatcher",
     "jax": "toolkit.runs._replay._nan._jax:JaxWatcher",
@@ -66,13 +66,17 @@ class NanFinder:
         """The cause of the last bad number that the program got or, failing that, still holds."""
         if self._undo is None:
             return self._found
-        origins: list[NanOrigin] = []
+        found: list[tuple[int, NanOrigin]] = []
         for watcher in filter(None, map(self._watchers.get, _WATCHERS)):
             with watcher.ledger.quietly():
-                origins += filter(None, [watcher.origin()])
-        if not origins:
+                if one := watcher.origin():
+                    # What one framework got from outside, another may know more about.
+                    is_own = one.kind != "data" or not found
+                    found.append((watcher.ledger.last_result_at if is_own else -1, one))
+        if not found:
             return None
-        origin, *others = origins
+        found.sort(key=lambda pair: -pair[0])
+        origin, others = found[0][1], [one for _, one in found[1:]]
         remarks = [
             f"It may have been made before that, by {other.operation_in_place()}."
             for other in others

@@ -4,13 +4,12 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit.diagnostics._api import library_of
 
 _MOST_ITEMS = 500
 _MOST_OBJECTS = 20_000
-# A model that one of these defines is the nearest thing to the user's code that some stacks have.
 _FRAMEWORKS = ("toolkit", "torch", "jax", "jaxlib", "numpy")
 
 
@@ -26,21 +25,29 @@ def frames_outwards() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_line(lines: Iterable[tuple[str, int]]) -> tuple[str, int]:
-    """Of a stack's files and lines, innermost first, return the first that is the user's.
+class Line(NamedTuple):
+    """The innermost line of the user's on a stack. Without one, `file` is empty."""
 
-    Failing that, it is the first in an installed package that is no framework.
-    """
-    installed = "", 0
-    for file, line in lines:
+    file: str = ""
+    number: int = 0
+    inside: str = ""  # If it called a package of models, such as transformers: the line there.
+
+    def remarks(self) -> list[str]:
+        return [f"The operation itself is at {self.inside}."] if self.inside else []
+
+
+def users_line(stack: Iterable[tuple[str, int]]) -> Line:
+    """Search a stack's files and line numbers, which are given innermost first."""
+    inside = ""
+    for file, number in stack:
         if is_users(file):
-            return file, line
-        if not installed[0] and "-packages" in file and library_of(file) not in _FRAMEWORKS:
-            installed = file, line
-    return installed
+            return Line(file, number, inside)
+        if not inside and "-packages" in file and library_of(file) not in _FRAMEWORKS:
+            inside = f"{file}:{number}"
+    return Line(inside=inside)
 
 
-def current_line() -> tuple[str, int]:
+def current_line() -> Line:
     return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames_outwards())
 
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from toolkit.runs._replay._nan._frames import current_line, is_users, users_line
+from toolkit.runs._replay._nan._frames import Line, current_line, is_users, users_line
 from toolkit.runs._replay._nan._ledger import Ledger, Operation
 from toolkit.runs._replay._nan._numpy_arrays import NumpyArrays, is_float
 from toolkit.runs._replay._nan._origin import NanOrigin
@@ -35,32 +35,34 @@ _CALLS = (
 
 
 @dataclass(frozen=True)
-class _Site:
-    file: str
-    line: int
+class _Location:
+    line: Line
     scopes: tuple[str, ...] = ()  # Flax and Haiku open one for each module.
     transforms: tuple[str, ...] = ()
     library_function: str = ""  # Such as `softmax`, if this is inside it.
 
-    def inside(self, source: Any) -> _Site:
-        """Return the site of an equation in the function that is called here."""
+    def inside(self, source: Any) -> _Location:
+        """Return the location of an equation in the function that is called here."""
         stack = source.name_stack.stack
         scopes = tuple(one.name for one in stack if type(one).__name__ == "Scope")
         transforms = tuple(one.name for one in stack if type(one).__name__ == "Transform")
-        site = replace(self, scopes=self.scopes + scopes, transforms=self.transforms + transforms)
+        location = replace(
+            self, scopes=self.scopes + scopes, transforms=self.transforms + transforms
+        )
         # A library's function is traced once, so its equations have its first caller's line.
         if source.traceback is None or self.library_function:
-            return site
-        file, line = users_line((one.file_name, one.line_num) for one in source.traceback.frames)
-        return replace(site, file=file, line=line) if file else site
+            return location
+        line = users_line((one.file_name, one.line_num) for one in source.traceback.frames)
+        return replace(location, line=line) if line.file or line.inside else location
 
     def origin(self, primitive: str) -> NanOrigin:
         return NanOrigin(
             operation=self.library_function or primitive,
             direction="backward" if "transpose" in self.transforms else "forward",
             module=".".join(self.scopes) or None,
-            file=self.file,
-            line=self.line,
+            file=self.line.file,
+            line=self.line.number,
+            remarks=self.line.remarks(),
         )
 
 
@@ -136,14 +138,14 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
         kept = list(args)
         with self.ledger.quietly():
-            site = _Site(*current_line()).inside(source_info_util.current())
+            location = _Location(current_line()).inside(source_info_util.current())
             for index, is_donated in enumerate(params.get("donated_invars", ())):
                 if is_donated:
                     kept[index] = self._copy(args[index])
         result = self._parent.process_primitive(primitive, args, params)
         with self.ledger.quietly():
             outputs = list(result) if primitive.multiple_results else [result]
-            self._record(primitive, kept, params, outputs, site)
+            self._record(primitive, kept, params, outputs, location)
             self.ledger.note_scalars(_floats(outputs))
         return result
 
@@ -160,12 +162,12 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
         args: list[Any],
         params: dict[str, Any],
         outputs: list[Any],
-        site: _Site,
+        location: _Location,
     ) -> None:
         is_pure = not any(one.effects for one in core.jaxprs_in_params(params))
         if any(map(self._arrays.bad_elements, _floats(outputs))):
             # If fusion made a difference, the real outputs keep no cause from this.
-            again = self._step_through(primitive.name, args, params, site)
+            again = self._step_through(primitive.name, args, params, location)
             pairs = list(zip(_floats(again or []), _floats(outputs), strict=again is not None))
             if again is not None and all(self.ledger.copy_causes(*pair) for pair in pairs):
                 return
@@ -180,52 +182,54 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
         )
         self.ledger.record(
             Operation(
-                origin=functools.partial(site.origin, params.get("name") or primitive.name),
+                origin=functools.partial(location.origin, params.get("name") or primitive.name),
                 inputs=_floats(args),
                 outputs=_floats(outputs),
                 rerun=rerun if is_repeatable else None,
-                is_backward="transpose" in site.transforms,
-                is_for_gradient="jvp" in site.transforms,
+                is_backward="transpose" in location.transforms,
+                is_for_gradient="jvp" in location.transforms,
             )
         )
 
     def _step_through(
-        self, name: str, args: list[Any], params: dict[str, Any], site: _Site
+        self, name: str, args: list[Any], params: dict[str, Any], location: _Location
     ) -> list[Any] | None:
         """Run the code inside a call, a branch or a loop. Return None for any other primitive."""
         if not all(map(_has_only_prints, core.jaxprs_in_params(params))):
             return None
         if name in _CALLS:
-            return self._evaluate(params.get("jaxpr") or params["call_jaxpr"], args, site)
+            return self._evaluate(params.get("jaxpr") or params["call_jaxpr"], args, location)
         if name == "cond":
-            return self._evaluate(params["branches"][int(args[0])], args[1:], site)
+            return self._evaluate(params["branches"][int(args[0])], args[1:], location)
         if name == "while":
             tests, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
             carry = args[end:]
-            while self._evaluate(params["cond_jaxpr"], args[:tests] + carry, site)[0]:
-                carry = self._evaluate(params["body_jaxpr"], args[tests:end] + carry, site)
+            while self._evaluate(params["cond_jaxpr"], args[:tests] + carry, location)[0]:
+                carry = self._evaluate(params["body_jaxpr"], args[tests:end] + carry, location)
             return carry
-        return self._scan(args, params, site) if name == "scan" and params["length"] else None
+        return self._scan(args, params, location) if name == "scan" and params["length"] else None
 
-    def _scan(self, args: list[Any], params: dict[str, Any], site: _Site) -> list[Any]:
+    def _scan(self, args: list[Any], params: dict[str, Any], location: _Location) -> list[Any]:
         def seen(function: Callable[..., Any], *arrays: Any) -> Any:
             jaxpr = jax.make_jaxpr(function)(*arrays)
-            return self._evaluate(jaxpr, list(arrays), replace(site, library_function="scan"))[0]
+            return self._evaluate(jaxpr, list(arrays), replace(location, library_function="scan"))[
+                0
+            ]
 
         start, count = params["num_consts"], params["num_carry"]
         carry, steps = args[start : start + count], {}
         for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
             rows = [seen(lambda x, i: x[i], one, np.int32(index)) for one in args[start + count :]]
-            results = self._evaluate(params["jaxpr"], args[:start] + carry + rows, site)
+            results = self._evaluate(params["jaxpr"], args[:start] + carry + rows, location)
             carry, steps[index] = results[:count], results[count:]
         columns = zip(*(steps[index] for index in sorted(steps)), strict=True)
         return carry + [seen(lambda *rows: jax.numpy.stack(rows), *one) for one in columns]
 
-    def _evaluate(self, closed: Any, args: list[Any], site: _Site) -> list[Any]:
+    def _evaluate(self, closed: Any, args: list[Any], location: _Location) -> list[Any]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", [])
         file = getattr(jaxpr.debug_info, "func_filename", None)
-        if file and "/jax/" in file and not is_users(file) and not site.library_function:
-            site = replace(site, library_function=jaxpr.debug_info.func_name.lstrip("_"))
+        if file and "/jax/" in file and not is_users(file) and not location.library_function:
+            location = replace(location, library_function=jaxpr.debug_info.func_name.lstrip("_"))
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
 
         def read(variable: Any) -> Any:
@@ -233,20 +237,20 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
 
         for equation in jaxpr.eqns:
             if equation.outvars:  # What has no result, such as a print, is not done twice.
-                values.update(self._run(equation, list(map(read, equation.invars)), site))
+                values.update(self._run(equation, list(map(read, equation.invars)), location))
         return list(map(read, jaxpr.outvars))
 
-    def _run(self, equation: Any, args: list[Any], site: _Site) -> Any:
-        primitive, params, site = (
+    def _run(self, equation: Any, args: list[Any], location: _Location) -> Any:
+        primitive, params, location = (
             equation.primitive,
             equation.params,
-            site.inside(equation.source_info),
+            location.inside(equation.source_info),
         )
         with equation.ctx.manager:
-            outputs = self._step_through(primitive.name, args, params, site)
+            outputs = self._step_through(primitive.name, args, params, location)
             if outputs is None:
                 outputs = _bind(primitive, args, params)
-                self._record(primitive, args, params, outputs, site)
+                self._record(primitive, args, params, outputs, location)
         return zip(equation.outvars, outputs, strict=True)
 
 

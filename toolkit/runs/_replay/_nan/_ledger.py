@@ -12,6 +12,7 @@ import functools
 import itertools
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -46,7 +47,7 @@ class Arrays(Protocol):
 class Operation:
     """One operation that has run. Its arrays are those of a floating-point type."""
 
-    # Gives the name and the place. It is called late, since naming a module takes a search.
+    # Gives the name and the location. It is called late, since naming a module takes a search.
     origin: Callable[[], NanOrigin]
     inputs: Sequence[Any]
     outputs: Sequence[Any]
@@ -96,6 +97,7 @@ class Ledger:
 
     def __init__(self, arrays: Arrays) -> None:
         self.problem: str | None = None
+        self.last_result_at = 0  # When the program last got a bad scalar.
         self.shadow: Shadow[Cause] = Shadow()
         self._arrays = arrays
         self._numbers = itertools.count()
@@ -147,6 +149,7 @@ class Ledger:
                         self._note_result(cause, was_read=False)
 
     def _note_result(self, cause: Cause, *, was_read: bool) -> None:
+        self.last_result_at = time.monotonic_ns()
         self._results[cause] = self._results.pop(cause, False) or was_read
 
     def record(self, operation: Operation) -> None:
@@ -200,7 +203,7 @@ class Ledger:
 
     def _outside_cause(self, operation: Operation, index: int, is_nan: Any) -> Cause:
         """Describe bad elements that no operation which we saw has made."""
-        find_holder, place = self._arrays.holder(operation.inputs[index]), operation.origin
+        find_holder, where = self._arrays.holder(operation.inputs[index]), operation.origin
         name = operation.names[index] if operation.names else None
         inputs = [summarize((operation.before or operation.inputs)[index])]
 
@@ -208,7 +211,7 @@ class Ledger:
             holder = find_holder()
             kind: Kind = "weights" if holder else "data"
             value = "NaN" if is_nan else "infinity"
-            return replace(place(), kind=kind, value=value, holder=holder or name, inputs=inputs)  # type: ignore[arg-type]
+            return replace(where(), kind=kind, value=value, holder=holder or name, inputs=inputs)  # type: ignore[arg-type]
 
         return self.cause(origin, is_nan=bool(is_nan), is_given=True)
 
@@ -272,7 +275,7 @@ class _Blame:
             return None
 
     def _new_cause(self, is_nan: bool) -> Cause:
-        operation, place = self._operation, self._operation.origin
+        operation, where = self._operation, self._operation.origin
         is_constant = any(map(math.isnan if is_nan else math.isinf, operation.constants))
         read = self._ledger.last_read() if is_constant else None
         if read is not None and read.is_nan and is_nan:  # It went through Python, and came back.
@@ -282,7 +285,7 @@ class _Blame:
             inputs = [] if is_constant else self._summaries()
             value: Any = "NaN" if is_nan else "infinity"
             cause = self._made[is_nan] = self._ledger.cause(
-                lambda: replace(place(), kind=kind, value=value, inputs=place().inputs or inputs),
+                lambda: replace(where(), kind=kind, value=value, inputs=where().inputs or inputs),
                 is_nan=is_nan,
                 is_given=is_constant,
             )
@@ -304,7 +307,7 @@ class _Blame:
         return self._made[source, was_nan]
 
     def _became_nan(self, source: Cause) -> Callable[[], NanOrigin]:
-        place, is_backward = self._operation.origin, self._operation.is_backward
+        where, is_backward = self._operation.origin, self._operation.is_backward
         inputs = self._summaries() if source.is_given else []
 
         def origin() -> NanOrigin:
@@ -312,10 +315,13 @@ class _Blame:
             if source.is_given:  # A mask's -inf is meant. The fault is where it turns into NaN.
                 remark = infinity.sentence()
                 return replace(
-                    place(), value="NaN", inputs=place().inputs or inputs, remarks=[remark]
+                    where(),
+                    value="NaN",
+                    inputs=where().inputs or inputs,
+                    remarks=[*where().remarks, remark],
                 )
             direction = "backward" if is_backward and source.is_for_gradient else infinity.direction
-            remark = f"It became NaN in {place().operation_in_place()}."
+            remark = f"It became NaN in {where().operation_in_place()}."
             return replace(infinity, direction=direction, remarks=[*infinity.remarks, remark])
 
         return origin

@@ -10,6 +10,7 @@ import functools
 import itertools
 import re
 import sys
+import time
 import warnings
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -37,7 +38,7 @@ _ERRORS = {"invalid": "invalid", "divide": "divide", "overflow": "over"}
 class _Statement:
     """The statement that a frame is running."""
 
-    place: NanOrigin
+    where: NanOrigin
     lines: range
     names: set[str]  # The variables and attributes that it reads or assigns to.
     named: dict[str, Any]  # The values that it reads, as it began.
@@ -68,12 +69,13 @@ class NumpyWatcher:
         for frame in _users_frames()[:1]:
             statement = self._statements.get(frame)
             if statement and statement.errors:  # As in `log(loss=np.log(x).mean())`.
+                self.ledger.last_result_at = time.monotonic_ns()
                 return _chosen_error(statement)
             if statement:
-                place = functools.partial(replace, statement.place)
+                where = functools.partial(replace, statement.where)
                 known = [one for one in self._inputs(statement) if self._has_cause(one)]
                 self.ledger.note_read(
-                    Operation(origin=place, inputs=known, outputs=[]),
+                    Operation(origin=where, inputs=known, outputs=[]),
                     only_nan=True,
                 )
         cause = self.ledger.culprit()
@@ -121,7 +123,7 @@ class NumpyWatcher:
                 self._statements[frame] = self._begin(frame)
                 frame.f_trace = self._on_event
         statement = self._statements[frames[0]]
-        error = replace(statement.place, operation=operation, line=frames[0].f_lineno)
+        error = replace(statement.where, operation=operation, line=frames[0].f_lineno)
         value: Any = "NaN" if is_nan else "infinity"
         if len(statement.errors) < 10:
             statement.errors.append(replace(error, value=value, inputs=_summaries(statement.named)))
@@ -158,10 +160,10 @@ class NumpyWatcher:
     def _begin(self, frame: FrameType) -> _Statement:
         lines, read, assigned = names_in_statement(frame)
         named, names = _values_of(read, frame), read | assigned
-        place = NanOrigin(operation="", file=frame.f_code.co_filename, line=frame.f_lineno)
+        where = NanOrigin(operation="", file=frame.f_code.co_filename, line=frame.f_lineno)
         tainted = {id(one) for one in named.values() if self._has_cause(one)}
         return _Statement(
-            place, lines, names, named, list(_values_of(names, frame).values()), tainted
+            where, lines, names, named, list(_values_of(names, frame).values()), tainted
         )
 
     def _finish(self, frame: FrameType, statement: _Statement, returned: list[Any]) -> None:
@@ -171,19 +173,19 @@ class NumpyWatcher:
         now = [*_values_of(statement.names, frame).values(), *returned]
         old = {id(one) for one in [*statement.old, *statement.returned]}
         outputs = [one for one in now if id(one) not in old]
-        if not outputs:  # It may have changed an array in place.
+        if not outputs:  # It may have changed an array in where.
             outputs = [one for one in now if not self._has_cause(one) and self._is_bad(one)]
         inputs = [one for one in self._inputs(statement) if all(one is not o for o in outputs)]
-        place = _chosen_error(statement) if statement.errors else statement.place
+        where = _chosen_error(statement) if statement.errors else statement.where
         if statement.errors and not any(map(self._is_bad, outputs)):
-            self._harmless.add((place.file, place.line))
-        elif statement.errors and (place.file, place.line) not in self._harmless:
+            self._harmless.add((where.file, where.line))
+        elif statement.errors and (where.file, where.line) not in self._harmless:
             if any(map(self._has_nan, inputs)):
                 remark = "The statement's inputs held a NaN as well."
-                place, inputs = replace(place, remarks=[*place.remarks, remark]), []
+                where, inputs = replace(where, remarks=[*where.remarks, remark]), []
         elif not any(map(self._is_bad, inputs)):
             outputs = [one for one in outputs if statement.errors or not self._is_bad(one)]
-        self.ledger.record(Operation(origin=lambda: place, inputs=inputs, outputs=outputs))
+        self.ledger.record(Operation(origin=lambda: where, inputs=inputs, outputs=outputs))
         self.ledger.note_scalars(outputs)
 
     def _inputs(self, statement: _Statement) -> list[Any]:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from toolkit.runs._replay._nan._ledger import Ledger, Operation
 from toolkit.runs._replay._nan._origin import NanOrigin
 from toolkit.runs._replay._nan._shadow import Mask, Memory
-from toolkit.runs._replay._nan._torch_places import Site, Sites, weights_in
+from toolkit.runs._replay._nan._torch_locations import Location, Locator, weights_in
 
 _ALLOCATES = ("empty", "new_empty")
 # These take no values from their first argument: they overwrite it, or only copy its shape.
@@ -79,8 +79,10 @@ def _dispatches(kind: Any) -> bool:
 class _Call:
     """One call of an operator, taken apart before it runs."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site):
-        self._function, self.site = function, site
+    def __init__(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], location: Location
+    ):
+        self._function, self.location = function, location
         self.name = name = _name(function)
         declared = function._schema.arguments if hasattr(function, "_schema") else []
         given = dict(zip((one.name for one in declared), args, strict=False)) | kwargs
@@ -104,13 +106,13 @@ class _Call:
             and torch.Tag.nondeterministic_seeded not in self._function.tags
         )
         return Operation(
-            origin=self.site.origin,
+            origin=self.location.origin,
             inputs=self.inputs,
             before=self._before,
             outputs=_floats(self._changed) or _floats(result),
             constants=[one for one in self._leaves if isinstance(one, float)],
             rerun=self._rerun if is_repeatable else None,
-            is_backward=self.site.is_backward,
+            is_backward=self.location.is_backward,
         )
 
     def _rerun(self, values: list[Any]) -> list[Any]:
@@ -126,6 +128,17 @@ class _Call:
         result = self._function(*args, **kwargs)
         changed = [copies.get(id(one)) for one in tree_flatten(self._changed)[0]]
         return _floats(changed) or _floats(result)
+
+
+def _one_by_one(function: Any, args: Sequence[Any]) -> list[Sequence[Any]]:
+    """Split the arguments of an operation on lists of tensors, which optimizers use."""
+    if not _name(function).startswith(("_foreach_", "_fused_adam", "_fused_sgd")):
+        return [args]
+    count = max(len(one) for one in args if isinstance(one, list | tuple))
+    return [
+        [one[index : index + 1] if isinstance(one, list | tuple) else one for one in args]
+        for index in range(count)
+    ]
 
 
 def _without(tensors: list[Any], unwanted: Any) -> list[Any]:
@@ -148,13 +161,13 @@ class TorchWatcher(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.ledger = Ledger(_Tensors())
-        self._sites = Sites()
+        self._locator = Locator()
 
     def start(self, undo: contextlib.ExitStack) -> None:
         # Fused kernels hide their operations, so compiled code runs as it was written.
         if hasattr(torch.compiler, "set_stance"):
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        self._sites.start(undo)
+        self._locator.start(undo)
         undo.enter_context(self)
 
     def origin(self) -> NanOrigin | None:
@@ -172,24 +185,26 @@ class TorchWatcher(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if hasattr(function, "_schema") and any(map(_dispatches, types)):
             return NotImplemented  # A DTensor, say, goes first, and we see its local operations.
-        site = call = None
+        location, calls = None, []
         with self.ledger.quietly():
-            site = self._sites.current(_name(function))
+            location = self._locator.current(_name(function))
             if not (getattr(function, "is_view", False) or _is_capturing_a_graph()):
-                call = _Call(function, args, kwargs, site)
+                calls = [
+                    _Call(function, one, kwargs, location) for one in _one_by_one(function, args)
+                ]
         try:
             result = function(*args, **kwargs)
         except Exception:
-            if call is not None:
+            for call in calls:
                 with self.ledger.quietly():
                     self.ledger.note_read(call.operation(), only_nan=True)
             raise
         with self.ledger.quietly():
-            if call is not None:
-                self._record(call, result)
-            if site is not None:
+            for index, call in enumerate(calls):
+                self._record(call, result[index] if len(calls) > 1 and result else result)
+            if location is not None:
                 outputs = [one for one in tree_flatten(result)[0] if isinstance(one, torch.Tensor)]
-                self._sites.note_outputs(site, outputs)
+                self._locator.note_outputs(location, outputs)
         return result
 
     def _record(self, call: _Call, result: object) -> None:
@@ -199,15 +214,15 @@ class TorchWatcher(TorchDispatchMode):  # type: ignore[misc]
         elif call.name == _CHECKS_SCALED_GRADIENTS:
             ledger.note_caught(operation)
         elif call.name.startswith(_ALLOCATES):
-            self._note_allocated(call.site, operation.outputs)
+            self._note_allocated(call.location, operation.outputs)
         elif call.name not in _KEEPS_VALUES:
             ledger.record(operation)
             ledger.note_scalars(operation.outputs)
 
-    def _note_allocated(self, site: Site, outputs: Sequence[Any]) -> None:
+    def _note_allocated(self, location: Location, outputs: Sequence[Any]) -> None:
         remarks = ["Either nothing filled it, or a kernel from outside PyTorch did."]
         cause = self.ledger.cause(
-            lambda: replace(site.origin(), kind="uninitialised", remarks=remarks),
+            lambda: replace(location.origin(), kind="uninitialised", remarks=remarks),
             is_nan=True,
             is_given=True,
         )

@@ -12,22 +12,21 @@ from typing import Any
 
 import torch
 
-from toolkit.runs._replay._nan._frames import current_line
+from toolkit.runs._replay._nan._frames import Line, current_line
 from toolkit.runs._replay._nan._origin import NanOrigin
 
-_KEY = "toolkit_site"
+_KEY = "toolkit_location"
 # What torch.compile, FSDP and checkpointing put between a module and its parent.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 @dataclass(frozen=True)
-class Site:
+class Location:
     """A forward operation, or the backward one that belongs to it."""
 
     operation: str
-    file: str
-    line: int
+    line: Line
     modules: tuple[Any, ...]  # Those that were running, outermost first.
     is_backward: bool = False
 
@@ -37,17 +36,18 @@ class Site:
             direction="backward" if self.is_backward else "forward",
             module=_path(self.modules) or None,
             module_type=type(self.modules[-1]).__name__ if self.modules else None,
-            file=self.file,
-            line=self.line,
+            file=self.line.file,
+            line=self.line.number,
+            remarks=self.line.remarks(),
         )
 
 
-class Sites(threading.local):
-    """Knows the site of the operation that a thread is in."""
+class Locator(threading.local):
+    """Knows the location of the operation that a thread is in."""
 
     def __init__(self) -> None:
         self._modules: list[Any] = []
-        self._last: tuple[Site, Sequence[Any]] | None = None
+        self._last: tuple[Location, Sequence[Any]] | None = None
 
     def start(self, undo: contextlib.ExitStack) -> None:
         hooks = torch.nn.modules.module
@@ -62,29 +62,29 @@ class Sites(threading.local):
         if self._modules and self._modules[-1] is module:
             self._modules.pop()
 
-    def current(self, operation: str) -> Site:
+    def current(self, operation: str) -> Location:
         self._label_nodes()
         node = torch._C._current_autograd_node()
         # With gradients on, inside a module, this is a checkpoint's second forward pass.
         if node is None or (torch.is_grad_enabled() and self._modules):
-            return Site(operation, *current_line(), tuple(self._modules))
-        forward = node.metadata.get(_KEY) or Site(operation, *current_line(), ())
-        return Site(node.name(), forward.file, forward.line, forward.modules, is_backward=True)
+            return Location(operation, current_line(), tuple(self._modules))
+        forward = node.metadata.get(_KEY) or Location(operation, current_line(), ())
+        return Location(node.name(), forward.line, forward.modules, is_backward=True)
 
-    def note_outputs(self, site: Site, outputs: Sequence[Any]) -> None:
+    def note_outputs(self, location: Location, outputs: Sequence[Any]) -> None:
         # To hold a gradient would keep autograd from reusing its memory.
-        if not site.is_backward or torch.is_grad_enabled():
-            self._last = site, outputs
+        if not location.is_backward or torch.is_grad_enabled():
+            self._last = location, outputs
 
     def _label_nodes(self) -> None:
         """Autograd gives an output its node after we have seen it, so this is one step behind."""
-        (site, outputs), self._last = self._last or (None, ()), None
+        (location, outputs), self._last = self._last or (None, ()), None
         for output in outputs:
             with contextlib.suppress(RuntimeError):  # Some views refuse, once they were changed.
                 # A change to a view puts a new node on its base.
                 for tensor in (output, output._base):
                     if tensor is not None and tensor.grad_fn is not None:
-                        tensor.grad_fn.metadata.setdefault(_KEY, site)
+                        tensor.grad_fn.metadata.setdefault(_KEY, location)
 
 
 def weights_in(storage: object) -> str | None:
