@@ -34,7 +34,7 @@ def list_chunks(stored: "h5py.Dataset", grid: tuple[int, int], file: DataFile) -
     """Return each chunk's first byte, in the shape `grid`; None if any is missing or cut off."""
     count, places = math.prod(grid), None
     if count > _FEW_CHUNKS:
-        with contextlib.suppress(ValueError, struct.error):
+        with contextlib.suppress(ValueError, struct.error, OSError):
             places = _read_tree(stored, grid, file)
     if places is None:
         places = _ask_h5py(stored)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from toolkit.datasets._bytes import FilePath, as_paths
+from toolkit.datasets._bytes import FilePath, find_files
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._hdf._rows import HDFRows
 
@@ -16,13 +16,14 @@ class HDFDataset(Dataset):
     while the dataset is in use; if one does, the next read raises a `DataError`.
 
     Args:
-        files: One path or several, chained in this order. The first file fixes the keys and their
-            types; further keys in later files are ignored.
+        files: Paths, URLs, patterns or folders, chained in this order. The first file fixes the
+            keys and their types; further keys in later files are ignored.
     """
 
     files: tuple[str, ...]
 
     def __init__(self, files: FilePath | Iterable[FilePath], **options: Any) -> None:
         super().__init__(**options)
-        self.files = tuple(os.fspath(path) for path in as_paths(files, "files", dataset=self.name))
-        self._corpus = HDFRows(self.files, self.name)
+        found = find_files(files, "files", dataset=self.name, suffixes=(".hdf", ".hdf5", ".h5"))
+        self.files = tuple(map(os.fspath, found))
+        self._corpus = HDFRows(self.files, self.name, self._ignore_labels)

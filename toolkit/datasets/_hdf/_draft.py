@@ -1,12 +1,15 @@
 """Making an HDF file that appears whole or not at all."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from toolkit._errors import ToolkitFileExistsError, ToolkitValueError
+from toolkit.datasets._bytes import is_url, shown
+from toolkit.datasets._bytes._cache import is_full_disk
 
 if TYPE_CHECKING:
     import h5py
@@ -14,6 +17,10 @@ if TYPE_CHECKING:
 
 def prepare_target(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
     """Refuse, before any work is done, a path that could not be written at the end."""
+    if is_url(path):
+        raise ToolkitValueError(
+            f"Cannot write to the URL {shown(path)!r}. Write a file, and upload it."
+        )
     target = Path(os.path.realpath(os.path.expanduser(path)))
     if target.exists() and not target.is_file():
         raise ToolkitValueError(f"Cannot write {os.fspath(path)!r}: it is not an ordinary file.")
@@ -25,8 +32,33 @@ def prepare_target(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if is_full_disk(error):
+            raise
         raise ToolkitValueError(f"Cannot make the folder of {os.fspath(path)!r}: {error}") from None
     return target
+
+
+class _Sink(io.FileIO):
+    """Keeps a failed write from HDF5, which could then neither close the file nor exit cleanly."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content).cast("B")
+        size = len(rest)
+        try:
+            while len(rest) and self.failure is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return size or 0
 
 
 @contextlib.contextmanager
@@ -36,10 +68,16 @@ def drafted(target: Path, *, overwrite: bool) -> Iterator["h5py.File"]:
 
     draft = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
     try:
-        with h5py.File(draft, "w-") as h5:
-            yield h5
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        with _Sink(draft, "x+") as sink:
+            try:
+                with h5py.File(sink, "w") as h5:
+                    yield h5
+            except Exception:
+                if sink.failure is None:
+                    raise
+            if sink.failure is not None:
+                raise OSError(sink.failure.errno, sink.failure.strerror, str(target))
+            os.fsync(sink.fileno())
         if overwrite:
             draft.replace(target)
         elif not _claim(draft, target):

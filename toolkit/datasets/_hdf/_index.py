@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._bytes import fetch_ahead, pin_files
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf import _layout
 from toolkit.datasets._hdf._handles import DataFile
+from toolkit.datasets._hdf._presence import require_data
 from toolkit.datasets._hdf._storage import Storage, choose_storage
 from toolkit.datasets._options import warn
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._spec import Array, Indices, Spec, ignoring
 from toolkit.datasets._strings import Strings
 
 if TYPE_CHECKING:
@@ -45,8 +47,10 @@ class Index:
         self.tags = Strings()
         lengths: list[dict[str, Array]] = []
         firsts = []
-        for path in paths:
-            file, first = DataFile(path, dataset=dataset), len(self.tags)
+        files = pin_files(paths, dataset=dataset, kind=DataFile)
+        fetch_ahead(files)
+        for file in files:
+            first = len(self.tags)
             with file.open() as h5:
                 storages, file_lengths = self._read(h5, file)
             file.check()
@@ -61,8 +65,10 @@ class Index:
     def _read(self, h5: "h5py.File", file: DataFile) -> tuple[dict[str, Storage], dict[str, Array]]:
         _layout.check_version(h5)
         stored_lengths = _layout.find_array(h5, _layout.LENGTHS)
-        first = len(self.tags)
-        self._read_tags(_layout.find_array(h5, _layout.TAGS), len(stored_lengths))
+        stored_tags, first = _layout.find_array(h5, _layout.TAGS), len(self.tags)
+        require_data(stored_lengths)
+        require_data(stored_tags)
+        self._read_tags(stored_tags, len(stored_lengths))
         places = _layout.find_places(h5)
         if not places:
             if len(stored_lengths):
@@ -74,7 +80,10 @@ class Index:
         lengths = _split_columns(stored_lengths, list(places))
         if self.parts:
             shared = {key: place for key, place in places.items() if key in self.spec}
-            self._check_agreement(_layout.read_specs(h5, shared), list(places), file)
+            specs = _layout.read_specs(h5, shared)
+            self._check_agreement(specs, list(places), file)
+            for key, spec in specs.items():
+                self.spec |= ignoring(spec.ignore_labels, {key: self.spec[key]})
         else:
             self.spec, self.sort_key = _layout.read_specs(h5, places), next(iter(places))
         storages = {

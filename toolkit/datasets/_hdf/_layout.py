@@ -2,7 +2,8 @@
 
 Our files are RETURNN's, plus two attributes that it ignores: `toolkitFormat`, the version, and
 `toolkitKeys`, JSON that lists the keys in order with whatever the rest of the file cannot say:
-`"time": false` for a key stored as one frame a sequence, `"num_classes"` and `"labels"`.
+`"time": false` for a key stored as one frame a sequence, `"num_classes"`, `"labels"` and
+`"ignore_labels"`.
 """
 
 import json
@@ -25,6 +26,7 @@ TARGETS = "targets/data"
 
 _VERSION = "toolkitFormat"
 _KEYS = "toolkitKeys"
+_MAX_AXES = 4
 _NO_LABELS = ["dummy-label"]
 
 
@@ -51,6 +53,8 @@ def places_for(keys: Collection[str]) -> dict[str, str]:
 def find_places(h5: "h5py.File") -> dict[str, str]:
     """Return the same for the keys that a file has."""
     places = {"data": INPUTS} if INPUTS in h5 else {}
+    for name in ("targets", TARGETS):
+        _refuse_broken_link(h5, name)
     group = h5.get(TARGETS, {})
     if not isinstance(group, Mapping):
         raise DataError(
@@ -70,12 +74,20 @@ def find_array(h5: "h5py.File", name: str) -> "h5py.Dataset":
 
     stored = h5.get(name)
     if not isinstance(stored, h5py.Dataset) or not stored.ndim:
+        _refuse_broken_link(h5, name)
         entries = ", ".join(map(repr, list(h5)[:8])) or "nothing"
         raise DataError(
             f"not in RETURNN's HDF layout: expected an array {name!r} with one or more axes; the "
             f"file holds {entries}. Convert it with HDFWriter."
         )
     return stored
+
+
+def _refuse_broken_link(h5: "h5py.File", name: str) -> None:
+    if name in h5 and h5.get(name) is None:
+        link = h5.get(name, getlink=True)
+        target = getattr(link, "filename", getattr(link, "path", name))
+        raise DataError(f"{name!r} is a link to {target!r}, which is missing or cannot be opened.")
 
 
 def read_specs(h5: "h5py.File", places: Mapping[str, str]) -> dict[str, Spec]:
@@ -121,10 +133,17 @@ def _read_spec(h5: "h5py.File", key: str, place: str, note: Mapping[str, Any]) -
     classes, labels = note.get("num_classes"), note.get("labels")
     labels_at = "labels" if place == INPUTS else f"targets/labels/{key}"
     if dtype.kind in "iu" and stored.ndim == 1 and (dim := _read_dim(h5, key, place)) > 1:
-        classes, labels = dim, labels or _read_labels(h5, labels_at, dim)
+        names = labels or _read_labels(h5, labels_at, dim)
+        if names or not _holds_axis_sizes(h5, key, dim, len(stored)):
+            classes, labels = dim, names
     elif dtype.kind == "f" and stored.ndim > 1:
         labels = labels or _read_labels(h5, labels_at, stored.shape[-1])
-    return Spec(dtype, shape, classes, labels)
+    return Spec(dtype, shape, classes, labels, note.get("ignore_labels"))
+
+
+def _holds_axis_sizes(h5: "h5py.File", key: str, dim: int, count: int) -> bool:
+    """RETURNN keeps the sizes of flattened images in "sizes", whose dim counts their axes."""
+    return key == "sizes" and _KEYS not in h5.attrs and count % dim == 0 and dim <= _MAX_AXES
 
 
 def _read_dim(h5: "h5py.File", key: str, place: str) -> int:
@@ -162,6 +181,8 @@ def _note(spec: Spec) -> dict[str, Any]:
         note["num_classes"] = spec.num_classes
     if spec.labels and (not is_sparse or "\0" in "".join(spec.labels) or _is_filler(spec.labels)):
         note["labels"] = list(spec.labels)
+    if spec.ignore_labels:
+        note["ignore_labels"] = list(spec.ignore_labels)
     return note
 
 

@@ -1,14 +1,13 @@
 """Means and variances of features: compute, save, load, apply."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._bytes import FilePath, read_lines
+from toolkit.datasets._bytes import FilePath, beside, is_file, read_lines
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
 from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._hdf._draft import drafted, prepare_target
@@ -98,8 +97,8 @@ class NormalizationData:
         prepare_target(output_file_path, overwrite=overwrite)
         moments = {group: Moments() for group in _GROUPS[: 2 if flag_include_outputs else 1]}
         for line in read_lines(bundle_file_path, dataset=None):
-            beside = Path(bundle_file_path).parent / line
-            with DataFile(line if Path(line).exists() else beside, dataset=None).open() as h5:
+            path = line if is_file(line) else beside(bundle_file_path, line)
+            with DataFile(path, dataset=None).open() as h5:
                 for group, running in moments.items():
                     for name, frames in _bundled_arrays(h5, group):
                         _add(running, frames, tag=name, key=group)

@@ -1,21 +1,22 @@
 """Sequences and batches from indexed files."""
 
 import collections
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._checks import check_seq
+from toolkit.datasets._checks import check_seq, labels_fit
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._index import Index, Part
+from toolkit.datasets._hdf._pool import Pool
 from toolkit.datasets._hdf._scattered import ScatteredBatch
 from toolkit.datasets._hdf._storage import largest
-from toolkit.datasets._rows import Location, Padded, Rows
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._rows import Location, Padded, Rows, fill_padding, read_by_gathering
+from toolkit.datasets._spec import Array, Indices, ignoring
 
-_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # The last two come from a file that was cut short just before it was mapped.
 _READ_FAILURES = (DataError, OSError, KeyError, UnicodeDecodeError, IndexError, ValueError)
 
@@ -27,10 +28,13 @@ class HDFRows(Rows):
     after it, so that nothing from another version is handed out.
     """
 
-    def __init__(self, paths: Sequence[str | os.PathLike[str]], name: str) -> None:
+    def __init__(
+        self, paths: Sequence[str | os.PathLike[str]], name: str, ignore_labels: Sequence[int] = ()
+    ) -> None:
         self._name = name
         self._index = Index(paths, name)
-        self.spec = self._index.spec
+        self._pool = Pool(self._index)
+        self.spec = ignoring(ignore_labels, self._index.spec)
 
     def __len__(self) -> int:
         return len(self._index.tags)
@@ -56,6 +60,8 @@ class HDFRows(Rows):
     def read(self, index: int) -> dict[str, Array]:
         return self._read(index, list(self.spec))
 
+    read_many = read_by_gathering
+
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         starts, lengths, following = {}, {}, indices + 1
         for key in pad_values:
@@ -63,10 +69,14 @@ class HDFRows(Rows):
             starts[key] = first = offsets[indices]
             lengths[key] = offsets[following] - first
         try:
-            padded = {}
-            for key, values in self._gather(indices, starts, lengths).items():
-                self._check_labels(key, values)
-                padded[key] = self._pad(key, values, lengths[key], pad_values[key])
+            arrays, padded = self._pool.gather(indices, starts, lengths), {}
+            if arrays:
+                starts = {key: first for key, first in starts.items() if key not in arrays}
+            if starts:
+                arrays |= self._gather(indices, starts, lengths)
+            for key, value in pad_values.items():
+                self._check_labels(key, arrays[key])
+                padded[key] = self._pad(key, arrays[key], lengths[key], value)
             return padded
         except _READ_FAILURES as error:
             failure: Exception = error
@@ -123,14 +133,14 @@ class HDFRows(Rows):
         if not self.spec[key].has_time:
             return Padded(values[:, 0], lengths)
         if pad_value != ("" if values.dtype.hasobject else 0):
-            values[np.arange(values.shape[1]) >= lengths[:, None]] = pad_value
+            fill_padding(values, lengths, pad_value)
         return Padded(values, lengths)
 
     def _check_labels(self, key: str, values: Array) -> None:
         """The file fixes rank, dtype and dimensions, so only labels can break the spec."""
         spec = self.spec[key]
-        if spec.num_classes and values.size and not _all_below(values, spec.num_classes):
-            stored = Spec(spec.dtype, values.shape, spec.num_classes)
+        if not labels_fit(values, spec):
+            stored = dataclasses.replace(spec, shape=values.shape)
             check_seq({key: values}, {key: stored}, dataset=None, tag="", origin="source")
 
     def _blame(self, error: Exception, part: Part, index: int, key: str | None) -> DataError:
@@ -142,6 +152,8 @@ class HDFRows(Rows):
             problem = error.problem
         elif isinstance(error, UnicodeDecodeError):
             problem = f"expected text in UTF-8, found {error.object[:80]!r}."
+        elif isinstance(error, OSError) and error.errno:
+            problem = f"the system cannot read the data: {os.strerror(error.errno)}."
         else:
             problem = f"the data cannot be read; the file may be damaged: {error}"
         tag = self._index.tags[index]
@@ -152,13 +164,7 @@ def _gather_from(
     part: Part, starts: Mapping[str, Indices], lengths: Mapping[str, Indices]
 ) -> dict[str, Array]:
     handle, arrays = part.file.handle(), {}
-    for key, found in lengths.items():
-        arrays[key] = part.storages[key].gather(handle, starts[key], found, largest(found))
+    for key, first in starts.items():
+        arrays[key] = part.storages[key].gather(handle, first, lengths[key], largest(lengths[key]))
     part.file.check()
     return arrays
-
-
-def _all_below(labels: Array, classes: int) -> bool:
-    """Test both bounds in one pass: read as unsigned, a negative label is a huge one."""
-    limit = min(classes, 1 << (8 * labels.itemsize - (labels.dtype.kind == "i")))
-    return largest(labels.view(_UNSIGNED[labels.itemsize])) < limit

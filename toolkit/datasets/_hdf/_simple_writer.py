@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +14,9 @@ from toolkit.datasets._hdf._writer import HDFWriter
 from toolkit.datasets._options import warn
 from toolkit.datasets._rows import each_tag
 from toolkit.datasets._spec import Array, Spec
+
+if TYPE_CHECKING:
+    import h5py
 
 Lengths = Sequence[int] | Array
 
@@ -96,8 +99,20 @@ class SimpleHDFWriter(HDFWriter):
         if missing := self._extra_type.keys() - columns.keys():
             raise self._error("extra_type declares it, but the batch lacks it.", min(missing))
         seqs = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        spec = self.spec or {key: self._spec_for(key, array) for key, array in seqs[0].items()}
-        self._write_all(list(zip(seq_tag, seqs, strict=True)), spec)
+        self._write_all(list(zip(seq_tag, seqs, strict=True)))
+
+    def _infer(self, tag: str | bytes, arrays: Mapping[str, Any]) -> dict[str, Spec]:
+        found = super()._infer(tag, arrays)
+        return {
+            key: self._spec_for(key, np.asarray(arrays[key])) if spec.has_time else spec
+            for key, spec in found.items()
+        }
+
+    def _store(self, h5: "h5py.File") -> None:
+        super()._store(h5)
+        frames = self._spools["data"].frames if "data" in self._spools else 0
+        counts = {"numSeqs": self._tags.frames, "numTimesteps": frames}
+        h5.attrs.update(numDims=1, numLabels=self.dim or 1, **counts)
 
     def _check_batch(
         self, inputs: Array, seq_len: Lengths | Mapping[int, Lengths], count: int
@@ -134,8 +149,10 @@ class SimpleHDFWriter(HDFWriter):
             )
         return sizes.astype(np.int64)
 
-    def _extra_row(self, key: str, row: Any) -> Array:
+    def _extra_row(self, key: str, row: Any) -> Any:
         """Give a scalar the length 1, and cast to the declared dtype if no label changes."""
+        if isinstance(row, list | tuple) and not row:
+            return row
         array = np.atleast_1d(np.asarray(row))
         if key not in self._extra_type or array.dtype.kind not in "biuf":
             return array

@@ -8,12 +8,16 @@ import functools
 import math
 import mmap
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from toolkit.datasets._bytes import PinnedFile
+from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._chunk_table import list_chunks
-from toolkit.datasets._hdf._handles import DataFile, Handle
+from toolkit.datasets._hdf._handles import DataFile, Handle, missing_filter
+from toolkit.datasets._hdf._presence import Backing, describe_missing_filter, require_data
 from toolkit.datasets._spec import Array, Indices, Spec
 
 if TYPE_CHECKING:
@@ -34,11 +38,13 @@ Span = tuple[int, int]  # A sequence's first frame in its file, and its length.
 class Storage:
     """One key's frames in one file, end to end. This class reads any layout, through h5py."""
 
-    def __init__(self, stored: "h5py.Dataset", name: str, spec: Spec) -> None:
+    backings: Sequence[Backing] = ()
+
+    def __init__(self, shape: tuple[int, ...], name: str, spec: Spec) -> None:
         self.name = name
         self.dtype = spec.dtype
-        self.frames: int = stored.shape[0]
-        self.frame_shape: tuple[int, ...] = stored.shape[1:]
+        self.frames = shape[0]
+        self.frame_shape = shape[1:]
         self.frame_bytes = math.prod(self.frame_shape) * self.dtype.itemsize
         self.blank = "" if self.dtype.hasobject else self.dtype.type(0)
 
@@ -48,7 +54,16 @@ class Storage:
 
     def read_into(self, handle: Handle, start: int, out: Array) -> None:
         """Fill `out`, which is contiguous and not empty, with the frames from `start` on."""
-        frames = handle.array(self.name)[start : start + len(out)]
+        stored = handle.array(self.name)
+        try:
+            frames = stored[start : start + len(out)]
+        except OSError:
+            if name := missing_filter(stored):
+                raise DataError(describe_missing_filter(self.name, name)) from None
+            raise
+        for backing in self.backings:
+            if backing.first < start + len(out) and start <= backing.last:
+                _check_backing(backing)
         if self.dtype.hasobject:
             out.reshape(-1)[:] = [text.decode() for text in frames.ravel().tolist()]
         else:
@@ -81,8 +96,8 @@ class Storage:
 class Contiguous(Storage):
     """Frames that lie in one piece, from the byte `offset` on."""
 
-    def __init__(self, stored: "h5py.Dataset", name: str, spec: Spec, offset: int) -> None:
-        super().__init__(stored, name, spec)
+    def __init__(self, shape: tuple[int, ...], name: str, spec: Spec, offset: int) -> None:
+        super().__init__(shape, name, spec)
         self.offset = offset
 
     def read_into(self, handle: Handle, start: int, out: Array) -> None:
@@ -96,23 +111,29 @@ class Contiguous(Storage):
             done += more
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
+        if (mapped := handle.mapped) is None or not self.frame_bytes:
+            return super().gather(handle, starts, lengths, longest)
         if self.is_short(longest) and longest <= self.frames:
             size, count = self.frame_bytes, self.frames - longest + 1
-            runs = np.ndarray(count, _blob(longest * size), handle.mapped, self.offset, (size,))
+            runs = np.ndarray(count, _blob(longest * size), mapped, self.offset, (size,))
             try:
                 return self._cut(runs[starts], lengths, longest)
             except IndexError:
                 pass  # A row at the end of the array, whose padding would reach past it.
-        return super().gather(handle, starts, lengths, longest)
+        frames = np.ndarray((self.frames, *self.frame_shape), self.dtype, mapped, self.offset)
+        values = np.empty((len(starts), longest, *self.frame_shape), self.dtype)
+        for row, start, length in zip(values, starts.tolist(), lengths.tolist(), strict=True):
+            row[:length] = frames[start : start + length]
+            row[length:] = 0
+        return values
 
     def read_bytes(self, handle: Handle, spans: list[Span]) -> list[bytes] | None:
         size, offset = self.frame_bytes, self.offset
         if len(spans) == 1:  # Not worth a mapping, which may be dropped before it is used again.
             ((start, length),) = spans
             return [os.pread(handle.descriptor, length * size, offset + start * size)]
-        if len(spans) >= _WORTH_A_GATHER:
+        if len(spans) >= _WORTH_A_GATHER or (mapped := handle.mapped) is None:
             return None
-        mapped = handle.mapped
         return [
             mapped[(at := offset + start * size) : at + length * size] for start, length in spans
         ]
@@ -126,7 +147,7 @@ class Chunked(Storage):
     """
 
     def __init__(self, stored: "h5py.Dataset", name: str, spec: Spec, file: DataFile) -> None:
-        super().__init__(stored, name, spec)
+        super().__init__(stored.shape, name, spec)
         self.file = file
         self.rows: int = stored.chunks[0]
         self.piece_bytes = math.prod(stored.chunks[1:]) * self.dtype.itemsize
@@ -141,18 +162,32 @@ class Chunked(Storage):
             return list_chunks(h5[self.name], (self.bands, self.columns), self.file)
 
     def read_into(self, handle: Handle, start: int, out: Array) -> None:
-        if self.table is None:
+        if self.table is None or (mapped := handle.mapped) is None:
             return super().read_into(handle, start, out)
+        if len(out) > self.rows and self.frame_bytes == self.columns * self.piece_bytes:
+            return self._read_bands(mapped, self.table, start, out)
         slab = min(self.rows, len(out))
         band, skip = divmod(start, self.rows)
         places = self.table[band : (start + len(out) - 1) // self.rows + 1].copy()
         if lead := min(skip, self.rows - slab):
             places[0] += lead * self.piece_bytes
-        frames = self._read_slabs(handle, places, slab)[skip - lead :][: len(out)]
+        frames = self._read_slabs(mapped, places, slab)[skip - lead :][: len(out)]
         out[...] = frames.view(self.dtype).reshape(out.shape)
 
+    def _read_bands(self, mapped: "mmap.mmap", table: Indices, start: int, out: Array) -> None:
+        """Copy each piece of a long sequence once, straight to its place."""
+        band, skip = divmod(start, self.rows)
+        places = table[band : (start + len(out) - 1) // self.rows + 1]
+        pieces = np.add(places[:, None], self._piece_offsets).reshape(-1, self.columns)
+        target = np.ndarray((len(out), self.columns), _blob(self.piece_bytes), out)
+        target[...] = _runs(mapped, self.piece_bytes, 1)[pieces[skip : skip + len(out)]]
+
+    @functools.cached_property
+    def _piece_offsets(self) -> Indices:
+        return np.arange(self.rows)[:, None] * self.piece_bytes
+
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
-        if self.table is None or not self.is_short(longest):
+        if self.table is None or not self.is_short(longest) or (mapped := handle.mapped) is None:
             return super().gather(handle, starts, lengths, longest)
         slab, slabs = min(self.rows, longest), (longest + self.rows - 2) // self.rows + 1
         bands, skips = np.divmod(starts, self.rows)
@@ -161,7 +196,7 @@ class Chunked(Storage):
             leads = np.minimum(skips, self.rows - slab)
             places[:, 0] += leads[:, None] * self.piece_bytes
             skips -= leads
-        frames = self._read_slabs(handle, places, slab)
+        frames = self._read_slabs(mapped, places, slab)
         skips += np.arange(0, len(frames), slabs * slab)
         runs = _runs(frames.data, longest * self.frame_bytes, self.frame_bytes)
         return self._cut(runs[skips], lengths, longest)
@@ -170,7 +205,9 @@ class Chunked(Storage):
         is_flat = self.piece_bytes == self.frame_bytes
         if self.table is None or not is_flat or len(spans) >= _WORTH_A_GATHER:
             return None
-        mapped, size, place_of, rows = handle.mapped, self.frame_bytes, self.table.item, []
+        if (mapped := handle.mapped) is None:
+            return None
+        size, place_of, rows = self.frame_bytes, self.table.item, []
         for start, length in spans:
             row, (band, skip) = b"", divmod(start, self.rows)
             while length:
@@ -180,9 +217,9 @@ class Chunked(Storage):
             rows.append(row)
         return rows
 
-    def _read_slabs(self, handle: Handle, places: Indices, slab: int) -> Array:
+    def _read_slabs(self, mapped: "mmap.mmap", places: Indices, slab: int) -> Array:
         """Return `slab` frames from each of `places`, as a (frames, bytes) array."""
-        found = _runs(handle.mapped, slab * self.piece_bytes, 1)[places]
+        found = _runs(mapped, slab * self.piece_bytes, 1)[places]
         if self.columns > 1:
             pieces = found.view(_blob(self.piece_bytes)).reshape(-1, self.columns, slab)
             found = np.ascontiguousarray(pieces.transpose(0, 2, 1))
@@ -191,16 +228,30 @@ class Chunked(Storage):
         return np.ascontiguousarray(frames[:, : self.frame_bytes])
 
 
+def _check_backing(backing: Backing) -> None:
+    try:
+        backing.check()
+    except DataError as error:
+        if error.file is None:
+            raise
+        raise DataError(f"its data lies in {error.file!r}, and {error.problem}") from None
+
+
 def choose_storage(h5: "h5py.File", name: str, spec: Spec, file: DataFile) -> Storage:
     """Return the fastest reader that is sure to give the bytes that h5py would."""
     stored = h5[name]
+    backings = require_data(stored)
     if _holds_plain_bytes(h5, stored, spec):
         if stored.chunks is not None:
             if stored.chunks[2:] == stored.shape[2:]:
                 return Chunked(stored, name, spec, file)
         elif (offset := stored.id.get_offset()) and offset + stored.nbytes <= file.stamp.size:
-            return Contiguous(stored, name, spec, offset)
-    return Storage(stored, name, spec)
+            return Contiguous(stored.shape, name, spec, offset)
+    storage = Storage(stored.shape, name, spec)
+    if stored.id.fileno != h5.id.fileno:  # A link leads to another file.
+        backings.append(Backing(PinnedFile(stored.file.filename, dataset=None)))
+    storage.backings = backings
+    return storage
 
 
 def _holds_plain_bytes(h5: "h5py.File", stored: "h5py.Dataset", spec: Spec) -> bool:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitValueError
-from toolkit.datasets._checks import check_seq, infer_spec
+from toolkit.datasets._bytes._cache import is_full_disk
+from toolkit.datasets._checks import check_seq, empty_lists, infer_spec
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf import _layout
 from toolkit.datasets._hdf._draft import drafted, prepare_target
@@ -57,11 +58,14 @@ class HDFWriter:
         self._overwrite = overwrite
         self._spools: dict[str, Spool] = {}
         self._lengths: dict[str, array.array[int]] = {}
+        self._untyped: set[str] = set()  # Keys that have only been `[]` so far.
         self._longest_tag = self._tag_bytes = 0
         self._owner = os.getpid()
         try:
             self._tags = TextSpool(self._target.parent, np.dtype(object), ())
         except OSError as error:
+            if is_full_disk(error):
+                raise
             raise ToolkitValueError(f"Cannot write {self.path!r}: {error.strerror}.") from None
         if spec is not None:
             self._declare(as_specs(spec, who=f"The spec of {self.path!r}"))
@@ -69,10 +73,7 @@ class HDFWriter:
 
     def write(self, tag: str, arrays: Mapping[str, Any]) -> None:
         """Add one sequence. If it is refused, the writer goes on without it."""
-        spec = self.spec or infer_spec(
-            arrays, dataset=None, tag=tag, origin="writer", file=self.path
-        )
-        self._write_all([(tag, arrays)], spec)
+        self._write_all([(tag, arrays)])
 
     def close(self) -> None:
         """Finish the file, and give it its name."""
@@ -116,19 +117,33 @@ class HDFWriter:
                 problem = f"expected numbers or text, found the dtype {one.dtype}."
                 raise DataError(problem, file=self.path, key=key)
         for key, one in spec.items():
-            kind = TextSpool if one.dtype.hasobject else Spool
-            self._spools[key] = kind(self._target.parent, one.dtype, _layout.frame_shape(one))
-            self._lengths[key] = array.array("q")
+            if self.spec is None or self.spec[key] != one:
+                kind = TextSpool if one.dtype.hasobject else Spool
+                spool = kind(self._target.parent, one.dtype, _layout.frame_shape(one))
+                if key in self._spools:
+                    self._spools[key].close()
+                self._spools[key] = spool
+                self._lengths.setdefault(key, array.array("q"))
         self.spec = dict(spec)
 
-    def _write_all(
-        self, seqs: Sequence[tuple[str | bytes, Mapping[str, Any]]], spec: Mapping[str, Spec]
-    ) -> None:
+    def _infer(self, tag: str | bytes, arrays: Mapping[str, Any]) -> dict[str, Spec]:
+        name = tag.decode(errors="replace") if isinstance(tag, bytes) else tag
+        return infer_spec(arrays, dataset=None, tag=name, origin="writer", file=self.path)
+
+    def _write_all(self, seqs: Sequence[tuple[str | bytes, Mapping[str, Any]]]) -> None:
         """Add all of `seqs`, or none."""
         self._require_open()
+        spec, untyped = dict(self.spec or {}), self._untyped
+        for tag, arrays in seqs:
+            if not spec:
+                spec, untyped = self._infer(tag, arrays), empty_lists(arrays)
+            elif untyped and (typed := untyped - empty_lists(arrays)):
+                spec |= {key: one for key, one in self._infer(tag, arrays).items() if key in typed}
+                untyped = untyped - typed
         checked = [self._encode(tag, arrays, spec) for tag, arrays in seqs]
-        if self.spec is None:
+        if self.spec is None or untyped != self._untyped:
             self._declare(spec)
+            self._untyped = untyped
         try:
             for tag, encoded in checked:
                 self._tags.append(tag, 1)
