@@ -24,6 +24,15 @@ class Row(NamedTuple):
     magic: bytes | None = None
 
 
+_TABLES = (
+    *(".parquet", ".pq", ".arrow", ".feather"),
+    *(
+        suffix + compression
+        for suffix in (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+        for compression in ("", ".bz2", ".xz", ".zst")
+    ),
+)
+
 DATASETS = (
     # Files
     Row("HDFDataset", "_hdf._dataset", (".hdf", ".hdf5", ".h5"), magic=b"\x89HDF"),
@@ -32,6 +41,10 @@ DATASETS = (
     Row("LibriSpeechCorpus", "_audio._librispeech"),
     Row("OggZipDataset", "_audio._ogg_zip", (".zip",)),
     Row("SprintCacheDataset", "_audio._sprint", (".bundle",), magic=b"SP_ARC1"),
+    # Tables, tokens and shards
+    Row("TableDataset", "_tables._dataset", (*_TABLES, FOLDER), magic=b"PAR1"),
+    Row("TokenDataset", "_tokens._dataset", (".bin", ".idx", ".npy", FOLDER)),
+    Row("TarDataset", "_tar._dataset", (".tar", ".tgz", ".tar.bz2", ".tar.xz", FOLDER)),
     # Text
     Row("LmDataset", "_text._lm"),
     Row("TranslationDataset", "_text._translation"),

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from toolkit.datasets._memory._map import MapDataset as MapDataset
     from toolkit.datasets._memory._static import StaticDataset as StaticDataset
     from toolkit.datasets._memory._task12ax import Task12AXDataset as Task12AXDataset
+    from toolkit.datasets._tables._dataset import TableDataset as TableDataset
+    from toolkit.datasets._tar._dataset import TarDataset as TarDataset
     from toolkit.datasets._text._bpe import BytePairEncoding as BytePairEncoding
     from toolkit.datasets._text._characters import CharacterTargets as CharacterTargets
     from toolkit.datasets._text._characters import Utf8ByteTargets as Utf8ByteTargets
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
         TranslationFactorsDataset as TranslationFactorsDataset,
     )
     from toolkit.datasets._text._vocabulary import Vocabulary as Vocabulary
+    from toolkit.datasets._tokens._dataset import TokenDataset as TokenDataset
     from toolkit.datasets._wrappers._cached import CachedDataset as CachedDataset
     from toolkit.datasets._wrappers._combined import CombinedDataset as CombinedDataset
     from toolkit.datasets._wrappers._concat import ConcatDataset as ConcatDataset

@@ -16,7 +16,7 @@ class HDFDataset(Dataset):
     while the dataset is in use; if one does, the next read raises a `DataError`.
 
     Args:
-        files: Paths, URLs, patterns or folders, chained in this order. The first file fixes the
+        files: Paths, URLs or patterns, chained in this order. The first file fixes the
             keys and their types; further keys in later files are ignored.
     """
 
@@ -24,6 +24,6 @@ class HDFDataset(Dataset):
 
     def __init__(self, files: FilePath | Iterable[FilePath], **options: Any) -> None:
         super().__init__(**options)
-        found = find_files(files, "files", dataset=self.name, suffixes=(".hdf", ".hdf5", ".h5"))
+        found = find_files(files, "files", dataset=self.name)
         self.files = tuple(map(os.fspath, found))
         self._corpus = HDFRows(self.files, self.name, self._ignore_labels)

@@ -240,14 +240,16 @@ def _check_backing(backing: Backing) -> None:
 def choose_storage(h5: "h5py.File", name: str, spec: Spec, file: DataFile) -> Storage:
     """Return the fastest reader that is sure to give the bytes that h5py would."""
     stored = h5[name]
-    backings = require_data(stored)
     if _holds_plain_bytes(h5, stored, spec):
         if stored.chunks is not None:
             if stored.chunks[2:] == stored.shape[2:]:
-                return Chunked(stored, name, spec, file)
+                chunked = Chunked(stored, name, spec, file)
+                if vars(chunked).get("table", ...) is None:  # Listed, and some are missing.
+                    require_data(stored)
+                return chunked
         elif (offset := stored.id.get_offset()) and offset + stored.nbytes <= file.stamp.size:
             return Contiguous(stored.shape, name, spec, offset)
-    storage = Storage(stored.shape, name, spec)
+    storage, backings = Storage(stored.shape, name, spec), require_data(stored)
     if stored.id.fileno != h5.id.fileno:  # A link leads to another file.
         backings.append(Backing(PinnedFile(stored.file.filename, dataset=None)))
     storage.backings = backings

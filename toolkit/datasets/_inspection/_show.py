@@ -1,18 +1,23 @@
 """Sequences as a person reads them, and what sets each apart from the rest of its batch."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from toolkit._errors import ToolkitKeyError
+from toolkit._suggest import did_you_mean
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._inspection._readable import readable
-from toolkit.datasets._inspection._selection import stored_rows
-from toolkit.datasets._rows import Location
+from toolkit.datasets._inspection._selection import Selection, stored_rows
+from toolkit.datasets._rows import Location, Rows
 from toolkit.datasets._spec import Array, Seq
-from toolkit.datasets._tags import encode_tags
+from toolkit.datasets._tags import encode_tags, sample_tags
 
 _MAX_SEQUENCES = 64
+_SEARCHED_IN_A_STREAM = 1_000_000  # It may never end.
+_TAGS_SUGGESTED_FROM = 2000
 _MAX_KEYS = 16
 _MAX_LOCATIONS = 4
 # Of content for each key, shared among the sequences that are shown.
@@ -22,10 +27,19 @@ _LEAST_CHARACTERS = 160
 
 def show_sequences(dataset: Dataset | None, batch: Sequence[Seq], picked: Sequence[int]) -> str:
     """Describe `batch[i]` for each `i` in `picked`. `dataset` gives files and vocabularies."""
+    tags = [batch[at].tag for at in picked[:_MAX_SEQUENCES]]
+    return _show(dataset, batch, picked, _locate(dataset, tags))
+
+
+def _show(
+    dataset: Dataset | None,
+    batch: Sequence[Seq],
+    picked: Sequence[int],
+    locations: Mapping[str, list[Location]],
+) -> str:
     shown = list(picked[:_MAX_SEQUENCES])
     characters = max(_CHARACTERS // max(len(shown), 1), _LEAST_CHARACTERS)
     traits = [{key: _Traits.of(np.asarray(seq[key])) for key in seq} for seq in batch]
-    locations = _locate(dataset, [batch[at].tag for at in shown])
     lines = []
     for at in shown:
         seq = batch[at]
@@ -43,6 +57,41 @@ def show_sequences(dataset: Dataset | None, batch: Sequence[Seq], picked: Sequen
     if len(picked) > len(shown):
         lines.append(f"... and {len(picked) - len(shown):,} more sequences")
     return "\n".join(lines)
+
+
+def show_tags(dataset: Dataset, tags: Sequence[str]) -> str:
+    """Describe the sequences with these tags, or say why one cannot be read."""
+    shown: dict[str, list[str]] = {tag: [] for tag in tags}
+    known: list[str] = []
+    for part in Selection.stored(dataset).parts:
+        if isinstance(part, Rows):
+            all_tags = part.tag_array()
+            known = known or part.tags(np.arange(min(len(part), _TAGS_SUGGESTED_FROM)))
+            for index in np.flatnonzero(np.isin(all_tags, encode_tags(shown))).tolist():
+                tag = all_tags[index].decode()
+                shown[tag].append(_show_row(dataset, part, index, tag))
+            continue
+        for seq, _ in itertools.islice(part.open(), _SEARCHED_IN_A_STREAM):
+            known += [seq.tag] * (len(known) < _TAGS_SUGGESTED_FROM)
+            if seq.tag in shown:
+                shown[seq.tag].append(_show(dataset, [seq], [0], {}))
+                if all(shown.values()):
+                    break
+    for tag in shown:
+        if not shown[tag]:
+            hint = did_you_mean(tag, known) or f" It has the tags {sample_tags(known)}."
+            raise ToolkitKeyError(f"Found no sequence {tag!r} in dataset {dataset.name!r}.{hint}")
+    return "\n\n".join(text for texts in shown.values() for text in texts[:_MAX_SEQUENCES])
+
+
+def _show_row(dataset: Dataset, rows: Rows, index: int, tag: str) -> str:
+    locations = rows.locate(index)[:_MAX_LOCATIONS]
+    try:
+        seq = Seq(tag, rows.read(index))
+    except Exception as error:  # A user's code may raise anything, and that is what to show.
+        why = _escaped(f"{type(error).__name__}: {error}"[:_CHARACTERS])
+        return f"{_show(dataset, [Seq(tag, {})], [0], {tag: locations})}\n  cannot be read: {why}"
+    return _show(dataset, [seq], [0], {tag: locations})
 
 
 class _Traits(NamedTuple):

@@ -59,7 +59,7 @@ class MapDataset(Dataset):
 
     def _adapted_corpus(self) -> Rows | None:
         adapt = adapter_for(self.source, SOURCE_ADAPTERS)
-        given = {"keys": self._keys, "spec": self._declared_spec, "tag": self._tag_key}
+        given = {"keys": self._keys, "spec": self._own_spec(), "tag": self._tag_key}
         return adapt(self.source, dataset=self.name, **given) if adapt else None
 
     def _tags(self) -> list[str] | None:

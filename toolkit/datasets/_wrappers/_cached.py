@@ -1,51 +1,77 @@
-"""Keeping sequences in memory."""
+"""Keeping sequences in memory or on disk."""
 
 import math
 import sys
 from typing import Any
 
-import numpy as np
-
+from toolkit._errors import ToolkitValueError
+from toolkit.datasets._bytes import FilePath
 from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._options import whole_number
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Rows, Stream
-from toolkit.datasets._spec import Array
-from toolkit.datasets._views import View
-from toolkit.datasets._wrappers._store import Store
+from toolkit.datasets._wrappers._caching._disk import DiskStore
+from toolkit.datasets._wrappers._caching._memory import MemoryStore
 from toolkit.datasets._wrappers._wrapper import Wrapper
 
 
 class CachedDataset(Wrapper):
-    """The same epochs as `dataset`, with each sequence read only once while there is room.
+    """The same epochs as `dataset`, with each sequence read only once.
 
-    Forked workers share the cache. Order options given here act on the dataset's epoch.
+    With `max_bytes`, sequences are kept in memory as they are read, and forked workers share them.
+    Otherwise all are written to disk now, unless an earlier run or another rank has done so; then
+    lengths are exact. Order options given here act on the dataset's epoch.
 
     Args:
         dataset: Its sequences must be the same in every epoch, so augment outside the cache.
-        max_bytes: The most array data to keep. When it is reached, nothing more is added.
+        max_bytes: The most array data to keep in memory. When it is reached, nothing is added.
+        dir: The folder for a cache on disk. By default, the toolkit's cache.
+        num_workers: Processes that fill it; 0 means this one. By default, one for each core.
+        key: Stands for the dataset's code and settings, which are then not looked at. Change it
+            whenever the sequences change.
     """
 
     dataset: Dataset
-    max_bytes: int
+    max_bytes: int | None
 
-    def __init__(self, dataset: DatasetLike, max_bytes: int | float, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: DatasetLike,
+        max_bytes: int | float | None = None,
+        *,
+        dir: FilePath | None = None,
+        num_workers: int | None = None,
+        key: str | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(**options)
-        self.max_bytes = whole_number(
-            sys.maxsize if max_bytes == math.inf else max_bytes, "max_bytes", dataset=self.name
-        )
+        self.max_bytes = None
+        if max_bytes is not None:
+            if (dir, num_workers, key) != (None, None, None):
+                raise ToolkitValueError(
+                    f"Dataset {self.name!r}: max_bytes is for a cache in memory, and dir, "
+                    "num_workers and key are for one on disk. Give only one kind."
+                )
+            limit = sys.maxsize if max_bytes == math.inf else max_bytes
+            self.max_bytes = whole_number(limit, "max_bytes", dataset=self.name)
+        if num_workers is not None:
+            num_workers = whole_number(num_workers, "num_workers", dataset=self.name)
         self.dataset = self._build_child("dataset", dataset)
         self._children = {"dataset": self.dataset}
         self.spec = self.dataset.spec
-        self._store = None if self.dataset._varies_by_epoch else Store(self.max_bytes)
-        if self._store is None:
+        self._store: MemoryStore | DiskStore | None = None
+        if self.dataset._varies_by_epoch:
             self._warn_no_effect(
-                "max_bytes",
+                "dir" if max_bytes is None else "max_bytes",
                 f"{self.dataset.name!r} may give other arrays in each epoch, or only as a stream, "
                 "so nothing is cached. Cache the dataset inside it instead, or if its map_seq "
                 "needs none of rng, epoch and seq_idx, remove them from the function's arguments",
             )
+        elif self.max_bytes is None:
+            self._store = DiskStore(self.dataset, dir, key, num_workers)
+        else:
+            self._store = MemoryStore(self.max_bytes)
 
     def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
         return self._cached(self.dataset._stored_rows(epoch, order.handed_down(shard=False)))
@@ -61,18 +87,4 @@ class CachedDataset(Wrapper):
         return rows
 
     def _cached(self, rows: Rows) -> Rows:
-        return rows if self._store is None else _CachedRows(rows, self._store)
-
-
-class _CachedRows(View):
-    def __init__(self, source: Rows, store: Store) -> None:
-        super().__init__(source)
-        self._store = store
-
-    def read(self, index: int) -> dict[str, Array]:
-        identity = int(self.source.identities(np.array([index]))[0])
-        arrays = self._store.get(identity)
-        if arrays is None:
-            arrays = self.source.read(index)
-            self._store.offer(identity, arrays)
-        return arrays
+        return rows if self._store is None else self._store.serve(rows)

@@ -10,13 +10,17 @@ import threading
 import weakref
 from collections.abc import Iterator
 
+import numpy as np
+
+from toolkit.datasets._rows import Rows
 from toolkit.datasets._spec import Array
+from toolkit.datasets._views import View
 
 # A sequence's identity, the size of its arrays, and the size of its pickle, which follows.
 _HEADER = struct.Struct("qqq")
 
 
-class Store:
+class MemoryStore:
     """An unnamed file in memory, to which any process may append.
 
     Nothing is evicted: every epoch reads each sequence once, so a newcomer is of no more use than
@@ -30,6 +34,9 @@ class Store:
         self._thread_lock = threading.Lock()
         self._descriptor = _unnamed_file()
         weakref.finalize(self, os.close, self._descriptor)
+
+    def serve(self, rows: Rows) -> Rows:
+        return _CachedRows(rows, self)
 
     def get(self, identity: int) -> dict[str, Array] | None:
         if identity not in self._places:
@@ -51,7 +58,7 @@ class Store:
                 os.pwrite(self._descriptor, record, self._end)
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
-        return Store, (self._max_bytes,)
+        return MemoryStore, (self._max_bytes,)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -76,6 +83,20 @@ class Store:
             self._end = start + stored
 
 
+class _CachedRows(View):
+    def __init__(self, source: Rows, store: MemoryStore) -> None:
+        super().__init__(source)
+        self._store = store
+
+    def read(self, index: int) -> dict[str, Array]:
+        identity = int(self.source.identities(np.array([index]))[0])
+        arrays = self._store.get(identity)
+        if arrays is None:
+            arrays = self.source.read(index)
+            self._store.offer(identity, arrays)
+        return arrays
+
+
 def _unnamed_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("toolkit-cache")
@@ -84,4 +105,8 @@ def _unnamed_file() -> int:
 
 
 def _size(array: Array) -> int:
-    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
+    return array.nbytes + (sum(map(_size_of_object, array.flat)) if array.dtype == object else 0)
+
+
+def _size_of_object(value: object) -> int:
+    return len(value if isinstance(value, str | bytes) else pickle.dumps(value))

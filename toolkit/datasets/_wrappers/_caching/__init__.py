@@ -1,0 +1,1 @@
+"""Where a `CachedDataset` keeps sequences: in memory, or on disk."""

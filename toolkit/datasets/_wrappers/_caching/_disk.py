@@ -1,0 +1,121 @@
+"""A dataset's sequences in the cache on disk, and rows that read them from there."""
+
+import functools
+import itertools
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._bytes import CacheEntry, FilePath
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._rows import Padded, Rows, digest, read_by_gathering
+from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._views import View
+from toolkit.datasets._wrappers._caching import _format
+from toolkit.datasets._wrappers._caching._filling import default_workers, read_all
+from toolkit.datasets._wrappers._caching._inputs import Stamps, are_unchanged, stamps_of
+from toolkit.datasets._wrappers._caching._recipe import Recipe
+
+_INPUTS = "inputs.json"
+
+
+class DiskStore:
+    """Finds the entry that holds `dataset`, or fills one while other processes wait."""
+
+    def __init__(
+        self, dataset: Dataset, root: FilePath | None, key: str | None, workers: int | None
+    ) -> None:
+        self._name = dataset.name
+        rows = dataset._stored_rows()  # First, so that the recipe has whatever this loads.
+        recipe = _recipe_of(dataset) if key is None else None
+        if workers is None:  # With a key, the dataset may hold an open file, which forks share.
+            workers = default_workers(len(rows)) if recipe else 0
+        keys = [[name, one.dtype.str, one.shape] for name, one in rows.spec.items()]
+        facts = [recipe.digest if recipe else key, keys, len(rows), digest(rows.tag_array())]
+        build = functools.partial(self._build, rows, workers, recipe.files if recipe else set())
+        # What files the code reads is known only once it has run, so it cannot be in the name.
+        for attempt in itertools.count():
+            self._entry = CacheEntry(
+                "sequences",
+                _format.VERSION,
+                [*facts, attempt],
+                about=self._name,
+                root=root,
+                keep=True,
+            )
+            was_there = self._entry.exists()
+            folder = self._entry.get(build)
+            if are_unchanged(json.loads((folder / _INPUTS).read_bytes())):
+                break
+            if not was_there:
+                problem = "a file that it reads changed while it was being cached. Try again."
+                raise DataError(problem, dataset=self._name)
+        self.columns = {
+            name: _format.Column(folder, number, one)
+            for number, (name, one) in enumerate(rows.spec.items())
+        }
+        identities = rows.identities(np.arange(len(rows)))
+        self._order = np.argsort(identities, kind="stable")
+        self._identities = identities[self._order]
+
+    def _build(self, rows: Rows, workers: int, named: set[str], folder: Path) -> None:
+        before, read = stamps_of(named), Stamps()
+        _format.write(folder, rows.spec, read_all(rows, workers, f"Caching {self._name}", read))
+        # A file that is named and changed meanwhile is the function's output, such as a log.
+        steady = {path: now for path, now in stamps_of(before).items() if now == before[path]}
+        (folder / _INPUTS).write_text(json.dumps(steady | read))
+
+    def serve(self, rows: Rows) -> Rows:
+        """Return the dataset's corpus or one of its epochs, as read from the cache."""
+        wanted = rows.identities(np.arange(len(rows)))
+        found = self._identities.searchsorted(wanted).clip(max=len(self._order) - 1)
+        if len(missing := np.flatnonzero(self._identities[found] != wanted)):
+            raise DataError(
+                "this sequence is in an epoch but not among the stored ones, so it cannot be "
+                "cached. Cache the datasets inside instead.",
+                dataset=self._name,
+                tag=rows.tags(missing[:1])[0],
+            )
+        return _StoredRows(rows, self, self._order[found])
+
+
+def _recipe_of(dataset: Dataset) -> Recipe:
+    try:
+        return Recipe(dataset)
+    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+        raise ToolkitTypeError(
+            f"CachedDataset cannot tell when {dataset.name!r} has changed, since it holds "
+            f"something that cannot be looked into ({error}). Pass key='...', and change that "
+            "text whenever the sequences change."
+        ) from error
+
+
+class _StoredRows(View):
+    def __init__(self, source: Rows, store: DiskStore, places: Indices) -> None:
+        super().__init__(source)
+        self.exact_lengths = True
+        self._store = store
+        self._places = places
+
+    def read(self, index: int) -> dict[str, Array]:
+        place = self._places.item(index)
+        return {key: column.read(place) for key, column in self._store.columns.items()}
+
+    read_many = read_by_gathering
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        places, columns = self._places[indices], self._store.columns
+        return {key: columns[key].gather(places, value) for key, value in pad_values.items()}
+
+    def lengths(self, key: str) -> Indices:
+        return self._store.columns[key].lengths(self._places)
+
+    def sort_lengths(self) -> Indices:
+        timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
+        return self.lengths("data" if "data" in timed else min(timed))

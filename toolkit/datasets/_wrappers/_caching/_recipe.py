@@ -1,0 +1,201 @@
+"""A digest of all that a dataset's sequences may depend on, the same in every process.
+
+It goes through an object as pickling would, and into the user's functions and classes: their
+code, and the variables and attributes that the code names. A library counts by its version.
+"""
+
+import contextlib
+import copyreg
+import dis
+import functools
+import hashlib
+import importlib
+import mmap
+import os
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from toolkit.datasets._bytes import CacheEntry, PinnedFile
+from toolkit.datasets._dataset import Dataset
+
+_FILE_NAME = re.compile(r"[^\n\0]{1,1024}\.\w{1,12}")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_CLASS_MACHINERY = {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "_abc_impl"}
+_CLASS_MACHINERY |= {"__slotnames__", "__annotations__", "__dataclass_fields__", "__module__"}
+_CLASS_MACHINERY |= {"__dataclass_params__", "__annotate_func__", "__annotations_cache__"}
+
+
+class Recipe:
+    """`files` are those whose names occur in it, which a library may read unseen."""
+
+    def __init__(self, value: object) -> None:
+        self.files: set[str] = set()
+        self._hash = hashlib.sha256()
+        # Holds on to each object, so that no other one gets its id.
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._add(value)
+        self.digest = self._hash.hexdigest()
+
+    def _write(self, kind: str, content: Any = b"") -> None:
+        self._hash.update(f"{kind}:{len(content)}:".encode())
+        self._hash.update(content)
+
+    def _add(self, value: Any) -> None:
+        kind = type(value)
+        if kind is str or isinstance(value, os.PathLike):
+            text = os.fsdecode(value)
+            self._write(kind.__name__, text.encode(errors="backslashreplace"))
+            if (kind is not str or _FILE_NAME.fullmatch(text)) and os.path.isfile(text):
+                self.files.add(os.path.abspath(text))
+        elif kind in (int, float, complex, bool, types.NoneType, types.EllipsisType):
+            self._write("value", repr(value).encode())
+        elif kind in (bytes, bytearray):
+            self._write("bytes", value)
+        elif kind is tuple:
+            self._add_all("tuple", value)
+        elif id(value) in self._seen:
+            self._write(f"again {self._seen[id(value)][0]}")
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            self._add_all(kind.__qualname__, self._parts(value))
+
+    def _add_all(self, kind: str, parts: Any) -> None:
+        self._write(kind)
+        for part in parts:
+            self._add(part)
+        self._write("end")
+
+    def _parts(self, value: Any) -> Any:
+        if type(value) is list:
+            return value
+        if type(value) in (dict, types.MappingProxyType):
+            return value.items()
+        if isinstance(value, set | frozenset):
+            return sorted(value, key=repr)
+        if isinstance(value, types.FunctionType | type | types.ModuleType):
+            return _definition(value)
+        if isinstance(value, types.CodeType):
+            arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+            return value.co_code, value.co_consts, value.co_names, arguments
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, property):
+            return (value.fget,)
+        if isinstance(value, staticmethod | classmethod):
+            return (value.__func__,)
+        if isinstance(value, functools.cached_property):
+            return (value.func,)
+        if isinstance(value, PinnedFile):
+            return (repr(value.identity).encode(),)
+        if isinstance(value, CacheEntry):
+            return (value.folder.name,)
+        if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.mode == "r":
+            return value.filename, value.offset, value.shape, value.strides, str(value.dtype)
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return (value.tolist(),)
+            self._write("array", np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            return value.shape, str(value.dtype), getattr(value, "mask", None)
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            flat = value.detach().cpu().contiguous().reshape(-1)  # Its pickle holds an address.
+            return tuple(value.shape), str(value.dtype), flat.view(torch.uint8).numpy()
+        return _reduced(value)
+
+
+def _reduced(value: Any) -> Iterator[object]:
+    reduce: Any = copyreg.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):  # Known by name, as a function behind `functools.cache` is.
+        yield from (reduced, _version(getattr(value, "__module__", None)))
+        yield getattr(value, "__wrapped__", None)
+        return
+    make, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+    if isinstance(state, dict):
+        state = {name: part for name, part in state.items() if _matters(value, name)}
+    yield from (type(value), make, arguments, state, list(items or ()), list(pairs or ()))
+
+
+def _matters(owner: object, name: object) -> bool:
+    """Leave out what we work out from the rest, which would tell only how it has been used."""
+    member = getattr(type(owner), str(name), None)
+    if isinstance(member, functools.cached_property) and member.func.__module__.startswith("toolkit."):
+        return False
+    return not (name == "_order_options" and isinstance(owner, Dataset))  # It changes no sequence.
+
+
+def _definition(value: Any) -> Iterator[object]:
+    is_module = isinstance(value, types.ModuleType)
+    module = value.__name__ if is_module else value.__module__
+    yield module if is_module else value.__qualname__
+    is_function = isinstance(value, types.FunctionType)
+    if is_function:  # Also a library's: it may be a decorator's wrapper around the user's.
+        is_users = not _is_library(value.__globals__.get("__name__"))
+        if is_users or "<locals>" in value.__code__.co_qualname:
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # Not assigned yet.
+                    yield cell.cell_contents
+        if is_users:
+            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
+            yield from _named_values(value)
+            return
+    if _is_library(module) or is_function:
+        yield module, _version(module)
+    elif not is_module:
+        yield value.__bases__
+        for name, member in vars(value).items():
+            if name not in _CLASS_MACHINERY and not isinstance(member, types.MemberDescriptorType):
+                yield name, member
+
+
+def _named_values(function: types.FunctionType) -> Iterator[object]:
+    """Yield the globals that a function names, and what it names in the user's other modules."""
+    instructions = list(_instructions(function.__code__))
+    names = {each.argval for each in instructions if each.opcode in dis.hasname}
+    used = {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    found = [function.__globals__[name] for name in sorted(used & function.__globals__.keys())]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            found.append(cell.cell_contents)
+    for each in instructions:
+        if each.opname == "IMPORT_NAME":
+            found += _imported(each.argval, function.__globals__.get("__package__"))
+    modules = set()
+    for value in found:  # The list grows on the way.
+        yield value
+        if isinstance(value, types.ModuleType) and value not in modules:
+            modules.add(value)
+            if not _is_library(value.__name__):
+                found += [vars(value)[name] for name in sorted(names & vars(value).keys())]
+
+
+def _imported(name: str, package: str | None) -> list[object]:
+    """Return the module of an `import` inside a function, which may be a relative one."""
+    for candidate in (name, *([f"{package}.{name}".rstrip(".")] if package else [])):
+        with contextlib.suppress(ImportError, ValueError):
+            importlib.import_module(candidate)
+            return [sys.modules[candidate.partition(".")[0]], sys.modules[candidate]]
+    return []
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _is_library(module: str | None) -> bool:
+    top = (module or "").partition(".")[0]
+    if top == "toolkit" or top in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return top != "__main__" and not _LIBRARY_FOLDERS.isdisjoint(file.split(os.sep))
+
+
+def _version(module: str | None) -> str:
+    return str(getattr(sys.modules.get((module or "").partition(".")[0]), "__version__", ""))
