@@ -2,7 +2,7 @@
 
 from toolkit.datasets._bytes._cache import cache_root, clear_cache, list_entries
 from toolkit.datasets._dataset import as_dataset, ignores_run_seed
-from toolkit.datasets._errors import tag_being_read
+from toolkit.datasets._errors import note_tag, tag_being_read
 from toolkit.datasets._inspection import _check
 from toolkit.datasets._inspection._check import Findings
 from toolkit.datasets._inspection._dump import dump
@@ -13,11 +13,12 @@ from toolkit.datasets._inspection._info import (
     describe_dataset,
     describe_loader,
 )
-from toolkit.datasets._inspection._recognize import dataset_options, is_hdf_name
+from toolkit.datasets._inspection._recognize import dataset_options, is_hdf_name, is_run_folder
 from toolkit.datasets._inspection._selection import Selection, Tick, stored_rows
-from toolkit.datasets._inspection._show import show_sequences
+from toolkit.datasets._inspection._show import show_sequences, show_tags
 from toolkit.datasets._inspection._stats import KeyStats, measure
 from toolkit.datasets._items import ItemRows
+from toolkit.datasets._loading._generators import OwnGenerators
 from toolkit.datasets._loading._handle import (
     BatchAddress,
     LoaderHandle,
@@ -31,6 +32,7 @@ from toolkit.datasets._loading._loader import handle_of
 from toolkit.datasets._loading._ranks import rank_from_environment
 from toolkit.datasets._options import warn
 from toolkit.datasets._order import set_run_seed
+from toolkit.datasets._progress import progress
 from toolkit.datasets._rows import Fingerprint, Location, Padded, Rows, tags_fingerprint
 from toolkit.datasets._spec import Indices
 from toolkit.datasets._tables._arrow import kind_of
@@ -50,6 +52,7 @@ __all__ = [
     "LoaderHandle",
     "LoaderInfo",
     "Location",
+    "OwnGenerators",
     "Padded",
     "Rows",
     "Selected",
@@ -70,12 +73,16 @@ __all__ = [
     "handle_of",
     "ignores_run_seed",
     "is_hdf_name",
+    "is_run_folder",
     "kind_of",
     "list_entries",
     "measure",
+    "note_tag",
+    "progress",
     "rank_from_environment",
     "set_run_seed",
     "show_sequences",
+    "show_tags",
     "stored_rows",
     "supervised_by",
     "supervisor",
