@@ -38,9 +38,10 @@ DATASETS = (
     Row("HDFDataset", "_hdf._dataset", (".hdf", ".hdf5", ".h5"), magic=b"\x89HDF"),
     # Speech
     Row("AudioDataset", "_audio._dataset", (".json", ".jsonl", FOLDER)),
+    Row("ExternSprintDataset", "_sprint._extern"),
     Row("LibriSpeechCorpus", "_audio._librispeech"),
     Row("OggZipDataset", "_audio._ogg_zip", (".zip",)),
-    Row("SprintCacheDataset", "_audio._sprint", (".bundle",), magic=b"SP_ARC1"),
+    Row("SprintCacheDataset", "_sprint._cache", (".bundle",), magic=b"SP_ARC1"),
     # Tables, tokens and shards
     Row("TableDataset", "_tables._dataset", (*_TABLES, FOLDER), magic=b"PAR1"),
     Row("TokenDataset", "_tokens._dataset", (".bin", ".idx", ".npy", FOLDER)),
@@ -77,7 +78,36 @@ VOCABULARIES = (
 )
 
 # Registered but not exported: RETURNN builds them, through `toolkit._integrations._returnn`.
-RETURNN_DATASETS: tuple[str, ...] = ()
+RETURNN_DATASETS = (
+    "AnythingDataset",
+    "BlissDataset",
+    "ChunkShuffleDataset",
+    "ClusteringDataset",
+    "ConfusionNetworkDataset",
+    "CopyTaskDataset",
+    "DatasetWithTimeContext",
+    "DummyDatasetMultipleSequenceLength",
+    "DummyGenericDataset",
+    "Enwik8Corpus",
+    "HuggingFaceDataset",
+    "MapDatasetWrapper",
+    "MegatronDataset",
+    "MultiEpochDataset",
+    "NemoSpeechDataset",
+    "NextGenHDFDataset",
+    "NltkTimitDataset",
+    "NumpyDumpDataset",
+    "RawWavDataset",
+    "SiameseHDFDataset",
+    "StereoHdfDataset",
+    "TaskEpisodicCopyDataset",
+    "TaskNumberBaseConvertDataset",
+    "TaskVariableAssignmentDataset",
+    "TaskXmlModelingDataset",
+    "TextDictDataset",
+    "TimitDataset",
+    "VariableDataset",
+)
 
 # To register one of these names again is an error. Any other row gives way to a user's class of
 # the same name, which may be older than the row. So this set never grows.

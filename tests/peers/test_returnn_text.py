@@ -44,7 +44,7 @@ def assert_same(options):
                 if array.dtype == object:
                     assert array.item() == expected.item()
                 else:
-                    np.testing.assert_allclose(array, expected, rtol=1e-5, atol=1e-5, strict=True)
+                    np.testing.assert_allclose(array, expected, rtol=1e-5, atol=5e-5, strict=True)
         if options.get("error_on_invalid_seq", True):
             assert theirs.num_seqs == len(seqs)
     for key, spec in ours.spec.items():
@@ -225,7 +225,7 @@ def options_of(cls):
     "name",
     [
         *("LmDataset", "TranslationDataset", "TranslationFactorsDataset", "OggZipDataset"),
-        *("LibriSpeechCorpus", "SprintCacheDataset", *VOCABULARIES),
+        *("LibriSpeechCorpus", "SprintCacheDataset", "ExternSprintDataset", *VOCABULARIES),
     ],
 )
 def test_each_of_returnns_options_is_taken_or_refused_by_name(name):

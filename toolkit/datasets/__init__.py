@@ -14,6 +14,7 @@ from toolkit.datasets._loading._batches._batch import Batch
 from toolkit.datasets._loading._loader import Loader
 from toolkit.datasets._memory._generating import GeneratingDataset
 from toolkit.datasets._spec import Seq, Spec
+from toolkit.datasets._to_returnn import to_returnn
 from toolkit.datasets._wrappers._stages import LaplaceOrdering, Sequential
 
 # Only for editors and type checkers. The rows of `toolkit/_catalog.py` are what exports these.
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from toolkit.datasets._audio._dataset import AudioDataset as AudioDataset
     from toolkit.datasets._audio._librispeech import LibriSpeechCorpus as LibriSpeechCorpus
     from toolkit.datasets._audio._ogg_zip import OggZipDataset as OggZipDataset
-    from toolkit.datasets._audio._sprint import SprintCacheDataset as SprintCacheDataset
     from toolkit.datasets._hdf._dataset import HDFDataset as HDFDataset
     from toolkit.datasets._memory._dummy import DummyDataset as DummyDataset
     from toolkit.datasets._memory._dummy import (
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from toolkit.datasets._memory._map import MapDataset as MapDataset
     from toolkit.datasets._memory._static import StaticDataset as StaticDataset
     from toolkit.datasets._memory._task12ax import Task12AXDataset as Task12AXDataset
+    from toolkit.datasets._sprint._cache import SprintCacheDataset as SprintCacheDataset
+    from toolkit.datasets._sprint._extern import ExternSprintDataset as ExternSprintDataset
     from toolkit.datasets._tables._dataset import TableDataset as TableDataset
     from toolkit.datasets._tar._dataset import TarDataset as TarDataset
     from toolkit.datasets._text._bpe import BytePairEncoding as BytePairEncoding
@@ -76,6 +78,7 @@ __all__ = [
     "Sequential",
     "SimpleHDFWriter",
     "Spec",
+    "to_returnn",
 ]
 if not TYPE_CHECKING:
     __all__ = sorted([*__all__, *_MODULES])

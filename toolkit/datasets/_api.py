@@ -1,6 +1,7 @@
 """What the toolkit's other packages may use of `datasets`, beside its public names."""
 
 from toolkit.datasets._bytes._cache import cache_root, clear_cache, list_entries
+from toolkit.datasets._checks import infer_spec
 from toolkit.datasets._dataset import as_dataset, ignores_run_seed
 from toolkit.datasets._errors import note_tag, tag_being_read
 from toolkit.datasets._inspection import _check
@@ -31,10 +32,19 @@ from toolkit.datasets._loading._handle import (
 from toolkit.datasets._loading._loader import handle_of
 from toolkit.datasets._loading._ranks import rank_from_environment
 from toolkit.datasets._options import warn
-from toolkit.datasets._order import set_run_seed
+from toolkit.datasets._order import Inherited, Order, set_run_seed
 from toolkit.datasets._progress import progress
-from toolkit.datasets._rows import Fingerprint, Location, Padded, Rows, tags_fingerprint
+from toolkit.datasets._rows import (
+    Fingerprint,
+    Location,
+    Padded,
+    Rows,
+    count_of,
+    iterate,
+    tags_fingerprint,
+)
 from toolkit.datasets._spec import Indices
+from toolkit.datasets._stream_source import Items, StreamSource
 from toolkit.datasets._tables._arrow import kind_of
 from toolkit.datasets._tables._rows import Choice, TableRows
 from toolkit.datasets._views import Selected
@@ -46,12 +56,15 @@ __all__ = [
     "Fingerprint",
     "Indices",
     "Info",
+    "Inherited",
     "ItemRows",
+    "Items",
     "KeyStats",
     "Lengths",
     "LoaderHandle",
     "LoaderInfo",
     "Location",
+    "Order",
     "OwnGenerators",
     "Padded",
     "Rows",
@@ -59,6 +72,7 @@ __all__ = [
     "Selection",
     "SequenceAddress",
     "Stage",
+    "StreamSource",
     "Supervisor",
     "TableRows",
     "Tick",
@@ -66,14 +80,17 @@ __all__ = [
     "as_dataset",
     "cache_root",
     "clear_cache",
+    "count_of",
     "dataset_options",
     "describe_dataset",
     "describe_loader",
     "dump",
     "handle_of",
     "ignores_run_seed",
+    "infer_spec",
     "is_hdf_name",
     "is_run_folder",
+    "iterate",
     "kind_of",
     "list_entries",
     "measure",

@@ -1,4 +1,6 @@
+import functools
 import gzip
+import os
 import pickle
 
 import numpy as np
@@ -257,3 +259,17 @@ def test_a_tilde_is_the_home_folder(tmp_path, write, monkeypatch):
     vocab = {"vocab_file": "~/words.txt"}
     dataset = LmDataset("~/corpus.txt", orth_vocab=vocab, seq_list_filter_file="~/keep.txt")
     assert [seq["data"].tolist() for seq in dataset.epoch(1)] == [[1, 0]]
+
+
+def test_a_line_of_any_whitespace_is_blank(save):
+    path = save("text", "あ\n\u3000\n\xa0 \n\x1c\n\u2003\t\n b\n")
+    dataset = LmDataset(path, orth_vocab={"class": "Utf8ByteTargets"})
+    assert [dataset.orth_vocab.decode(seq["data"]) for seq in dataset] == ["あ", "b"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_while_unpacking_is_an_os_error_that_names_the_way_out(tmp_path, monkeypatch):
+    (tmp_path / "text.gz").write_bytes(gzip.compress(b"a b\n" * 300_000))
+    monkeypatch.setattr("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "wb"))
+    with pytest.raises(OSError, match=r"(?s)No space left.*TMPDIR"):
+        LmDataset(tmp_path / "text.gz", orth_vocab={"class": "Utf8ByteTargets"})

@@ -264,3 +264,14 @@ def test_a_pickle_may_hold_any_standard_kind_of_dict(tmp_path, kind, protocol):
     path = tmp_path / "words.pkl"
     path.write_bytes(pickle.dumps(kind({"UNK": 1, "otter": 0}), protocol))
     assert Vocabulary(path).encode("otter heron") == [0, 1]
+
+
+@pytest.mark.parametrize("blank", ["   ", " ", "\t", "\u3000", "\xa0 \n"])
+def test_blank_lines_after_the_last_word_are_no_labels(save, blank):
+    assert Vocabulary(save("words", f"UNK\nthe\n{blank}\n")).labels == ["UNK", "the"]
+    with pytest.warns(UserWarning, match="Line 2 .* takes an id"):
+        assert Vocabulary(save("words", f"UNK\n{blank[0]}\nthe\n")).encode("the") == [2]
+
+
+def test_a_space_is_a_character_also_in_the_last_line(save):
+    assert CharacterTargets(save("chars", "@\na\n \n   \n")).labels == ["@", "a", " "]

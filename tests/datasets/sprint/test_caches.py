@@ -1,6 +1,8 @@
 import gzip
 import pickle
+import random
 import struct
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -18,13 +20,21 @@ def string(text):
     return struct.pack("<I", len(text)) + text.encode()
 
 
+def feature_entry(matrix):
+    rows = [struct.pack(f"<I{len(row)}f2d", len(row), *row, 0, 1) for row in matrix]
+    return string("vector-f32") + struct.pack("<I", len(rows)) + b"".join(rows)
+
+
+def alignment(size, body):
+    return string("flow-alignment") + bytes(4) + b"ALIGNRLE" + struct.pack("<I", size) + body
+
+
 @pytest.fixture
 def cache(tmp_path):
     def cache(name, matrices, compress=None, with_table=True):
         content, table = b"SP_ARC1\0" + bytes([with_table]), []
         for tag, matrix in matrices.items():
-            rows = [struct.pack(f"<I{len(row)}f2d", len(row), *row, 0, 1) for row in matrix]
-            features = string("vector-f32") + struct.pack("<I", len(rows)) + b"".join(rows)
+            features = matrix if isinstance(matrix, bytes) else feature_entry(matrix)
             for entry, data in ((tag, features), (f"{tag}.attribs", b"<flow-attributes/>")):
                 stored = compress(data) if compress else data
                 sizes = struct.pack("<II", len(data), len(stored) if compress else 0)
@@ -94,7 +104,87 @@ def test_a_table_that_disagrees_with_an_entry_is_an_error(cache):
         SprintCacheDataset(data)
 
 
-def test_alignments_are_refused_by_name(cache):
+STATE = 1 << 26
+ALLOPHONES = "# Number of allophones: 3\nsi{#+#}@i@f\na{#+b}@i\nb{a+#}@f\n"
+TYING = "si{#+#}@i@f.0 0\na{#+b}@i.0 4\na{#+b}@i.1 5\nb{a+#}@f.2 200\n"
+# Silence three times, a's states 0 and 1, and after a time that changes nothing b's state 2.
+PLAIN = alignment(6, struct.pack("<bI b2I bI bI", -3, 0, 2, 1, 1 + STATE, 0, 5, 1, 2 + 2 * STATE))
+ONE = struct.pack("<f", 1)
+WEIGHTED = alignment(2**31 + 2, b"\x02" + b"\x02\x00" + ONE + b"\x03\x01\x81\x80\x80\x20" + ONE)
+
+
+@pytest.fixture
+def aligned(cache, tmp_path):
+    def aligned(entries, form=str, **texts):
+        labeling = {"silence_phone": "si"}
+        for option, text in {
+            "allophone_file": ALLOPHONES,
+            **(texts or {"state_tying_file": TYING}),
+        }.items():
+            labeling[option] = tmp_path / option
+            labeling[option].write_bytes(form(text).encode())
+        features = cache("f.cache", dict.fromkeys(entries, frames(1)))
+        return {
+            "data": features,
+            "classes": {**cache("a.cache", entries), "allophone_labeling": labeling},
+        }
+
+    return aligned
+
+
+@pytest.mark.parametrize(
+    "form", [str, lambda text: "\ufeff" + text.replace(" ", "\t").replace("\n", " \r\n\r\n")]
+)
+def test_alignments_become_tied_states(aligned, form):
+    dataset = SprintCacheDataset(aligned({"a": PLAIN, "b": WEIGHTED, "c": alignment(0, b"")}, form))
+    assert [seq["classes"].tolist() for seq in dataset] == [[0, 0, 0, 4, 5, 200], [0, 5], []]
+    assert {seq["classes"].dtype.name for seq in dataset} == {"int16"}
+    assert dataset.lengths("classes").tolist() == [6, 2, 0]
+    assert dataset.spec["classes"].num_classes == 201
+
+
+def test_without_state_tying_the_labels_are_phonemes(aligned):
+    dataset = SprintCacheDataset(aligned({"a": PLAIN}, phoneme_file="a\nb\nsi\n"))
+    assert dataset[0]["classes"].tolist() == [2, 2, 2, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (alignment(1, struct.pack("<bI", 1, 2)), r"'b{a\+#}@f\.0', for which .* has no label"),
+        (alignment(1, struct.pack("<bI", 1, 7)), "allophone number 7.*lists only 3"),
+        (alignment(1, struct.pack("<bIbI", 0, 4, 1, 0)), "frame 0 has none, several"),
+        (WEIGHTED.replace(ONE, struct.pack("<f", 0.5)), "Soft alignments"),
+        (alignment(2**31 - 1, struct.pack("<bI", -9, 0)), "truncated or damaged"),
+        (feature_entry(frames(1)), "expected an alignment"),
+    ],
+)
+def test_an_alignment_that_gives_no_labels_names_its_segment(aligned, entry, message):
+    with pytest.raises(DataError, match=rf"a\.cache', sequence 'a'.*{message}"):
+        SprintCacheDataset(aligned({"a": entry}))[0]
+
+
+def test_an_alignment_needs_its_labeling(cache):
     features = cache("f.cache", {"a": frames(1)})
-    with pytest.raises(ToolkitError, match="'align' and allophone_labeling are not supported"):
+    with pytest.raises(ToolkitError, match="found 'align' without it"):
         SprintCacheDataset({"data": features, "classes": features})
+
+
+def test_damage_to_any_file_of_an_alignment_gives_a_named_error(aligned, tmp_path):
+    data, rng, errors = aligned({"a": PLAIN, "b": WEIGHTED}), random.Random(0), []
+    tracemalloc.start()
+    for path in sorted(tmp_path.iterdir()):
+        whole = path.read_bytes()
+        for _ in range(100):
+            at = rng.randrange(len(whole))
+            path.write_bytes(whole[:at] + rng.choice([b"", rng.randbytes(2) + whole[at + 2 :]]))
+            try:
+                list(SprintCacheDataset(data))
+            except DataError as error:
+                errors.append(error)
+        path.write_bytes(whole)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(errors) > 250
+    assert all(error.file for error in errors)
+    assert peak < 20e6

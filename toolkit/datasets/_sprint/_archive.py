@@ -84,7 +84,11 @@ def read_content(file: PinnedFile, offset: int, listed_size: int) -> bytes:
         size, compressed = _ENTRY_HEADER.unpack(file.read(descriptor, offset, _ENTRY_HEADER.size))
         content = file.read(descriptor, offset + _ENTRY_HEADER.size, compressed or size)
     try:
-        content = zlib.decompress(content, _ZLIB_OR_GZIP) if compressed else content
+        if compressed:  # With a limit, since damaged data can unpack to any size.
+            unpacker = zlib.decompressobj(_ZLIB_OR_GZIP)
+            content = unpacker.decompress(content, listed_size + 1)
+            if not unpacker.eof:
+                raise zlib.error("it does not end where it should")
     except zlib.error as error:
         raise DataError(f"its compressed data is damaged ({error}).") from None
     if len(content) != listed_size:

@@ -1,6 +1,6 @@
-"""Features from the cache archives of RASR (Sprint)."""
+"""Features and alignments from the cache archives of RASR (Sprint)."""
 
-import os
+import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,23 +8,35 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._audio import _sprint_archive as archive
-from toolkit.datasets._bytes import FilePath, PinnedFile, has_suffix, read_lines
+from toolkit.datasets._bytes import (
+    FilePath,
+    beside,
+    fetch_ahead,
+    has_suffix,
+    pin_files,
+    read_lines,
+    shown,
+)
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._rows import Rows
+from toolkit.datasets._rows import Location, Rows
 from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._sprint import _archive as archive
+from toolkit.datasets._sprint._alignments import Labeling
 from toolkit.datasets._tags import TagIndex, decode_tags, encode_tags
+from toolkit.registry._api import check_arguments
 
 
 class SprintCacheDataset(Dataset):
-    """Feature caches of RASR (Sprint), as float32 `(frames, dim)`. Entries may be compressed.
+    """Caches of RASR (Sprint): features as float32 `(frames, dim)`, alignments as labels.
 
     The key "data" gives the tags and their order; other keys are joined to it by tag. Orders
     sort by the size of its entries.
 
     Args:
         data: For each key, `{"filename": PATH}`: an archive, or a `.bundle` that lists archives.
+            An alignment also needs `allophone_labeling`, a dict of `silence_phone`,
+            `allophone_file`, and `state_tying_file` or `phoneme_file`.
     """
 
     files: Mapping[str, FilePath]
@@ -40,37 +52,44 @@ class SprintCacheDataset(Dataset):
                 f"Dataset {self.name!r}: data needs the key 'data', as in "
                 f"{{'data': {{'filename': 'features.cache'}}}}; found {data!r}."
             )
-        self.files = {key: self._filename(key, entry) for key, entry in data.items()}
-        self._corpus = _CacheRows(
-            {key: _Cache(path, dataset=self.name, key=key) for key, path in self.files.items()}
-        )
+        caches = {key: self._open(key, entry) for key, entry in data.items()}
+        self.files = {key: entry["filename"] for key, entry in data.items()}
+        self._corpus = _CacheRows(caches)
 
-    def _filename(self, key: str, entry: Mapping[str, Any]) -> FilePath:
+    def _open(self, key: str, entry: Mapping[str, Any]) -> "_Cache":
         who = f"Dataset {self.name!r}, key {key!r}"
         known = {"filename", "data_type", "allophone_labeling"}
         if not isinstance(entry, Mapping) or "filename" not in entry or entry.keys() - known:
             raise ToolkitValueError(f"{who}: expected {{'filename': PATH}}, found {entry!r}.")
-        kind = entry.get("data_type") or ("align" if key == "classes" else "feat")
-        if kind != "feat" or entry.get("allophone_labeling"):
+        options = entry.get("allophone_labeling")
+        is_alignment = key == "classes" or (options and key != "data")
+        kind = entry.get("data_type") or ("align" if is_alignment else "feat")
+        if (kind, bool(options)) not in (("feat", False), ("align", True)):
             raise ToolkitValueError(
-                f"{who}: data_type={kind!r} and allophone_labeling are not supported; only "
-                "features are read. Dump alignments to HDF and join them with a MetaDataset. "
-                "If this cache holds features, set data_type='feat'."
+                f"{who}: expected data_type='align' with allophone_labeling, or data_type='feat' "
+                f"without it; found {kind!r} {'with' if options else 'without'} it."
             )
-        filename: FilePath = entry["filename"]
-        return filename
+        labeling = None
+        if options:
+            check_arguments(Labeling, (), options, label="allophone_labeling")
+            with blaming(dataset=self.name, key=key):
+                labeling = Labeling(**options)
+        return _Cache(entry["filename"], labeling, dataset=self.name, key=key)
 
 
 class _Cache:
     """The entries of one key, in one archive or a bundle of them."""
 
-    def __init__(self, path: FilePath, *, dataset: str, key: str) -> None:
-        self.place: dict[str, Any] = {"dataset": dataset, "key": key, "file": os.fspath(path)}
+    def __init__(
+        self, path: FilePath, labeling: Labeling | None, *, dataset: str, key: str
+    ) -> None:
+        self.place: dict[str, Any] = {"dataset": dataset, "key": key, "file": shown(path)}
         paths = [path]
         if has_suffix(path, ".bundle"):
             names = dict.fromkeys(read_lines(path, dataset=dataset))
-            paths = [os.path.join(os.path.dirname(path), name) for name in names]
-        self._files = [PinnedFile(path, dataset=dataset) for path in paths]
+            paths = [beside(path, name) for name in names]
+        self._files = pin_files(paths, dataset=dataset)
+        fetch_ahead(self._files)
         tags, table = [encode_tags([])], [np.empty((0, 3), np.int64)]
         for number, file in enumerate(self._files):
             entries = archive.read_entries(file)
@@ -82,7 +101,9 @@ class _Cache:
         # A repeated tag keeps its first place and gets its last entry.
         last = TagIndex(self.tags).find(self.tags)
         self.keep(last[np.sort(np.unique(last, return_index=True)[1])])
-        self.dim = self._find_dim()
+        self._labeling = labeling
+        self._dim = 0 if labeling else self._find_dim()
+        self.spec = labeling.spec if labeling else Spec(np.float32, (None, self._dim))
 
     @property
     def sizes(self) -> Indices:
@@ -93,7 +114,18 @@ class _Cache:
 
     def read(self, index: int) -> Array:
         with self._blaming(index):
-            return archive.parse_features(self._content(index), self.dim)
+            if self._labeling:
+                return self._labeling.parse(self._content(index))
+            return archive.parse_features(self._content(index), self._dim)
+
+    @functools.cached_property
+    def lengths(self) -> Indices:
+        if not self._labeling:
+            return archive.count_frames(self.sizes, self._dim)
+        return np.array([len(self.read(index)) for index in range(len(self.tags))], np.int64)
+
+    def file_of(self, index: int) -> str:
+        return self._files[int(self._table[index, 0])].name
 
     def _find_dim(self) -> int:
         for index in range(len(self.tags)):
@@ -107,13 +139,12 @@ class _Cache:
         return archive.read_content(self._files[number], offset, size)
 
     def _blaming(self, index: int) -> AbstractContextManager[None]:
-        file = self._files[self._table[index, 0]].name
-        return blaming(**{**self.place, "file": file}, tag=self.tags[index].decode())
+        return blaming(**{**self.place, "file": self.file_of(index)}, tag=self.tags[index].decode())
 
 
 class _CacheRows(Rows):
     def __init__(self, caches: Mapping[str, _Cache]) -> None:
-        self.spec = {key: Spec(np.float32, (None, cache.dim)) for key, cache in caches.items()}
+        self.spec = {key: cache.spec for key, cache in caches.items()}
         self._caches = caches
         self._main = caches["data"]
         for cache in caches.values():
@@ -134,7 +165,10 @@ class _CacheRows(Rows):
         return self._main.tags
 
     def lengths(self, key: str) -> Indices:
-        return archive.count_frames(self._caches[key].sizes, self._caches[key].dim)
+        return self._caches[key].lengths
+
+    def locate(self, index: int) -> list[Location]:
+        return [Location(cache.file_of(index)) for cache in self._caches.values()]
 
     def sort_lengths(self) -> Indices:
         return self._main.sizes

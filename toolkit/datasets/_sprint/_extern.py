@@ -1,0 +1,230 @@
+"""Segments as RASR (Sprint) computes them, while it runs."""
+
+import contextlib
+import itertools
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._bytes import FilePath, absolute
+from toolkit.datasets._checks import infer_spec
+from toolkit.datasets._errors import DataError, blaming
+from toolkit.datasets._options import whole_number
+from toolkit.datasets._order import Order
+from toolkit.datasets._rows import Fingerprint, digest
+from toolkit.datasets._spec import Array, Spec
+from toolkit.datasets._sprint._process import Message, Rasr
+from toolkit.datasets._stream_source import Items, StreamSource
+from toolkit.datasets._tags import decode_tags
+from toolkit.datasets._text._characters import BYTE_LABELS
+from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._columns import label_spec
+from toolkit.datasets._text._label_files import read_symbol_list
+from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
+
+_Arguments: TypeAlias = str | Sequence[str | Callable[[], str]]
+_OPTIONS_OF_RASR = ("seq_ordering", "repeat_epoch", "unique_seq_tags", "seq_order_seq_lens_file")
+
+
+class ExternSprintDataset(StreamSource):
+    """Starts RASR for each epoch, and reads its segments in RASR's order, as a stream.
+
+    The keys are "data", and what RASR gives of "classes" (the alignment), "orth" (the text's UTF-8
+    bytes) and "speaker_name".
+
+    Args:
+        sprintTrainerExecPath: RASR's `nn-trainer`, or a list of a program and its arguments.
+        sprintConfigStr: Its arguments, as one text or a list. A function stands for what it
+            returns, and `$NAME` for that variable.
+        partitionEpoch: An older name of `partition_epoch`.
+        input_stddev: Divides the features.
+        reduce_target_factor: The alignment has one label for this many frames.
+        orth_post_process: Applied to the text first: a function, a name such as "lowercase", or
+            a list of them.
+        bpe: The options of a `BytePairEncoding`. Adds the key "bpe".
+        orth_vocab: A vocabulary, or a dict that describes one. Adds the key "orth_classes".
+        target_maps: For a key that RASR gives as text, a dict from text to id, or a file of one
+            text per line. The id is repeated for every frame.
+        str_add_final_zero: Adds each text again with a zero at its end, as "orth0" and so on.
+        suppress_load_seqs_print: RETURNN's; nothing is printed anyway.
+        timeout: Seconds without data after which RASR is taken to hang. None waits for ever.
+    """
+
+    vocabularies: Mapping[str, Vocabulary]
+
+    def __init__(
+        self,
+        sprintTrainerExecPath: FilePath | Sequence[FilePath],
+        sprintConfigStr: _Arguments | Callable[[], _Arguments],
+        partitionEpoch: int | None = None,
+        *,
+        input_stddev: float = 1.0,
+        reduce_target_factor: int = 1,
+        orth_post_process: Cleaning = None,
+        bpe: Vocabulary | Mapping[str, Any] | None = None,
+        orth_vocab: Vocabulary | Mapping[str, Any] | None = None,
+        target_maps: Mapping[str, FilePath | Mapping[str, Any]] | None = None,
+        str_add_final_zero: bool = False,
+        suppress_load_seqs_print: bool = False,
+        timeout: float | None = 1800,
+        **options: Any,
+    ) -> None:
+        if partitionEpoch:
+            if options.get("partition_epoch") not in (None, 1):
+                raise ToolkitValueError("Expected partitionEpoch or partition_epoch, found both.")
+            options["partition_epoch"] = partitionEpoch
+        super().__init__(**options)
+        for option in self._order_options.given():
+            if option in _OPTIONS_OF_RASR:
+                self._warn_no_effect(option, "RASR decides the order; set it in sprintConfigStr")
+        self._command = [*_program(sprintTrainerExecPath), *_arguments(sprintConfigStr)]
+        # A function often returns the path of a copy on this node, which a resume will not have.
+        given = [sprintConfigStr] if isinstance(sprintConfigStr, str) else sprintConfigStr
+        self._fixed_arguments = [] if callable(given) else [x for x in given if not callable(x)]
+        self._folder, self._timeout = os.getcwd(), timeout
+        self._stddev, self._adds_zero = input_stddev, str_add_final_zero
+        self._frames_per_label = whole_number(
+            reduce_target_factor, "reduce_target_factor", dataset=self.name, minimum=1
+        )
+        self._clean = as_cleaner(orth_post_process, option="orth_post_process")
+        with blaming(dataset=self.name):
+            self.vocabularies = {
+                key: as_vocabulary(vocabulary, option=key)
+                for key, vocabulary in {"bpe": bpe, "orth_classes": orth_vocab}.items()
+                if vocabulary
+            }
+            self._maps = {
+                key: ids
+                if isinstance(ids, Mapping)
+                else read_symbol_list(ids, characters=False).ids
+                for key, ids in (target_maps or {}).items()
+            }
+        self.spec = self._find_spec()
+
+    def _data_fingerprint(self) -> Fingerprint:
+        return {"sprintConfigStr": digest(" ".join(map(str, self._fixed_arguments)))}
+
+    def _read_epoch(self, epoch: int, order: Order, tags: list[str] | None) -> Items:
+        with contextlib.closing(self._messages(epoch, order, tags)) as messages:
+            start = next(messages)
+            for index, segment in enumerate(messages):
+                tag = segment.header["name"] or f"seq-{index}"
+                rng = order.rng(epoch, index, 0, 1)
+                with blaming(dataset=self.name, tag=tag):
+                    arrays = self._arrays(segment, start.header["input_dim"], rng)
+                yield tag, arrays
+
+    def _messages(
+        self, epoch: int, order: Order, tags: list[str] | None
+    ) -> Generator[Message, None, None]:
+        """Yield RASR's "init", and then its segments."""
+        with contextlib.ExitStack() as stack, blaming(dataset=self.name):
+            settings: dict[str, object] = {"seed": order.seed(epoch) - 1}
+            if tags is None and (parts := order.partition_epoch) > 1:
+                settings["corpus.partition"] = parts
+                settings["corpus.select-partition"] = (epoch - 1) % parts
+            if tags is not None:
+                settings["corpus.segment-order-shuffle"] = "false"
+                file = _segment_list(tags, stack)
+                settings["corpus.segments.file"] = settings["corpus.segment-order"] = file
+            elif order.tag_filter is not None:
+                listed = decode_tags(order.tag_filter.tags)
+                settings["corpus.segments.file"] = _segment_list(listed, stack)
+            command = [*self._command, *(f"--*.{key}={value}" for key, value in settings.items())]
+            rasr = stack.enter_context(Rasr(command, folder=self._folder, timeout=self._timeout))
+            while (message := rasr.receive()).header["kind"] != "exit":
+                yield message
+
+    def _find_spec(self) -> dict[str, Spec]:
+        """RASR announces only its dimensions, so the first segment has to show the keys."""
+        with contextlib.closing(self._messages(1, self._order_options, None)) as messages:
+            start, *first = itertools.islice(messages, 2)
+        if not first:
+            problem = "RASR gave no segment. Check its corpus and its list of segments."
+            raise DataError(problem, dataset=self.name)
+        tag = first[0].header["name"] or "seq-0"
+        with blaming(dataset=self.name, tag=tag):
+            arrays = self._arrays(first[0], start.header["input_dim"], np.random.default_rng(0))
+        spec = infer_spec(arrays, dataset=self.name, tag=tag, origin="source")
+        for key, found in spec.items():
+            if key in self.vocabularies:
+                spec[key] = label_spec(self.vocabularies[key], np.int32)
+            elif key in self._maps and found.dtype.kind == "i" and len(found.shape) == 1:
+                highest = max(int(np.max(each)) for each in self._maps[key].values())
+                spec[key] = Spec(found.dtype, found.shape, highest + 1)
+            elif key == "classes" and found.dtype.kind in "iu" and start.header["output_dim"] > 0:
+                spec[key] = Spec(found.dtype, found.shape, start.header["output_dim"])
+            elif key in first[0].header["texts"] and key not in self._maps:
+                spec[key] = Spec(np.uint8, (None,), labels=BYTE_LABELS)
+        return spec
+
+    def _arrays(self, segment: Message, dim: int, rng: np.random.Generator) -> dict[str, Array]:
+        arrays = dict(segment.arrays)
+        features = arrays.get("data", np.empty(0))
+        if features.ndim != 2 or len(features) != dim:
+            raise DataError(
+                f"expected features of the shape ({dim}, frames), found {features.shape}."
+            )
+        arrays["data"] = np.ascontiguousarray(features.T, np.float32) / np.float32(self._stddev)
+        frames = features.shape[1]
+        labels = -(-frames // self._frames_per_label)
+        if "classes" in arrays and (found := arrays["classes"].shape) != (labels,):
+            raise DataError(
+                f"expected {labels} targets for {frames} frames with reduce_target_factor="
+                f"{self._frames_per_label}, found {found[0] if len(found) == 1 else found}.",
+                key="classes",
+            )
+        return arrays | self._from_texts(segment.header["texts"], frames, rng)
+
+    def _from_texts(
+        self, given: Mapping[str, str], frames: int, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        texts = {key: text.strip() for key, text in given.items()}
+        for key in [*self._maps, *["orth"] * bool(self.vocabularies)]:
+            if key not in texts:
+                raise DataError(f"expected this text from RASR, found only {list(texts)}.", key=key)
+        if self._clean and "orth" in texts:
+            texts["orth"] = self._clean(texts["orth"])
+        arrays = {
+            key: np.array(vocabulary._sample(texts["orth"], rng), np.int32)
+            for key, vocabulary in self.vocabularies.items()
+        }
+        for key, text in texts.items():
+            if key not in self._maps:
+                arrays[key] = np.frombuffer(text.encode(), np.uint8)
+                if self._adds_zero:
+                    arrays[f"{key}0"] = np.append(arrays[key], np.uint8(0))
+            elif text in self._maps[key]:
+                value = np.asarray(self._maps[key][text])
+                arrays[key] = value if value.ndim else np.full(frames, value)
+            else:
+                raise DataError(f"expected {text!r:.100} in target_maps, which lacks it.", key=key)
+        return arrays
+
+
+def _program(given: FilePath | Sequence[FilePath]) -> list[str]:
+    program, *rest = map(os.fspath, given if isinstance(given, list | tuple) else [given])
+    return [absolute(program) if os.path.exists(absolute(program)) else program, *rest]
+
+
+def _arguments(given: Any) -> list[str]:
+    given = given() if callable(given) else given
+    if not isinstance(given, str | list | tuple):
+        raise ToolkitTypeError(f"Expected text or a list as sprintConfigStr, found {given!r}.")
+    arguments = []
+    for item in shlex.split(given) if isinstance(given, str) else given:
+        text = str(item() if callable(item) else item)
+        arguments += shlex.split(os.environ.get(text[1:], "")) if text[:1] == "$" else [text]
+    return arguments
+
+
+def _segment_list(tags: list[str], stack: contextlib.ExitStack) -> str:
+    file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="segments-"))  # noqa: SIM115
+    file.write("".join(f"{tag}\n" for tag in tags).encode())
+    file.flush()
+    return file.name

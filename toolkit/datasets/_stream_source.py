@@ -1,0 +1,72 @@
+"""The base of sources that another program or library reads, from an epoch's start to its end."""
+
+import contextlib
+import functools
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._dataset import Dataset
+from toolkit.datasets._errors import DataError
+from toolkit.datasets._items import check_item
+from toolkit.datasets._order import Order, Shard
+from toolkit.datasets._rows import Rows, Stream
+from toolkit.datasets._spec import Seq
+
+Items = Generator[tuple[str, Mapping[str, Any]], None, None]
+
+
+class StreamSource(Dataset):
+    """A subclass sets `spec` and defines `_read_epoch`. This checks and shards what it yields."""
+
+    _instead_of_getitem = "To change its sequences, wrap it in a PostprocessingDataset."
+
+    def _read_epoch(self, epoch: int, order: Order, tags: list[str] | None) -> Items:
+        """Yield each sequence's tag and arrays: the epoch's own, or those of `tags` in order."""
+        raise NotImplementedError
+
+    def _count_epoch(self, epoch: int, order: Order) -> int | None:
+        """Return how many sequences an epoch has, if that is known beforehand."""
+        return None
+
+    @property
+    def _varies_by_epoch(self) -> bool:
+        return True
+
+    def _require_corpus(self) -> Rows:
+        raise ToolkitTypeError(
+            f"Dataset {self.name!r} can only be read in order, so it has no length and no access "
+            "by index or tag. Use .epoch(n) or a Loader, or write it to a file once with "
+            "`toolkit data dump`."
+        )
+
+    def _arrange_epoch(self, epoch: int, order: Order) -> Stream:
+        count, shard = self._count_epoch(epoch, order), order.shard
+        read = functools.partial(self._checked, epoch, order, None, count, shard)
+        kept = None if count is None else len(range(shard.number, count, shard.total))
+        return Stream(self._unwindowed_spec(), read, kept)
+
+    def _stream_of_tags(self, tags: list[str], epoch: int, order: Order) -> Rows | Stream:
+        """Return exactly these sequences, for a `MetaDataset` whose order is another's."""
+        read = functools.partial(self._checked, epoch, order, tags, len(tags), Shard())
+        return self._frame_window.epoch(Stream(self._unwindowed_spec(), read, len(tags)))
+
+    def _checked(
+        self, epoch: int, order: Order, tags: list[str] | None, count: int | None, shard: Shard
+    ) -> Iterator[tuple[Seq, float | None]]:
+        if count == 0:
+            return
+        spec, done = self._unwindowed_spec(), 0
+        with contextlib.closing(self._read_epoch(epoch, order, tags)) as items:
+            for tag, arrays in items:
+                if done == count or (tags and tag != tags[done]):
+                    expected = repr(tags[done]) if tags and done != count else "the epoch's end"
+                    problem = f"expected {expected} after {done} sequences, found this one."
+                    raise DataError(problem, dataset=self.name, tag=tag)
+                done += 1
+                if (done - 1) % shard.total == shard.number:
+                    seq = Seq(tag, check_item(arrays, spec, tag, self.name))
+                    yield seq, done / count if count else None
+        if count is not None and done < count:
+            problem = f"expected {count} sequences in epoch {epoch}, but it ended after {done}."
+            raise DataError(problem, dataset=self.name, tag=tags[done] if tags else None)
