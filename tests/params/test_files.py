@@ -80,6 +80,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("a.txt", b"", "empty"),
         ("a.py", b"from toolkit import params\nparams.of(dict).typo", r"a\.py:2: typo"),
         ("a.json", b'{"defaults": ["base"]}', "`from: "),
+        ("a.yml", b"defaults: []", r"end in \.yaml"),
         ("a.yaml", b"from: a.yaml", "cycle"),
         ("a.yaml", b"from: base.py", "runs no code"),
         ("a.yaml", b"a: ${now:%H}", "resolvers"),
@@ -88,7 +89,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("a.json", b"[" * 100_000, "limit"),
         ("a.yaml", b" " * (9 << 20), "limit"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -58,3 +58,12 @@ def test_a_missing_secret_is_asked_for_and_the_mask_is_refused(tmp_path, node):
         tree.Override("password=<hidden>")
     assert tree.Override("password=123456").password == "123456"
     assert node(mask_token="").Override("mask_token=<hidden>").mask_token == "<hidden>"
+
+
+def test_a_resume_takes_a_secret_from_the_config_and_asks_for_one_from_an_override(write, cli):
+    write("job.py", "def job(api_key: str, password: str): print(api_key[:3], password[:3])")
+    write("a.yaml", "class: job.job\napi_key: InTheFile12345\npassword: InTheFile67890")
+    assert "InT Mad" in cli("run", "a.yaml", f"password={KEY}", "--dir", "run").stdout
+    refused = cli("resume", "run")
+    assert (refused.returncode, "password=" in refused.stderr) == (2, True)
+    assert "InT Mad" in cli("resume", "run", f"password={KEY}").stdout

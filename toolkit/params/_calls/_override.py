@@ -42,7 +42,7 @@ from toolkit.params._typing._annotations import (
 )
 from toolkit.params._typing._from_text import NONE_WORDS, read_value
 from toolkit.params._values._containers import CONTAINERS, items_of
-from toolkit.params._values._deferred import SECRET_NUMBER, UNSET, is_withheld
+from toolkit.params._values._deferred import SECRET_NUMBER, UNSET, is_unsaved, is_withheld
 from toolkit.params._values._faults import is_collected, prefixed, raise_faults
 from toolkit.params._values._keys import QUOTED, join_key, split_key
 from toolkit.params._values._origins import COMMAND_LINE, assignments_in
@@ -120,11 +120,15 @@ def _add(root: Node, key: str, edit: Edit) -> str:
             edit.touch(spot.node)
             empty = UNSET if end == len(steps) else new_node(PLAIN).tree
             spot.node.assign(str(spot.name), empty, COMMAND_LINE)
-        elif end == len(steps) and not key.startswith("++") and spot.value is not None:
+        elif end == len(steps) and not key.startswith("++") and _has_value(spot):
             raise ToolkitValueError(
                 f"{key}: that setting exists. Leave out the +, or write +{key}."
             )
     return bare
+
+
+def _has_value(spot: Spot) -> bool:
+    return spot.value is not None and spot.value is not UNSET and not is_unsaved(spot.value)
 
 
 def _delete(root: Node, key: str, edit: Edit) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from toolkit._errors import ToolkitImportError
+from toolkit._errors import ToolkitImportError, ToolkitValueError
 from toolkit.params._files._config_file import ConfigFile
 from toolkit.params._formats._documents._interpolation import split_links
 from toolkit.params._formats._documents._parsing import require_within_limits
@@ -22,6 +22,11 @@ _is_our_override = re.compile(r"[^=]*(?:[*\[]|(?<![^.])cls\s*=)").match
 
 def compose(source: ConfigFile, overrides: Sequence[str]) -> tuple[Table, list[str]]:
     """Return the composed config, and the overrides that are not for Hydra."""
+    if source.file.suffix != ".yaml":
+        raise ToolkitValueError(
+            f"{source.file} is for Hydra to compose, which reads only names that end in .yaml. "
+            "Rename it."
+        )
     ours = [item for item in overrides if not isinstance(item, str) or _is_our_override(item)]
     try:
         hydra = importlib.import_module("toolkit._integrations._hydra")

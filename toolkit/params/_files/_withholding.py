@@ -49,7 +49,8 @@ def secrets_of(tree: Tree) -> list[str]:
 
 def _own_values(node: Node, name: str) -> list[Any]:
     history = assignments_in(node.history[name])
-    values = [peek(node, name), *(value for value, _, _ in history)]
+    present = peek(node, name)
+    values = [present, *(value for value, _, _ in history if value is not present)]
     default, _, is_default = history[0]
     if node.kind in CALLS and is_default:
         return [value for value in values if not is_same(value, default)]

@@ -105,7 +105,7 @@ class _Merger:
         for index in spot.indices:
             old = old[index]
         sample = None if old is UNSET else old
-        if type(old) in (int, float) and is_count_or_share(spot.declared_type):
+        if node.schema and type(old) in (int, float) and is_count_or_share(spot.declared_type):
             sample = 0.0 if isinstance(guess(statement.text), float) else 0
         value = self._read(statement, sample)
         is_class = spot.name == "cls" and not spot.indices
