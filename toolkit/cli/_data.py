@@ -43,10 +43,10 @@ def info(
     """Show keys, types, counts, lengths and examples; for a loader, batches and padding."""
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
-    from toolkit.datasets._api import describe_dataset, describe_loader
+    from toolkit.datasets._api import describe_dataset, describe_loader, progress
 
     source = Source(file, more or [])
-    with output.progress("Measuring", None) as tick:
+    with progress("Measuring", None) as tick:
         dataset, loader = source.dataset_and_loader()
         found = describe_dataset(dataset, examples, tick)
         batching = None if loader is None else describe_loader(loader)
@@ -55,6 +55,41 @@ def info(
         print_json({**dataclasses.asdict(found), "loader": loader_part})
     else:
         output.print_info(found, batching)
+
+
+def show(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="A data file, a config, or a run's folder."),
+    ],
+    more: More = None,
+    tag: Annotated[
+        list[str] | None, typer.Option("--tag", metavar="TAG", help="A sequence. May be repeated.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(metavar="N", help="The batch that a run logged this step from.")
+    ] = None,
+) -> None:
+    """Show a sequence, or a run's batch at a logged step, as a person reads it."""
+    from toolkit.cli._data_output import say
+    from toolkit.cli._data_source import Source
+    from toolkit.datasets._api import is_run_folder, show_tags
+
+    if not tag and step is None:
+        raise ToolkitValueError("Say what to show: --tag TAG, or for a run's folder --step N.")
+    if is_run_folder(source) and not more:
+        from toolkit.runs._api import show_data
+
+        text = show_data(source, tags=tag or [], step=step)
+    elif step is None:
+        text = show_tags(Source(source, more or []).dataset(), tag or [])
+    else:
+        raise ToolkitValueError(
+            "--step needs a run's folder, with no key or override after it: only a run knows "
+            "which batch a step had. For a file or a config, give --tag."
+        )
+    for line in text.split("\n"):
+        say(line)
 
 
 def check(
@@ -68,7 +103,7 @@ def check(
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
     from toolkit.datasets import DataError
-    from toolkit.datasets._api import _check
+    from toolkit.datasets._api import _check, progress
 
     try:
         selection = _select(Source(file, more or []).dataset(), epoch, epoch is None, limit)
@@ -77,7 +112,7 @@ def check(
             raise
         findings = _check.Findings(complete=False, problems=[_check.Problem.of(error)])
     else:
-        with output.progress("Checking", selection.count) as tick:
+        with progress("Checking", selection.count) as tick:
             findings = _check.check(selection, tick)
     if as_json:
         print_json(dataclasses.asdict(findings))
@@ -98,10 +133,10 @@ def stats(
     """Show the mean, variance and range of each feature, over one pass."""
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
-    from toolkit.datasets._api import measure
+    from toolkit.datasets._api import measure, progress
 
     selection = _select(Source(file, more or []).dataset(), epoch, everything, limit)
-    with output.progress("Measuring", selection.count) as tick:
+    with progress("Measuring", selection.count) as tick:
         count, keys = measure(selection, tick)
     if as_json:
         print_json({"sequences": count, "keys": {key: one.as_dict() for key, one in keys.items()}})
@@ -131,7 +166,7 @@ def dump(
     from toolkit.cli import _data_output as output
     from toolkit.cli._data_source import Source
     from toolkit.datasets._api import dump as write
-    from toolkit.datasets._api import is_hdf_name
+    from toolkit.datasets._api import is_hdf_name, progress
 
     words = list(more or [])
     if out is None:
@@ -140,7 +175,7 @@ def dump(
             raise ToolkitValueError("Name the file to write: OUT.hdf last, or --output FILE.")
         out = words.pop(names[-1])
     selection = _select(Source(file, words, may_choose=False).dataset(), epoch, everything, limit)
-    with output.progress("Writing", selection.count) as tick:
+    with progress("Writing", selection.count) as tick:
         count = write(selection, out, tick, overwrite=overwrite)
     output.say(f"Wrote {output.sequences(count)} to {out}.")
 

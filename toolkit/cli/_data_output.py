@@ -1,18 +1,14 @@
 """What `toolkit data` prints."""
 
-import contextlib
 import sys
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
-from rich.progress import MofNCompleteColumn, Progress
 
-from toolkit.cli._output import console, print_table, printable
-from toolkit.datasets._api import Findings, Info, KeyStats, Lengths, LoaderInfo, Tick
+from toolkit.cli._output import print_table, printable
+from toolkit.datasets._api import Findings, Info, KeyStats, Lengths, LoaderInfo
 
 _BAR_WIDTH = 40
-_SECONDS_BETWEEN_LINES = 30
 _MAX_FEATURES_SHOWN = 256
 
 
@@ -22,31 +18,6 @@ def say(text: str = "", *, stderr: bool = False) -> None:
 
 def sequences(count: int) -> str:
     return f"{count:,} sequence{'s' * (count != 1)}"
-
-
-@contextlib.contextmanager
-def progress(doing: str, total: int | None) -> Iterator[Tick]:
-    """Show a bar on a terminal, and elsewhere a plain line now and then."""
-    if not sys.stderr.isatty():
-        yield _LoggedProgress(doing, total)
-        return
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console(stderr=True), transient=True) as bar:
-        task = bar.add_task(doing, total=total)
-        yield lambda: bar.advance(task)
-
-
-class _LoggedProgress:
-    def __init__(self, doing: str, total: int | None) -> None:
-        self._doing, self._total, self._done = doing, total, 0
-        self._last_line = time.monotonic()
-
-    def __call__(self) -> None:
-        self._done += 1
-        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            total = "" if self._total is None else f" of {self._total:,}"
-            say(f"{self._doing}: {self._done:,}{total}", stderr=True)
 
 
 def print_info(info: Info, loader: LoaderInfo | None) -> None:
