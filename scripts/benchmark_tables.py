@@ -8,7 +8,6 @@ pip install torch datasets webdataset
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -161,6 +160,7 @@ def sizes(folder, scale):
     print(
         "\nEach in a new process. Opening is in seconds; memory is what the process holds itself"
         "\nafter 2,000 batches, beyond its imports, without the system's cache of the files."
+        "\nThe peak is that of the first opening."
     )
     print(
         f"  {'':<32}{'first open':>12}{'next open':>12}{'sequences/s':>14}{'MB':>8}{'peak MB':>9}"
@@ -183,23 +183,20 @@ def sizes(folder, scale):
 
 
 def open_and_read(kind, path):
-    def own_memory():
-        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000
-
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    def megabytes(name):
+        return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) / 1000
 
     pa.array([0]).to_numpy()  # Imports pandas, if it is installed.
-    memory, highest, began = own_memory(), peak(), time.perf_counter()
+    memory, highest, began = megabytes("RssAnon"), megabytes("VmHWM"), time.perf_counter()
     if kind == "Parquet":
         dataset = TableDataset(path, seq_ordering="random")
     else:
         cut = {"length": 1024} if kind == "windows" else {"separator": 0}
         dataset = TokenDataset(path, dtype="uint16", seq_ordering="random", **cut)
-    found = {"open": time.perf_counter() - began, "peak": peak() - highest}
+    found = {"open": time.perf_counter() - began, "peak": megabytes("VmHWM") - highest}
     batches, began = iter(Loader(dataset, batch_size=8)), time.process_time()
     done = sum(8 for _ in zip(range(2000), batches, strict=False))
-    found |= {"rate": done / (time.process_time() - began), "memory": own_memory() - memory}
+    found |= {"rate": done / (time.process_time() - began), "memory": megabytes("RssAnon") - memory}
     print(json.dumps(found))
 
 

@@ -114,7 +114,7 @@ def finish_downloads():
 
 
 class Web(http.server.ThreadingHTTPServer):
-    """Serves `files` over HTTP, and also as the dataset org/corpus of a Hugging Face Hub.
+    """Serves `files` over HTTP, and also as hf://datasets/org/corpus and gs://corpus.
 
     Attributes:
         faults: What the next requests get instead: a status, "drop", or "cut" for half a body.
@@ -168,7 +168,26 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 for name, content in files.items()
             ]
             return json.dumps(listing).encode() if path.rstrip("/").endswith("/main") else None
-        return files.get(path.removeprefix("/datasets/org/corpus/resolve/main").lstrip("/"))
+        if path.startswith(bucket := "/storage/v1/b/corpus/o"):
+            objects = {
+                name: {
+                    "name": name,
+                    "bucket": "corpus",
+                    "size": len(one),
+                    "generation": _digest(one),
+                }
+                for name, one in files.items()
+            }
+            query = urllib.parse.parse_qs(self.path.partition("?")[2])
+            listed = [
+                objects[name] for name in objects if name.startswith(*query.get("prefix", [""]))
+            ]
+            name = path.removeprefix(bucket).strip("/")
+            found = objects.get(name) if name else {"items": listed}
+            return found and json.dumps(found).encode()
+        for start in ("/datasets/org/corpus/resolve/main", f"/download{bucket}"):
+            path = path.removeprefix(start)
+        return files.get(path.lstrip("/"))
 
     def log_message(self, *arguments):
         pass
@@ -176,14 +195,23 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def web(monkeypatch):
-    """The Hub's client reads its endpoint when it is imported, so use hf:// in a child process."""
+    """Their clients read these settings when imported, so use hf:// and gs:// in a child."""
     pytest.importorskip("aiohttp")
     _forget_settings(monkeypatch, "HF_")
     with Web() as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-        monkeypatch.setenv("HF_HOME", os.path.join(os.environ["XDG_CACHE_HOME"], "hf"))
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        settings = {
+            "HF_ENDPOINT": server.url,
+            "HF_TOKEN": "hf_made_up",
+            "HF_HOME": os.path.join(os.environ["XDG_CACHE_HOME"], "hf"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "STORAGE_EMULATOR_HOST": server.url,
+            "FSSPEC_GS_TOKEN": "anon",  # Or it would ask for the machine's cloud metadata.
+            "FSSPEC_GCS_TOKEN": "anon",
+            "NO_GCE_CHECK": "true",
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # That talks to another endpoint.
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

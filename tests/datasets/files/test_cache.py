@@ -69,6 +69,20 @@ def test_one_process_builds_while_the_others_wait(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("built-*"))) == 1
 
 
+def test_processes_that_open_the_same_files_share_the_work(tmp_path, monkeypatch):
+    paths = [jsonl(tmp_path / f"{number}.jsonl", 7) for number in range(2)]
+
+    def wait_for_the_other_builder():
+        (tmp_path / f"builder-{os.getpid()}").touch()
+        signal.alarm(60)
+        while len(list(tmp_path.glob("builder-*"))) < 2:
+            time.sleep(0.01)
+
+    before_sealing(monkeypatch, wait_for_the_other_builder)
+    children = [in_child(lambda: first(paths)) for _ in range(2)]
+    assert list(map(status_of, children)) == [7, 7]
+
+
 def test_a_killed_builder_leaves_nothing_that_is_used_or_stays(tmp_path, cache_folder, monkeypatch):
     path = jsonl(tmp_path / "a.jsonl", 7)
     with monkeypatch.context() as patch:

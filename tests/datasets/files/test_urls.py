@@ -1,7 +1,11 @@
 import gc
+import importlib.util
 import json
 import os
+import shutil
 import socket
+import ssl
+import subprocess
 import time
 
 import numpy as np
@@ -168,22 +172,46 @@ def test_a_forked_process_has_its_own_client(s3):
     assert numbers(s3.put("c.jsonl", jsonl(3))) == [3]
 
 
-def test_the_hub_and_a_server_without_versions(web, python):
-    pytest.importorskip("huggingface_hub")
-    script = f"""
+READ_EACH = """
+import sys
 from toolkit.datasets import DataError, TableDataset
-for url in ("hf://datasets/org/corpus/*.jsonl", "hf://datasets/org/corpus", "{web.url}/a.jsonl"):
-    print([seq["x"].item() for seq in TableDataset(url)])
-for url in ("hf://datasets/org/corpus/no.jsonl", "hf://datasets/org/none/a.jsonl"):
+for url in sys.argv[1:]:
     try:
-        TableDataset(url)
+        print([seq["x"].item() for seq in TableDataset(url)])
     except DataError as error:
         print(error.problem)
 """
+
+
+def test_the_hub_google_and_a_server_that_tells_no_versions(web, python):
+    for client in ("huggingface_hub", "gcsfs"):
+        if not importlib.util.find_spec(client):
+            pytest.skip(f"needs {client}")
     web.tells_versions = False
     web.put("b.jsonl", jsonl(9))
     for number in (1, 2):
-        web.put("a.jsonl", jsonl(number))
-        done = python("-c", script)
-        expected = [f"[{number}, 9]"] * 2 + [f"[{number}]"] + ["there is no such file."] * 2
-        assert done.stdout.splitlines() == expected, done.stderr
+        expected = {web.put("a.jsonl", jsonl(number)): f"[{number}]"}
+        for folder in ("hf://datasets/org/corpus", "gs://corpus"):
+            expected[f"{folder}/*.jsonl"] = f"[{number}, 9]"
+            expected[f"{folder}/no.jsonl"] = "there is no such file."
+        expected["hf://datasets/org/corpus"] = f"[{number}, 9]"
+        expected["hf://datasets/org/none/a.jsonl"] = "there is no such file."
+        done = python("-c", READ_EACH, *expected)
+        assert done.stdout.splitlines() == list(expected.values()), done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_https_takes_only_a_trusted_certificate(web, python, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    web.socket = context.wrap_socket(web.socket, server_side=True)
+    url = web.put("a.jsonl", jsonl(1)).replace("http:", "https:")
+    with pytest.raises(DataError, match=r"cannot be fetched.*certificate"):
+        numbers(url)
+    assert python("-c", READ_EACH, url, env={"SSL_CERT_FILE": str(certificate)}).stdout == "[1]\n"

@@ -31,6 +31,7 @@ _MANIFEST_VERSION = 1
 _NAME = re.compile(r"(?P<entry>[a-z]+-[0-9a-f]{32})(?:\.(?P<host>.*)\.[0-9a-f]{8}\.tmp)?")
 _SIZE = re.compile(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _QUIET_WAIT_SECONDS = 5
+_WORTH_A_WORD_BYTES = 200_000_000
 _ABANDONED_AFTER_SECONDS = 7 * 24 * 3600
 _RECOUNT_SECONDS = 5
 
@@ -91,11 +92,7 @@ class CacheEntry:
             build: Fills the empty folder that it is given, which is renamed afterwards.
             size: About how many bytes that takes, to make room beforehand.
         """
-        with self._explaining():
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
-        if self._used_by != os.getpid():
-            locks.use(self.folder, self)
-            self._used_by = os.getpid()
+        self._start_using()
         if not self.exists():
             with locks.changing(self.folder, self._waiting()):
                 if not self.exists():
@@ -104,10 +101,28 @@ class CacheEntry:
             os.utime(self.folder / _MANIFEST)
         return self.folder
 
+    def build_unless_busy(self, build: Callable[[Path], object], *, size: int = 0) -> None:
+        """Never waits, so ranks that first call this on all their entries share the work."""
+        self._start_using()
+        with locks.try_changing(self.folder) as mine:
+            if mine and not self.folder.exists():
+                self._build(build, size)
+
+    def _start_using(self) -> None:
+        if self._used_by != os.getpid() or not self.folder.parent.exists():
+            with self._explaining():
+                self.folder.parent.mkdir(parents=True, exist_ok=True)
+            locks.use(self.folder, self)
+            self._used_by = os.getpid()
+
     def _build(self, build: Callable[[Path], object], size: int) -> None:
         root = self.folder.parent
-        for leftover in root.glob(f"{self.folder.name}.*.tmp"):
-            _remove_if_abandoned(leftover)
+        if size >= _WORTH_A_WORD_BYTES:
+            about = f"{self._facts['about']!r} ({size / 1e9:.1f} GB)"
+            print(f"toolkit: caching {about} in {root}", file=sys.stderr)
+        for name in os.listdir(root):
+            if name.startswith(f"{self.folder.name}."):
+                _remove_if_abandoned(root / name)
         bounded = not self._facts["keep"]
         if bounded:
             _make_room(root, size)

@@ -14,6 +14,7 @@ from toolkit.datasets._bytes import (
     find_files,
     is_file,
     is_folder,
+    is_url,
     pin_files,
     read_literal,
 )
@@ -76,7 +77,10 @@ class TableDataset(Dataset):
         paths = [path for item in given for path in _table_files(item, self.name)]
         parts = [TableFile(file, request) for file in pin_files(paths, dataset=self.name)]
         self.files = tuple(part.name for part in parts)
-        fetch_ahead(copy.copy(part.file) for part in parts if not part.is_converted)
+        remote = (part for part in parts if is_url(part.file.location))
+        fetch_ahead(copy.copy(part.file) for part in remote if not part.is_converted)
+        for part in parts:
+            part.convert_unless_busy()
         self._corpus = TableRows(parts, choice)
 
     @classmethod

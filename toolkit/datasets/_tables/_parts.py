@@ -44,6 +44,10 @@ class TableFile:
     def is_converted(self) -> bool:
         return self._entry.exists()
 
+    def convert_unless_busy(self) -> None:
+        if self._reader is not _read_arrow:  # That is mostly mapped where it lies.
+            self._entry.build_unless_busy(self._convert, size=self.file.size)
+
     def tables(self) -> list[Any]:
         if self._reader is _read_arrow and not self.is_converted:
             with _explaining(self.file, "Arrow"):

@@ -49,6 +49,8 @@ class TarDataset(Dataset):
         self.files = tuple(file.name for file in pinned)
         fetch_ahead(pinned)
         shards = [Shard(file, wanted, undecoded) for file in pinned]
+        for shard in shards:
+            shard.index_unless_busy()
         self._corpus = TarRows(shards, chosen, undecoded, dataset=self.name)
 
     @classmethod

@@ -47,6 +47,9 @@ class Shard:
         key = [file.identity, wanted, raw]
         self._entry = CacheEntry("tar", _FORMAT, key, about=shown(file.location))
 
+    def index_unless_busy(self) -> None:
+        self._entry.build_unless_busy(self._build)
+
     def index(self) -> tuple[list[str], list[str], list[Form], Array]:
         """Return the tags, the suffixes, the forms without their axis 0, and the members."""
         folder = self._entry.get(self._build)
