@@ -3,7 +3,7 @@
 from toolkit.params._calls._build import building_path
 from toolkit.params._calls._check import check
 from toolkit.params._files._config_file import split_config
-from toolkit.params._files._opening import import_config
+from toolkit.params._files._opening import import_config, output_overrides
 from toolkit.params._files._save import fill_unsaved, save_what_can_be, unsaved_keys
 from toolkit.params._files._withholding import secrets_of
 from toolkit.params._formats._objects import tree_of, write_back
@@ -22,6 +22,7 @@ __all__ = [
     "fill_unsaved",
     "import_config",
     "list_settings",
+    "output_overrides",
     "save_what_can_be",
     "secrets_of",
     "shown_values",

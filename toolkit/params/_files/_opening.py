@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from toolkit.params._files._code import Code
-from toolkit.params._files._config_file import TYPED_SUFFIXES, ConfigFile
+from toolkit.params._files._config_file import TYPED_SUFFIXES, YAML_SUFFIXES, ConfigFile
 from toolkit.params._files._python import read_python
 from toolkit.params._files._saved import read_saved
 from toolkit.params._targets._modules import import_file
@@ -38,6 +39,21 @@ def _read_typed(source: ConfigFile, overrides: Sequence[str]) -> tuple[Tree, lis
     typed = TypedConfig(source, overrides)
     table, rest = compose(source, overrides) if typed.is_hydras else (typed.table, list(overrides))
     return assemble(table, typed.imports, Code(typed.runs, typed.folders)), rest
+
+
+def output_overrides(
+    path: str | os.PathLike[str], overrides: Sequence[str], folder: Path
+) -> list[str]:
+    """Return the overrides that make `folder` Hydra's output folder; none for other configs.
+
+    Hydra names that folder by the second, so the jobs of a sweep would share one.
+    """
+    source = ConfigFile(path)
+    if source.suffix not in YAML_SUFFIXES or any("hydra.run.dir=" in item for item in overrides):
+        return []
+    from toolkit.params._files._typed import TypedConfig
+
+    return [f"hydra.run.dir={str(folder)!r}"] if TypedConfig(source, overrides).is_hydras else []
 
 
 def import_config(path: str | os.PathLike[str]) -> ModuleType | None:
