@@ -111,7 +111,7 @@ def is_secret_setting(key: str, value: object) -> bool:
     """
     if isinstance(value, bytes):
         value = value.decode("latin-1")
-    if not isinstance(value, str | int):
+    if not isinstance(value, str | int) or not re.search(_HINTS, key.lower()):
         return False
     text = str(value)
     *parents, name = re.findall(r"[\w-]+", key) or [""]
@@ -140,28 +140,28 @@ def hide_secrets(text: str, *, is_code: bool = False) -> str:
 def _scan(text: str, *, is_code: bool = False) -> tuple[str, list[str]]:
     """Return the text with its credentials hidden, and those credentials."""
     found = []
-    for find in (_url_passwords, _known_formats, _assigned_secrets):
-        for start, end in reversed(list(find(text, is_code))):
+    for is_worth_a_look, find in (
+        ("://" in text, _url_passwords),
+        (re.search(_FORMAT_HINTS, text), _known_formats),
+        (re.search(_HINTS, text.lower()), _assigned_secrets),
+    ):
+        for start, end in reversed(list(find(text, is_code))) if is_worth_a_look else ():
             found.append(text[start:end])
             text = text[:start] + HIDDEN + text[end:]
-    return text, [secret for secret in found if secret != HIDDEN]
+    return text, found and [secret for secret in found if secret != HIDDEN]
 
 
 def _url_passwords(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
-    if "://" in text:
-        for match in re.finditer(_URL_PASSWORD, text):
-            yield match.end(1 if match[1] else 2), match.end()
+    for match in re.finditer(_URL_PASSWORD, text):
+        yield match.end(1 if match[1] else 2), match.end()
 
 
 def _known_formats(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
-    if re.search(_FORMAT_HINTS, text):
-        for match in re.finditer(f"{_AUTH_HEADER}|{_KNOWN_FORMAT}", text):
-            yield match.end(1) if match[1] else match.start(), match.end()
+    for match in re.finditer(f"{_AUTH_HEADER}|{_KNOWN_FORMAT}", text):
+        yield match.end(1) if match[1] else match.start(), match.end()
 
 
 def _assigned_secrets(text: str, is_code: bool) -> Iterator[tuple[int, int]]:
-    if not re.search(_HINTS, text.lower()):
-        return
     pattern, position = re.compile(_ASSIGNMENT), 0
     while match := pattern.search(text, position):
         # A harmless value is searched too: it may be a URL with a credential in its query.

@@ -13,18 +13,19 @@ from toolkit.diagnostics._process._hooks import (
 )
 from toolkit.diagnostics._process._output import print_report
 from toolkit.diagnostics._process._patches import Patches
-from toolkit.diagnostics._process._transport import pack_error, unpack_error
 from toolkit.diagnostics._process._workers import attach_worker_text, worker_text
-from toolkit.diagnostics._render import _text
-from toolkit.diagnostics._render._html import page
 from toolkit.diagnostics._render._text import printable
 from toolkit.diagnostics._report import failure_of, render_fragment
 from toolkit.diagnostics._source._files import names_in_statement
 from toolkit.diagnostics._source._frames import library_of
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from toolkit.diagnostics._process._transport import pack_error, unpack_error
+    from toolkit.diagnostics._render._html import page
+
 __all__ = [
     "Patches",
-    "_text",
     "attach_worker_text",
     "capture_fatal",
     "capture_lines",
@@ -50,3 +51,16 @@ __all__ = [
     "worker_options",
     "worker_text",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """These need `html` and `typing`, which a program with reports installed need not load."""
+    if name == "page":
+        from toolkit.diagnostics._render._html import page
+
+        return page
+    if name in ("pack_error", "unpack_error"):
+        from toolkit.diagnostics._process import _transport
+
+        return getattr(_transport, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,6 +19,7 @@ from toolkit.diagnostics._report import Report, WorkerText
 from toolkit.diagnostics._source._frames import LiveFrame, frames_of_traceback
 from toolkit.diagnostics._values import _static as static
 from toolkit.diagnostics._values._guard import Guard
+from toolkit.diagnostics._values._handlers import handler_for
 from toolkit.diagnostics._values._hazards import is_device_failure
 from toolkit.diagnostics._values._redaction import Redactor
 from toolkit.diagnostics._values._summary import WIDTH, Summarizer
@@ -158,7 +159,7 @@ class _Capture:
     def __init__(self, options: Options, guard: Guard) -> None:
         self._options, self._guard = options, guard
         self.redactor = Redactor(options)
-        self.summarizer = Summarizer(self._guard, self.redactor)
+        self.summarizer = Summarizer(self._guard, self.redactor, handler_for)
         self._reader = StackReader(self.summarizer, options)
         self._seen: set[int] = set()
         self._layers_shown: set[int] = set()

@@ -10,6 +10,7 @@ from toolkit.diagnostics._model._options import Options
 from toolkit.diagnostics._source._references import Formula, Reference
 from toolkit.diagnostics._source._statements import CO_OPTIMIZED
 from toolkit.diagnostics._values import _static as static
+from toolkit.diagnostics._values._handlers import is_informative
 from toolkit.diagnostics._values._static import MISSING
 from toolkit.diagnostics._values._summary import Summarizer
 
@@ -144,7 +145,7 @@ class Scope:
             is_secret = self._summarizer.redactor.hides(key, value) or is_secret
             is_on_the_way = index != worth_showing[-1] and not static.is_a(value, types.ModuleType)
             if is_on_the_way and (
-                value is os.environ or not self._summarizer.has_own_summary(value)
+                value is os.environ or not is_informative(self._summarizer.handler(type(value)))
             ):
                 continue
             name = reference.text(index)

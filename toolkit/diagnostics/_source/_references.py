@@ -108,9 +108,9 @@ class _Finder:
         elif isinstance(node, ast.Subscript):
             try:
                 key = self._key(node.slice, inner)
-            except (ValueError, RecursionError):
+                text = ast.unparse(ast.Subscript(ast.Name(""), node.slice))
+            except (ValueError, RecursionError, ImportError):  # Since 3.14, `unparse` imports.
                 return None
-            text = ast.unparse(ast.Subscript(ast.Name(""), node.slice))
             step = Step(text, key, is_attribute=False)
         else:
             return None

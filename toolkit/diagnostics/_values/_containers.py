@@ -6,15 +6,13 @@ import itertools
 import time
 
 from toolkit.diagnostics._values import _static as static
+from toolkit.diagnostics._values._summary import LEAST_ROOM, Summarizer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
-    from toolkit.diagnostics._values._summary import Summarizer
-
-LEAST_ROOM = 30  # With less than this, a container shows only its size.
 _MOST_ITEMS_SEARCHED = 2000
 _SECONDS_TO_SEARCH = 0.3
 

@@ -12,20 +12,17 @@ import types
 from toolkit._errors import ToolkitTypeError
 from toolkit.diagnostics._values import _arrays, _containers
 from toolkit.diagnostics._values import _static as static
+from toolkit.diagnostics._values._summary import LEAST_ROOM, SCALARS, Summarizer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from toolkit.diagnostics._values._summary import Summarizer
-
-    # Takes the value and the number of characters to aim for.
-    Handler = Callable[[Summarizer, Any, int], str]
+    from toolkit.diagnostics._values._summary import Handler
 
 _BULKY = 100_000  # A repr over this many items could hold the GIL for long.
 _SIZED = (list, tuple, dict, set, collections.deque)
-SCALARS = (bool, float, complex, range, type(None), type(Ellipsis))
 
 _registered: dict[int | str, tuple[object, Callable[[Any], str]]] = {}
 
@@ -62,7 +59,7 @@ def handler_for(cls: type) -> Handler:
             return _named_tuple if is_record else handler
     method = static.class_attribute(cls, "__repr__")
     if method is vars(object)["__repr__"]:
-        return attributes
+        return Summarizer.attributes
     # A generated repr would print every tensor inside in full.
     generated = static.instance_dict(method).get("__wrapped__")
     is_generated = (
@@ -74,7 +71,7 @@ def handler_for(cls: type) -> Handler:
 
 def is_informative(handler: Handler) -> bool:
     """Tell whether a summary says more about a value than a list of its parts would."""
-    return handler not in (attributes, _torch_module)
+    return handler not in (Summarizer.attributes, _torch_module)
 
 
 def _by_function(function: Callable[[Any], str], out: Summarizer, value: Any, room: int) -> str:
@@ -94,28 +91,12 @@ def _by_repr(out: Summarizer, value: Any, room: int) -> str:
         and ("torch" in sys.modules or "jax" in sys.modules)
         and not all(static.is_exactly(one, (*SCALARS, int, str)) for one in stored)
     )
-    return (attributes if is_bulky or may_read_device else _own_repr)(out, value, room)
-
-
-def _keywords(out: Summarizer, named: Iterable[tuple[Any, Any]], count: int, room: int) -> str:
-    pairs = list(itertools.islice(named, 100))
-    return out.listing(((f"{k}=", k, v) for k, v in pairs if type(k) is str), count, room)
-
-
-def attributes(out: Summarizer, value: Any, room: int) -> str:
-    stored = itertools.islice(static.fields(value).items(), 100)
-    public = [(name, one) for name, one in stored if type(name) is str and name[:1] != "_"]
-    inside = _keywords(out, public, len(public), room // 3)
-    return (
-        f"<{static.class_name(value)} {inside}>"
-        if inside.strip(".")
-        else f"<{static.class_name(value)}>"
-    )
+    return (Summarizer.attributes if is_bulky or may_read_device else _own_repr)(out, value, room)
 
 
 def _record(out: Summarizer, value: Any, named: Iterable[tuple[str, Any]], room: int) -> str:
     pairs = [(name, one) for name, one in named if one is not static.MISSING]
-    return f"{static.class_name(value)}({_keywords(out, pairs, len(pairs), room)})"
+    return f"{static.class_name(value)}({out.keywords(pairs, len(pairs), room)})"
 
 
 def _dataclass(out: Summarizer, value: Any, room: int) -> str:
@@ -177,7 +158,7 @@ def _partial(out: Summarizer, value: Any, room: int) -> str:
 
 def _torch_module(out: Summarizer, value: Any, room: int) -> str:
     children = static.instance_dict(value).get("_modules") or {}
-    if not children and room >= _containers.LEAST_ROOM:
+    if not children and room >= LEAST_ROOM:
         return out.foreign(repr, value, room)
     pairs = [
         f"{name}: {static.class_name(one)}" for name, one in itertools.islice(children.items(), 4)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 
 from toolkit._secrets import HIDDEN
 from toolkit.diagnostics._values import _static as static
 from toolkit.diagnostics._values._arrays import Reading
-from toolkit.diagnostics._values._containers import LEAST_ROOM
 from toolkit.diagnostics._values._guard import Guard, Unavailable
-from toolkit.diagnostics._values._handlers import (
-    SCALARS,
-    attributes,
-    handler_for,
-    is_informative,
-)
 from toolkit.diagnostics._values._hazards import holds_lost_array
 from toolkit.diagnostics._values._redaction import Redactor
 
@@ -24,17 +18,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-    from toolkit.diagnostics._values._handlers import Handler
+    # Takes the value and the number of characters to aim for.
+    Handler = Callable[["Summarizer", Any, int], str]
 
 WIDTH = 400
+LEAST_ROOM = 30  # With less than this, a container shows only its size.
+SCALARS = (bool, float, complex, range, type(None), type(Ellipsis))
 _NARROW, _ROOM_FOR_LONG_VALUES = 60, 6000
 
 
 class Summarizer:
     """Summarises the values of one report."""
 
-    def __init__(self, guard: Guard, redactor: Redactor) -> None:
-        self.guard, self.redactor = guard, redactor
+    def __init__(
+        self, guard: Guard, redactor: Redactor, handler_for: Callable[[type], Handler]
+    ) -> None:
+        self.guard, self.redactor, self._handler_for = guard, redactor, handler_for
         self.reading = Reading(guard)
         self._handlers: dict[int, Handler] = {}
         self._done: dict[tuple[int, int, bool], tuple[object, str]] = {}
@@ -72,7 +71,7 @@ class Summarizer:
             self._open.add(id(value))
             nans_before = self.reading.nans_seen
             try:
-                text = self._handler(type(value))(self, value, room)
+                text = self.handler(type(value))(self, value, room)
             except Exception:
                 text = f"<{static.class_name(value)}>"
             self._open.discard(id(value))
@@ -80,9 +79,6 @@ class Summarizer:
                 self._with_nan.add(id(value))
             self._done[key] = value, text
         return self._done[key][1]
-
-    def has_own_summary(self, value: object) -> bool:
-        return is_informative(self._handler(type(value)))
 
     def holds_nan(self, value: Any) -> bool:
         if static.is_a(value, float):
@@ -103,7 +99,7 @@ class Summarizer:
                 raise Unavailable("skipped")
             text = self.guard.ask(function, value)
         except Unavailable as reason:
-            return f"{attributes(self, value, room)} (repr {reason})"
+            return f"{self.attributes(value, room)} (repr {reason})"
         text = self.redactor.by_form(text[: room + 1000])
         text = re.sub(r" at 0x[0-9a-fA-F]{8,}", "", re.sub(r"\s*\n\s*", " ", text))
         return _cut(static.without_private(text), max(room, 80))
@@ -121,9 +117,20 @@ class Summarizer:
                 break
         return ", ".join([*parts, "..."] if len(parts) < count else parts)
 
-    def _handler(self, cls: type) -> Handler:
+    def keywords(self, named: Iterable[tuple[Any, Any]], count: int, room: int) -> str:
+        pairs = list(itertools.islice(named, 100))
+        return self.listing(((f"{k}=", k, v) for k, v in pairs if type(k) is str), count, room)
+
+    def attributes(self, value: Any, room: int) -> str:
+        """Describe an object by what it stores under public names."""
+        stored = itertools.islice(static.fields(value).items(), 100)
+        public = [(name, one) for name, one in stored if type(name) is str and name[:1] != "_"]
+        inside, name = self.keywords(public, len(public), room // 3), static.class_name(value)
+        return f"<{name} {inside}>" if inside.strip(".") else f"<{name}>"
+
+    def handler(self, cls: type) -> Handler:
         if id(cls) not in self._handlers:
-            self._handlers[id(cls)] = handler_for(cls)
+            self._handlers[id(cls)] = self._handler_for(cls)
         return self._handlers[id(cls)]
 
 
