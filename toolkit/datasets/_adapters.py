@@ -11,7 +11,9 @@ DATASET_ADAPTERS = {
 }
 # `adapter(source, *, dataset, keys, spec, tag) -> Rows | None`, for `MapDataset`. With None, the
 # source is read item by item, like any other.
-SOURCE_ADAPTERS: dict[str, str] = {}
+SOURCE_ADAPTERS = {
+    "datasets.arrow_dataset.Dataset": "toolkit._integrations._hf_datasets:arrow_rows",
+}
 
 
 def adapter_for(value: object, table: Mapping[str, str]) -> Callable[..., Any] | None:

@@ -46,8 +46,6 @@ def check_seq(
     An array's dtype is never changed; Python's numbers and lists, which have none, take the
     spec's. The result may share memory with `arrays`.
     """
-    if type(arrays) is dict and _fits_as_it_is(arrays, spec):
-        return {key: arrays[key] for key in spec}
     fail = functools.partial(_mismatch, origin, dataset=dataset, file=file, tag=tag)
     given = _as_mapping(arrays, fail)
     if given.keys() != spec.keys():
@@ -60,6 +58,34 @@ def check_seq(
         if fault_and_found := _misfit(array, wanted):
             raise fail(*fault_and_found, key=key)
     return checked
+
+
+class PlainCopier:
+    """`check_seq` and `owned` for the common case, quickly: a dict of arrays of numbers."""
+
+    def __init__(self, spec: Mapping[str, Spec]) -> None:
+        self._has_objects = any(one.dtype.hasobject for one in spec.values())
+        # With a time axis, only the sizes after the first are compared.
+        self._rules = [
+            (key, one, len(one.shape), int(one.has_time), one.shape[one.has_time :])
+            for key, one in spec.items()
+        ]
+
+    def copy(self, arrays: object) -> dict[str, Array] | None:
+        """Return copies if `arrays` fit as they are, and None if that takes a closer look."""
+        if type(arrays) is not dict or len(arrays) != len(self._rules) or self._has_objects:
+            return None
+        copies = {}
+        for key, spec, rank, first, sizes in self._rules:
+            array = arrays.get(key)
+            if type(array) is not np.ndarray or array.dtype != spec.dtype or array.ndim != rank:
+                return None
+            copies[key] = array = array.copy()
+            if (sizes and array.shape[first:] != sizes) or (
+                spec.num_classes and not labels_fit(array, spec)
+            ):
+                return None
+        return copies
 
 
 def owned(arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -124,18 +150,6 @@ def _as_mapping(arrays: object, fail: _Fail) -> Mapping[str, Any]:
         found = "None" if arrays is None else f"a {type(arrays).__name__}"
         raise fail("expected a mapping from key to array", found)
     return arrays
-
-
-def _fits_as_it_is(arrays: dict[str, Any], spec: Mapping[str, Spec]) -> bool:
-    """The common case, quickly: arrays of numbers that need no conversion."""
-    for key, wanted in spec.items():
-        array = arrays.get(key)
-        if type(array) is not np.ndarray or array.dtype != wanted.dtype or array.dtype.hasobject:
-            return False
-        shape = (None, *array.shape[1:]) if wanted.has_time and array.ndim else array.shape
-        if shape != wanted.shape or not labels_fit(array, wanted):
-            return False
-    return len(arrays) == len(spec)
 
 
 def _as_array(value: Any, wanted: Spec | None, key: str, fail: _Fail) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import check_seq, empty_lists, infer_spec, owned
+from toolkit.datasets._checks import PlainCopier, check_seq, empty_lists, infer_spec, owned
 from toolkit.datasets._errors import DataError, note_tag
 from toolkit.datasets._rows import (
     Fingerprint,
@@ -83,6 +83,7 @@ class ItemRows(Rows):
         if spec is None:
             spec, self._untyped = self._infer_spec()
         self.spec = ignoring(ignore_labels, spec)
+        self._copier = PlainCopier(self.spec)
 
     def __len__(self) -> int:
         return self._count
@@ -93,7 +94,7 @@ class ItemRows(Rows):
 
     def checked(self, item: Any, index: int, tag: str) -> dict[str, Array]:
         """Return a copy of what the user gave as sequence `index`, or raise a `DataError`."""
-        arrays = check_item(item, self.spec, tag, self._dataset)
+        arrays = self._copier.copy(item) or check_item(item, self.spec, tag, self._dataset)
         for key in self._untyped:
             if len(arrays[key]) and np.asarray(item[key]).dtype != self.spec[key].dtype:
                 raise DataError(

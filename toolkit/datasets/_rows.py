@@ -17,6 +17,7 @@ from toolkit.datasets._errors import is_excused, note_tag
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
 from toolkit.datasets._tags import encode_tags
 
+_SHORT_ROW = 256  # Up to here, one mask for all rows costs less than a copy for each.
 _TAGS_PER_STEP = 1024
 _TAGS_IN_FINGERPRINT = 4096
 
@@ -99,6 +100,14 @@ class Rows(ABC):
             for key, (values, lengths) in self.gather(indices, blanks).items()
         }
 
+    def unwrapped(self, indices: Indices) -> tuple["Rows", Indices]:
+        """Return the rows that some sequences are gathered from unchanged, and their numbers."""
+        return self, indices
+
+    def chained_with(self, others: Sequence["Rows"]) -> "Rows | None":
+        """Return these rows followed by `others`, if the source can gather from all at once."""
+        return None
+
     def locate(self, index: int) -> list[Location]:
         """Say where a sequence lies, for a person; in several places if it is put together."""
         return []
@@ -139,8 +148,11 @@ def pad(arrays: Sequence[Array], spec: Spec, value: Any) -> Padded:
     """Stack one key of several sequences."""
     if not spec.has_time:
         return Padded(np.stack(arrays), np.ones(len(arrays), np.int64))
-    lengths = np.array([len(array) for array in arrays], np.int64)
+    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
     values = np.full((len(arrays), lengths.max(), *arrays[0].shape[1:]), value, spec.dtype)
+    if values.ndim == 2 and values.shape[1] <= _SHORT_ROW:
+        values[np.arange(values.shape[1]) < lengths[:, None]] = np.concatenate(arrays)
+        return Padded(values, lengths)
     for row, array in zip(values, arrays, strict=True):
         row[: len(array)] = array
     return Padded(values, lengths)
@@ -161,9 +173,12 @@ def read_by_gathering(rows: Rows, indices: Indices) -> list[dict[str, Array]]:
         return Rows.read_many(rows, indices)
     seqs: list[dict[str, Array]] = [{} for _ in range(len(indices))]
     for key, (values, lengths) in rows.gather(indices, dict.fromkeys(rows.spec, 0)).items():
-        cuts = map(slice, lengths.tolist()) if rows.spec[key].has_time else [...] * len(seqs)
-        for at, (seq, cut) in enumerate(zip(seqs, cuts, strict=True)):
-            seq[key] = values[at, cut]
+        if rows.spec[key].has_time:
+            for seq, row, length in zip(seqs, values, lengths.tolist(), strict=True):
+                seq[key] = row[:length]
+        else:
+            for at, seq in enumerate(seqs):
+                seq[key] = values[at, ...]
     return seqs
 
 

@@ -30,6 +30,11 @@ class Strings:
         self._bounds.frombytes(ends.tobytes())
         self._text += b"".join(encoded)
 
+    def append_all(self, other: "Strings") -> None:
+        ends = np.frombuffer(other._bounds, np.int64)[1:] + len(self._text)
+        self._bounds.frombytes(ends.tobytes())
+        self._text += other._text
+
     def take(self, indices: Indices) -> list[str]:
         text, bounds = self._text, self._bounds
         return [text[bounds[index] : bounds[index + 1]].decode() for index in indices.tolist()]

@@ -86,6 +86,9 @@ class Selected(Rows):
     def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]:
         return self.source.concatenated(self.indices[indices], keys)
 
+    def unwrapped(self, indices: Indices) -> tuple[Rows, Indices]:
+        return self.source.unwrapped(self.indices[indices])
+
     def locate(self, index: int) -> list[Location]:
         return self.source.locate(int(self.indices[index]))
 

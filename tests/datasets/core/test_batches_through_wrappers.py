@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.datasets import HDFDataset, LaplaceOrdering, Loader
+from toolkit.datasets import CombinedDataset, DataError, HDFDataset, LaplaceOrdering, Loader
 from toolkit.registry import DATASETS
 
 KINDS = ["Meta", "Concat", "Combined", "ConcatSeqs", "Cached", "DistributeFiles", "Postprocessing"]
@@ -88,3 +88,21 @@ def test_a_sorted_stream_keeps_complete_frac_in_place(ramps):
     options = {"dataset": ramps((4, 3, 2, 1)), "map_seq_stream": LaplaceOrdering(4)}
     loader = Loader({"class": "PostprocessingDataset", **options}, batch_size=1)
     assert [batch.complete_frac for batch in loader] == [0.25, 0.5, 0.75, 1]
+
+
+def test_a_mix_of_hdf_files_gives_its_sequences_and_blames_the_right_dataset(hdf, tmp_path):
+    parts = {
+        name: hdf(name, {f"{name}{n}": n for n in range(7)}, seq_ordering="random") | {"name": name}
+        for name in "ab"
+    }
+    keys = {name: {"data": "data", "classes": "classes"} for name in parts}
+    mixed = CombinedDataset(parts, keys, seq_ordering="random")
+    seqs = {seq.tag: seq for seq in mixed.epoch(1)}
+    for batch in Loader(mixed, batch_size=4):
+        for tag, row, length in zip(batch.tags, batch["data"], batch.lengths["data"], strict=True):
+            assert np.array_equal(row[:length], seqs.pop(tag)["data"])
+    assert not seqs
+    fresh = CombinedDataset(parts, keys, seq_ordering="random")
+    (tmp_path / "b.hdf").unlink()
+    with pytest.raises(DataError, match=r"Dataset 'b'.*b\.hdf"):
+        list(Loader(fresh, batch_size=4))

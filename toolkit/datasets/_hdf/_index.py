@@ -1,5 +1,6 @@
 """Reading the index of some files: types, lengths and tags, and none of the data."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -61,6 +62,22 @@ class Index:
         self.firsts: Indices = np.array(firsts, np.int64)
         self.offsets = {key: _running_sum([part[key] for part in lengths]) for key in self.spec}
         self.bases = {key: offsets[self.firsts] for key, offsets in self.offsets.items()}
+
+    def followed_by(self, others: Sequence["Index"]) -> "Index":
+        """Return one index over the files of several that have the same keys."""
+        indexes, whole = [self, *others], copy.copy(self)
+        whole.parts = [part for index in indexes for part in index.parts]
+        whole.tags, firsts = Strings(), []
+        for index in indexes:
+            firsts.append(index.firsts + len(whole.tags))
+            whole.tags.append_all(index.tags)
+        whole.firsts = np.concatenate(firsts)
+        whole.offsets = {
+            key: _running_sum([np.diff(index.offsets[key]) for index in indexes])
+            for key in self.spec
+        }
+        whole.bases = {key: offsets[whole.firsts] for key, offsets in whole.offsets.items()}
+        return whole
 
     def _read(self, h5: "h5py.File", file: DataFile) -> tuple[dict[str, Storage], dict[str, Array]]:
         _layout.check_version(h5)

@@ -17,7 +17,6 @@ from toolkit.datasets._hdf._index import Index
 from toolkit.datasets._hdf._storage import Contiguous, largest
 from toolkit.datasets._spec import Array, Indices
 
-_LEAST_FILES = 9
 _MAX_BYTES = 2 << 30
 _MAX_SHARE_OF_FREE_SPACE = 0.25
 _MAX_MEAN_BYTES = 4096
@@ -35,11 +34,11 @@ class Pool:
     the pool stands aside, and the files themselves are read.
     """
 
-    def __init__(self, index: Index) -> None:
-        self._index = index
+    def __init__(self, index: Index, least_files: int) -> None:
+        self._index, self._least_files = index, least_files
         self._storages: dict[str, Contiguous] = {}
         self._size = len(index.parts)
-        for key, spec in index.spec.items() if len(index.parts) >= _LEAST_FILES else ():
+        for key, spec in index.spec.items() if len(index.parts) >= least_files else ():
             model, frames = index.parts[0].storages[key], index.offsets[key].item(-1)
             start, size = self._size + -self._size % _ALIGNMENT, frames * model.frame_bytes
             is_short = 0 < size <= _MAX_MEAN_BYTES * len(index.tags)
@@ -55,8 +54,8 @@ class Pool:
         except OSError:
             self._storages = {}
 
-    def __reduce__(self) -> tuple[type, tuple[Index]]:
-        return Pool, (self._index,)
+    def __reduce__(self) -> tuple[type, tuple[Index, int]]:
+        return Pool, (self._index, self._least_files)
 
     def gather(
         self, indices: Indices, starts: Mapping[str, Indices], lengths: Mapping[str, Indices]

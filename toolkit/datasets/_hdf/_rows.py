@@ -1,7 +1,9 @@
 """Sequences and batches from indexed files."""
 
 import collections
+import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +19,7 @@ from toolkit.datasets._hdf._storage import largest
 from toolkit.datasets._rows import Location, Padded, Rows, fill_padding, read_by_gathering
 from toolkit.datasets._spec import Array, Indices, ignoring
 
+_FILES_WORTH_A_POOL = 9
 # The last two come from a file that was cut short just before it was mapped.
 _READ_FAILURES = (DataError, OSError, KeyError, UnicodeDecodeError, IndexError, ValueError)
 
@@ -33,7 +36,7 @@ class HDFRows(Rows):
     ) -> None:
         self._name = name
         self._index = Index(paths, name)
-        self._pool = Pool(self._index)
+        self._pool = Pool(self._index, least_files=_FILES_WORTH_A_POOL)
         self.spec = ignoring(ignore_labels, self._index.spec)
 
     def __len__(self) -> int:
@@ -50,6 +53,27 @@ class HDFRows(Rows):
 
     def sort_lengths(self) -> Indices:
         return self.lengths(self._index.sort_key) if self.spec else np.empty(0, np.int64)
+
+    def chained_with(self, others: Sequence[Rows]) -> Rows | None:
+        alike = tuple(
+            each for each in others if isinstance(each, HDFRows) and each._types == self._types
+        )
+        if len(alike) < len(others):
+            return None
+        if alike not in self._chains:
+            chained = self._chains[alike] = copy.copy(self)
+            chained._chains = {}
+            chained._index = self._index.followed_by([each._index for each in alike])
+            chained._pool = Pool(chained._index, least_files=2)
+        return self._chains[alike]
+
+    @functools.cached_property
+    def _chains(self) -> dict[tuple["HDFRows", ...], "HDFRows"]:
+        return {}
+
+    @property
+    def _types(self) -> dict[str, object]:
+        return {key: (spec, spec.ignore_labels) for key, spec in self.spec.items()}
 
     def locate(self, index: int) -> list[Location]:
         number = self._index.firsts.searchsorted(index, "right") - 1

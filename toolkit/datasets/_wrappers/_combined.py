@@ -145,7 +145,7 @@ class CombinedDataset(Wrapper):
             return self._mix_streams(self._parts(epoch, order, shard=True), ordering, epoch, order)
         if self.sampling_sizes and ordering != "interleave":
             rows = [self._sample(*each, epoch) for each in zip(parts, rows, strict=True)]
-        pool = Chained(rows)
+        pool = Chained(rows) if ordering == "default" else mixing.Mixed(rows)
         if ordering not in self._own_orderings:
             return order.select(pool, epoch)
         indices = mixing.indices_of_turns(self._turns(list(map(len, rows)), ordering, epoch, order))

@@ -27,6 +27,9 @@ class Renamed(View):
             return self.source.lengths(self._names[key])
         return np.full(len(self), 0 if self.spec[key].has_time else 1)
 
+    def unwrapped(self, indices: Indices) -> tuple[Rows, Indices]:
+        return self.source.unwrapped(indices) if self._keeps_names else (self, indices)
+
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         if self._keeps_names:
             return self.source.gather(indices, pad_values)

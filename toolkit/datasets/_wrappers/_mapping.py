@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import Origin, check_seq, owned
+from toolkit.datasets._checks import Origin, PlainCopier, check_seq, owned
 from toolkit.datasets._errors import DataError, blame, is_excused, note_tag, tag_being_read
 from toolkit.datasets._options import accepted_keywords
 from toolkit.datasets._order import Order
@@ -31,6 +31,7 @@ class MapCall:
     function: Callable[..., Any]
     spec: Mapping[str, Spec]
     drops_other_keys: bool
+    gets_objects: bool
     order: Order
     epoch: int
     depth: int
@@ -40,8 +41,6 @@ class MapCall:
         return accepted_keywords(self.function, KEYWORDS)
 
     def keywords(self, rng_key: int, shard: int, **more: int) -> dict[str, Any]:
-        if not self._takes:
-            return {}
         offered: dict[str, Any] = {"epoch": self.epoch, **more}
         if "rng" in self._takes:
             offered["rng"] = self.order.rng(self.epoch, rng_key, self.depth, shard)
@@ -50,22 +49,28 @@ class MapCall:
     def map_seq(
         self, tag: str, given: Mapping[str, Array], index: int, rng_key: int, shard: int = 0
     ) -> dict[str, Array]:
-        keywords = self.keywords(rng_key, shard, seq_idx=index)
+        keywords = self.keywords(rng_key, shard, seq_idx=index) if self._takes else {}
         try:
-            result = self.function(Seq(tag, for_function(given)), **keywords)
+            seq = Seq(tag, for_function(given) if self.gets_objects else given)
+            result = self.function(seq, **keywords)
         except Exception as error:
             if isinstance(error, DataError):
                 blame(error, dataset=self.order.dataset, tag=tag)
             add_note(error, f"While map_seq of {self.describe()} ran on sequence {tag!r}")
             note_tag(error, tag)
             raise
+        if (arrays := self._copy_if_plain(result)) is not None:
+            return arrays
         arrays = self.check(result, tag, "map_seq")
-        if type(result) is not dict or len(result) != len(arrays) or "seq_tag" in result:
-            self._refuse_changes(result, tag)
+        self._refuse_changes(result, tag)
         for key in self._object_keys:  # So that a further function gets them in the same form.
             if isinstance(given.get(key), PythonValues):
                 arrays[key] = arrays[key].view(PythonValues)
         return arrays
+
+    @functools.cached_property
+    def _copy_if_plain(self) -> Callable[[object], dict[str, Array] | None]:
+        return PlainCopier(self.spec).copy
 
     @functools.cached_property
     def _object_keys(self) -> list[str]:
@@ -79,8 +84,7 @@ class MapCall:
             raise fail("map_seq cannot set complete_frac, which follows from the sequence's place.")
 
     def check(self, result: object, tag: str, origin: Origin) -> dict[str, Array]:
-        is_exact = type(result) is dict and result.keys() == self.spec.keys()
-        if not is_exact and isinstance(result, Mapping):
+        if isinstance(result, Mapping):
             result = {
                 key: value
                 for key, value in result.items()

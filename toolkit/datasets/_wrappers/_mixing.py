@@ -1,22 +1,42 @@
 """Whose turn it is, when several epochs make one. A "turn" is the number of a part."""
 
+import contextlib
 import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._order._orderings import stable_argsort
-from toolkit.datasets._rows import Rows, Stream, count_of, iterate
+from toolkit.datasets._rows import Padded, Rows, Stream, count_of, iterate
 from toolkit.datasets._spec import Indices, Seq, Spec
-from toolkit.datasets._views import Chained
+from toolkit.datasets._views import Chained, Selected
 
 Epoch = Rows | Stream
 # The scale of Gumbel noise: a number, or "remaining" for one that fades over the epoch.
 Scale = float | str
+
+
+class Mixed(Chained):
+    """Parts whose sequences share batches: one gather serves all, where their source can do so."""
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        super().__init__(parts)
+        sources, owns = zip(*(part.unwrapped(np.arange(len(part))) for part in parts), strict=True)
+        self._together = None
+        if len(parts) > 1 and (chained := sources[0].chained_with(sources[1:])) is not None:
+            starts = np.cumsum([0, *map(len, sources[:-1])])
+            self._together = Selected(chained, np.concatenate(list(map(np.add, owns, starts))))
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        if self._together is not None:
+            with contextlib.suppress(DataError):  # The part's own error names its dataset.
+                return self._together.gather(indices, pad_values)
+        return super().gather(indices, pad_values)
 
 
 def turns_in_order(sizes: Sequence[int]) -> Indices:

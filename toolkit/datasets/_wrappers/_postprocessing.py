@@ -127,6 +127,7 @@ class PostprocessingDataset(Wrapper):
             function=self._function,
             spec=self._output_spec,
             drops_other_keys=self._outputs_declared,
+            gets_objects=any(each.dtype.hasobject for each in self.dataset.spec.values()),
             order=order,
             epoch=epoch,
             depth=sum(isinstance(each, PostprocessingDataset) for each in descendants(self)),

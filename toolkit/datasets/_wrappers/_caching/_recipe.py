@@ -123,7 +123,9 @@ def _reduced(value: Any) -> Iterator[object]:
 def _matters(owner: object, name: object) -> bool:
     """Leave out what we work out from the rest, which would tell only how it has been used."""
     member = getattr(type(owner), str(name), None)
-    if isinstance(member, functools.cached_property) and member.func.__module__.startswith("toolkit."):
+    if isinstance(member, functools.cached_property) and member.func.__module__.startswith(
+        "toolkit."
+    ):
         return False
     return not (name == "_order_options" and isinstance(owner, Dataset))  # It changes no sequence.
 
