@@ -85,11 +85,11 @@ def try_damaged_copies(path):
         try:
             read_all(path)
         except DataError as error:
-            named = error.file
+            message = str(error)
         else:
             assert not is_cut or path.name in MAY_BE_CUT, f"read {len(version)} bytes as if whole"
             continue
-        assert named.startswith(str(path.with_suffix("")))
+        assert str(path.with_suffix("")) in message, message
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")

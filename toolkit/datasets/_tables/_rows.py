@@ -184,7 +184,7 @@ class TableRows(EndToEndRows):
                 problem = f"this column is not in {filled[0][0]!r}. Choose some with `columns`."
                 raise fail(problem, key=min(more))
         if not keys:
-            raise DataError("expected a column beside the tags.", dataset=choice.dataset)
+            raise fail("expected a column to read, found none.")
         for option in "spec", "vocabularies":
             for key in getattr(choice, option).keys() - set(keys):
                 problem = f"expected `{option}` to name only the keys {keys}."
