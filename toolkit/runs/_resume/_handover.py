@@ -13,7 +13,7 @@ from typing import Any
 from toolkit import params
 from toolkit._errors import ToolkitValueError
 from toolkit._secrets import HIDDEN, MaskedArguments, remember
-from toolkit.params._api import list_settings, unsaved_keys
+from toolkit.params._api import changed_settings, unsaved_keys
 from toolkit.runs._resume._saved_config import (
     recorded_overrides,
     require_secrets,
@@ -51,13 +51,7 @@ def catch_up(tree: params.Params, handover: Handover) -> None:
     unsaved = unsaved_keys(saved)
     require_secrets(folder, attempts, unsaved, handover.overrides)
     tree.Override(*recorded_overrides(attempts))
-    now = {setting.key: setting.text for setting in list_settings(tree)}
-    changed = [
-        f"{setting.key} is {now.get(setting.key, 'gone')}, and was {setting.text}"
-        for setting in list_settings(saved)
-        if now.get(setting.key) != setting.text and setting.key not in unsaved
-    ]
-    if changed:
+    if changed := changed_settings(saved, tree):
         raise ToolkitValueError(
             f"The script no longer makes the config of the run {folder}: {'; '.join(changed)}. "
             f"The script as it was is in {folder.config_copy}."

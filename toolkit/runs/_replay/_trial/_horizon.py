@@ -7,6 +7,8 @@ from toolkit.runs._replay._plan import Trial
 
 # A thread that fetches ahead may be this many batches before the loop.
 _FETCHED_AHEAD = 64
+# A trainer may ask for the next batch before it uses the one that the run has noted.
+_HELD_AHEAD = 2
 # How many batches a trial waits for a log call, or gives to loaders that are not the failing one.
 _PATIENCE = 32
 # A NaN in one step's gradients shows in the next step's loss.
@@ -65,5 +67,7 @@ class Horizon:
         if self._is_threaded and self._step and not self._jumps:
             return step > self._step + self._wanted
         batches -= _FETCHED_AHEAD * self._is_threaded
+        if not self._jumps and step <= self._step:
+            batches -= _HELD_AHEAD
         owes_logs = self._wanted and self._step and self._logs < _LOGS_BEYOND
         return batches > self._wanted + (_PATIENCE if owes_logs else 0)

@@ -1,0 +1,247 @@
+"""Planted faults, in loops of several shapes: the guilty are named, and nobody else."""
+
+import json
+import math
+import random
+import shlex
+from typing import NamedTuple
+
+import pytest
+
+LOG = "run.log(loss=update(batch))"
+RAISE_ON_MARK = f"""
+if batch["mark"].any():
+    raise ValueError("marked")
+{LOG}
+"""
+
+
+class Fault(NamedTuple):
+    """`{a}` and `{b}` are two sequences of one batch."""
+
+    step: str
+    plant: str = "pass"
+    guilty: str = ""
+    verdict: str = "sequences"
+    overrides: tuple = ()
+
+
+FAULTS = {
+    "bad value": Fault(RAISE_ON_MARK, "data[{a}]['mark'] = 1", "a"),
+    "two that each suffice": Fault(
+        RAISE_ON_MARK, "data[{a}]['mark'] = data[{b}]['mark'] = 1", "ab"
+    ),
+    "two that fail together": Fault(
+        f"1 / int(batch['mark'].sum() - 3)\n{LOG}",
+        "data[{a}]['mark'], data[{b}]['mark'] = 1, 2",
+        "ab",
+    ),
+    "segfault": Fault(
+        f"batch['mark'].any() and os.kill(os.getpid(), 11)\n{LOG}", "data[{a}]['mark'] = 1", "a"
+    ),
+    "silent NaN": Fault(LOG, "data[{a}]['x'][0, 0] = np.nan", "a"),
+    "NaN that is logged late": Fault(
+        "loss = update(batch)\nif batch.index % 5 == 4:\n    run.log(loss=loss)",
+        "data[{a}]['x'][0, 0] = np.nan",
+        "a",
+    ),
+    "error that surfaces late": Fault(
+        "weights.value = weights.value + 1000 * batch['mark'].any()\n"
+        f"assert batch.index % 5 < 4 or weights.value.max() < 100\n{LOG}",
+        "data[{a}]['mark'] = 1",
+        "a",
+    ),
+    "long sequence": Fault(
+        f"if batch['x'].size > 1000:\n    raise MemoryError\n{LOG}",
+        "data[{a}]['x'] = np.ones((90, 3))",
+        "a",
+    ),
+    "schedule": Fault(f"1 / (13 - run.step)\n{LOG}", verdict="code"),
+    "fast divergence": Fault(LOG, verdict="weights", overrides=("rate=90",)),
+    "slow divergence": Fault(
+        "loss = update(batch)\nassert loss < 3000\nrun.log(loss=loss)",
+        verdict="weights",
+        overrides=("rate=2.2", "epochs=9"),
+    ),
+}
+SHAPES = {
+    "plain": {},
+    "checkpoints": {"every": 3},
+    "fetches ahead": {"batches": "ahead(loader)"},
+    "fetches in a thread": {"batches": "in_thread(loader)"},
+    "workers": {"batch_size": 8, "num_workers": 1, "every": 7},
+}
+
+
+def cases():
+    rng = random.Random(0)
+    for number, fault in enumerate(FAULTS):
+        for shape in (list(SHAPES)[(number + offset) % len(SHAPES)] for offset in (0, 1)):
+            first = 8 * rng.randrange(19)
+            yield fault, shape, *sorted(rng.sample(range(first, first + 8), 2))
+
+
+@pytest.mark.parametrize(("name", "shape", "a", "b"), list(cases()))
+def test_no_verdict_is_wrong(world, verdict, name, shape, a, b):
+    fault, planted = FAULTS[name], {"a": a, "b": b}
+    world(fault.step, fault.plant.format(**planted), **SHAPES[shape])
+    found = verdict(*fault.overrides)
+    assert sorted(found["tags"]) == sorted(f"seq-{planted[which]}" for which in fault.guilty)
+    assert (found["verdict"], found["conclusive"]) == (fault.verdict, True)
+    assert (found["diverged_at"] is not None) == (fault.verdict == "weights")
+
+
+@pytest.mark.parametrize("marked", [(0, 2, 3, 5, 9, 150, 151, 152, 159), (159,), (70, 75)])
+def test_bad_sequences_at_the_very_start_the_very_end_and_in_the_next_batch(world, verdict, marked):
+    world(RAISE_ON_MARK, f"for n in {marked}: data[n]['mark'] = 1")
+    near = [f"seq-{n}" for n in marked if n < marked[0] + 20]
+    assert verdict()["tags"] == near
+
+
+def test_a_sequence_that_needs_the_weights_of_its_step_is_found_from_what_watch_saved(world, cli):
+    step = f"assert not (batch['mark'].any() and weights.value.min() > 0.5)\n{LOG}"
+    world(step, "data[130]['mark'] = 1")
+    cli("run", "world.py", "--dir", "run")
+    lines = cli("replay", "run", "--isolate").stdout.splitlines()
+    assert [line for line in lines if line.startswith("Replaying")] == [
+        "Replaying epoch 1, batch 16 of the loader 'loader', with the state saved at the failure."
+    ]
+    assert lines[-1] == "seq-130"
+
+
+def test_a_sequence_that_needs_a_random_draw_gets_the_draw_of_its_step(world, verdict):
+    step = f"draw = np.random.rand()\nassert not (batch['mark'].any() and draw < 0.03)\n{LOG}"
+    world(step, "data[130]['mark'] = 1")  # With seed 0, the 17th draw is 0.02.
+    assert verdict()["tags"] == ["seq-130"]
+
+
+def test_too_many_rows_blame_the_size(world, verdict):
+    step = f"if len(batch.tags) > 11:\n    raise MemoryError\n{LOG}"
+    world(step, order="sorted_reverse", max_frames=60)
+    assert (verdict()["verdict"]) == "size"
+
+
+def test_lengths_that_grow_past_the_memory_blame_the_size(world, verdict):
+    plant = "for n, item in enumerate(data): item['x'] = np.ones((4 + n, 3)) / 9"
+    world(f"if batch['x'].size > 1500:\n    raise MemoryError\n{LOG}", plant)
+    found = verdict()
+    assert (found["verdict"], found["tags"]) == ("size", [])
+
+
+def test_a_failure_by_chance_blames_nobody(world, verdict, tmp_path):
+    # It depends on how often the program has run, which no replay can set back.
+    step = f"""
+    if batch.index == 9:
+        with open("runs.txt", "a") as file:
+            file.write(".")
+        count = os.path.getsize("runs.txt")
+        assert count > 2 and random.Random(count).random() < 0.5
+    {LOG}
+    """
+    world(step)
+    found = verdict()
+    assert found["tags"] == []
+    assert found["verdict"] in ("chance", "code")
+
+
+def test_a_random_draw_that_any_other_length_would_shift_blames_nobody(world, verdict):
+    plant = "data[75]['x'] = np.ones((30, 3)) / 9"
+    step = f"""
+    np.random.rand(batch["x"].shape[1])
+    draw = np.random.rand()
+    if batch.index == 9 and not os.path.exists("unlucky"):
+        open("unlucky", "w").write(repr(draw))
+    assert not (batch.index == 9 and repr(draw) == open("unlucky").read())
+    {LOG}
+    """
+    world(step, plant)
+    found = verdict()
+    assert (found["verdict"], found["tags"]) == ("chance", [])
+
+
+def test_batches_that_cannot_be_seen_are_said_to_be(cli, write, verdict):
+    source = "from toolkit import params, runs\ndef train():\n    for n in range(9):\n"
+    write(
+        "world.py",
+        source + "        runs.current().log(x=1 / (5 - n))\nconfig = lambda: params.of(train)",
+    )
+    found = verdict()
+    assert (found["verdict"], found["conclusive"]) == ("unseen", False)
+    assert "run.attach" in found["message"]
+
+
+def test_nan_in_a_checkpoint_is_found_and_skipping_goes_on_from_before_it(world, cli, metrics):
+    step = "loss = update(batch)\nif batch.index % 5 == 4:\n    run.log(loss=loss)"
+    world(step, "data[83]['x'][0, 0] = np.nan", every=2)
+    ran = cli("run", "world.py", "--dir", "run")
+    assert ran.returncode == 0
+    assert ran.stderr.count("loss is NaN at step 3, in epoch 1, batch 14") == 1
+    out = cli("replay", "run", "--isolate").stdout
+    assert "came in with the data" in out
+    (command,) = [line for line in out.splitlines() if line.startswith("To go on:")]
+    resumed = cli(*shlex.split(command)[4:])
+    assert "from checkpoint 000005" in resumed.stdout
+    assert [math.isfinite(row["loss"]) for row in metrics("run")] == [True] * 4
+    assert cli("replay", "run").returncode == 2
+
+
+def test_stop_on_nan_ends_the_run_and_replays(world, cli, metrics):
+    world(LOG, "data[83]['x'][0, 0] = np.nan")
+    ran = cli("run", "world.py", "--dir", "run", "--stop-on-nan")
+    assert ran.returncode == 1
+    assert metrics("run")[-1] == {"step": 11, "loss": "NaN"}
+    assert cli("resume", "run").returncode == 1
+    assert cli("replay", "run", "--isolate").stdout.splitlines()[-1] == "seq-83"
+
+
+def test_a_replay_that_would_take_long_gives_its_cost_and_command(world, cli, tmp_path):
+    world(f"memory.append(1)\nassert len(memory) < 50\n{LOG}", epochs=3)
+    cli("run", "world.py", "--dir", "run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    record["attempts"][0]["started"] -= 3600
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    done = cli("replay", "run")
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[-1].endswith(": toolkit replay run --all")
+    assert "took the run 1:00:0" in done.stdout
+    everything = cli("replay", "run", "--all").stdout
+    assert "The same failure came back" in everything
+    assert "toolkit replay" not in everything
+
+
+def test_only_a_change_counts_as_a_fix_when_a_cause_is_asked_for(world, cli):
+    file = world(f"assert batch.index < 9 or not os.getenv('FLAKY')\n{LOG}")
+    cli("run", "world.py", "--dir", "run", env={"FLAKY": "1"})
+    undecided = cli("replay", "run", "--isolate", "--json")
+    assert (undecided.returncode, json.loads(undecided.stdout)["conclusive"]) == (1, False)
+    file.write_text(file.read_text() + "# mended\n")
+    gone = cli("replay", "run", "--isolate", "--json")
+    assert (gone.returncode, json.loads(gone.stdout)["verdict"]) == (0, "gone")
+
+
+def test_other_data_at_the_place_of_the_failure_confirms_nothing(world, cli):
+    plant = "data[83]['mark'] = 1\ndata = data[: int(os.getenv('KEEP', 160))]"
+    world(RAISE_ON_MARK, plant, order="random")
+    cli("run", "world.py", "--dir", "run")
+    done = cli("replay", "run", env={"KEEP": "83"})
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[-1].startswith("Cannot decide")
+
+
+def test_no_trial_writes_into_the_run_or_sees_anothers_files(world, cli, contents):
+    step = """
+    big = run.last_checkpoint and run.last_checkpoint / "big"
+    if run.replaying and not memory:
+        memory.append(1)
+        (run.dir / "checkpoints" / "mine").touch(exist_ok=False)
+        assert big.stat().st_size == 17_000_000
+        big.write_text("spoilt")
+    if batch.index == 2:
+        with run.checkpoint() as folder:
+            (folder / "big").write_bytes(bytes(17_000_000))
+    """
+    world(step + RAISE_ON_MARK.replace("\n", "\n    "), "data[83]['mark'] = 1")
+    cli("run", "world.py", "--dir", "run")
+    before = contents("run")
+    assert cli("replay", "run", "--isolate").stdout.splitlines()[-1] == "seq-83"
+    assert contents("run") == before
