@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 from toolkit import __version__
-from toolkit.cli import _config, _data, _registry, _report, _run
+from toolkit.cli import _cache, _config, _data, _registry, _report, _run
 from toolkit.cli._output import bad_input_exits
 
 
@@ -58,8 +58,10 @@ app = _group(
     _config.diff,
     _registry.registry,
 )
-_DATA_COMMANDS = (_data.info, _data.check, _data.stats, _data.dump)
+_DATA_COMMANDS = (_data.info, _data.show, _data.check, _data.stats, _data.dump)
 app.add_typer(_group("Look at, check, measure or convert a dataset.", *_DATA_COMMANDS), name="data")
+_CACHE_COMMANDS = (_cache.list_, _cache.clear)
+app.add_typer(_group("List or clear downloads and converted data.", *_CACHE_COMMANDS), name="cache")
 
 
 def _print_version(is_asked: bool) -> None:
