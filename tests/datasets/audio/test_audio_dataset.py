@@ -251,3 +251,19 @@ def test_the_built_in_features_can_be_called_from_a_map_seq(save):
         assert np.array_equal(mine["data"], built_in["data"])
     with pytest.raises(DataError, match="expected samples as floats"):
         features(RAMP)
+
+
+def test_a_flac_file_with_one_wrong_byte_never_gives_other_samples(save, sound, tmp_path):
+    noise = np.random.default_rng(0).integers(-9000, 9000, 20_000)
+    whole, errors = sound(noise, "FLAC"), 0
+    source = save({"m.json": [{"audio_filepath": "../noise.flac", "duration": 2.5}]})
+    for at in [None, *range(200, len(whole), 1777)]:
+        damaged = whole if at is None else whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]
+        (tmp_path / "noise.flac").write_bytes(damaged)
+        try:
+            (seq,) = AudioDataset(source, audio=RAW, targets=None)
+        except DataError:
+            errors += 1
+        else:
+            assert np.array_equal(seq["data"][:, 0] * 32768, noise)
+    assert 10 < errors < len(whole) / 1777 + 1

@@ -158,6 +158,9 @@ class Window(io.RawIOBase):
         self._position = max(offset + (0, self._position, self._size)[whence], 0)
         return self._position
 
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""
+
     def readinto(self, buffer: Any) -> int:
         size = max(min(len(buffer), self._size - self._position), 0)
         content = os.pread(self._descriptor, size, self._start + self._position)

@@ -1,6 +1,8 @@
-"""From an audio file to samples, by soundfile."""
+"""From an audio file to samples."""
 
 import contextlib
+import functools
+import importlib.util
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -53,7 +55,10 @@ def decode_audio(file: BinaryIO, span: Span, dtype: type[np.floating[Any]]) -> t
         if 0 < first < total:
             sound.seek(first)
         wanted = max(min(count, total - first), 0)
-        audio = _read(sound, wanted, dtype)
+        audio = _whole_flac(file, sound) if wanted > 0.9 * total else None
+        audio = _read(sound, wanted, dtype) if audio is None else audio[first : first + wanted]
+        if audio.dtype == np.int16:
+            audio = np.multiply(audio, 2.0**-15, dtype=dtype)
         # An MP3 file's header only estimates its length.
         leeway = (
             (np.inf if span.duration is None else _ROUNDING * rate) if sound.format == "MP3" else 0
@@ -92,8 +97,37 @@ def _read(sound: Any, count: int, dtype: type[np.floating[Any]]) -> Array:
         size = min(count, _SAMPLES_PER_READ // sound.channels)
         parts.append(sound.read(size, np.dtype("int16" if is_16_bit else dtype).name, True))
         count -= len(parts[-1])
-    audio = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return np.multiply(audio, 2.0**-15, dtype=dtype) if is_16_bit else audio
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _whole_flac(file: BinaryIO, sound: Any) -> Array | None:
+    """Decode the commonest kind of file by miniaudio, in half of libsndfile's time.
+
+    None leaves the file to libsndfile, which also says what is wrong with a damaged one.
+    """
+    count = sound.frames * sound.channels
+    is_common = (sound.format, sound.subtype) == ("FLAC", "PCM_16") and count <= _SAMPLES_PER_READ
+    if not is_common or (miniaudio := _miniaudio()) is None:
+        return None
+    position = file.tell()
+    file.seek(0)
+    content = file.read()
+    file.seek(position)
+    try:
+        samples = miniaudio.flac_read_s16(content).samples
+    except miniaudio.DecodeError:
+        return None
+    # It leaves out any block whose checksum is wrong.
+    return (
+        np.frombuffer(samples, np.int16).reshape(-1, sound.channels)
+        if len(samples) == count
+        else None
+    )
+
+
+@functools.cache
+def _miniaudio() -> Any:
+    return importlib.import_module("miniaudio") if importlib.util.find_spec("miniaudio") else None
 
 
 @contextlib.contextmanager

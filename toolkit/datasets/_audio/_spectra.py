@@ -16,7 +16,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array
 
 _NOISE_FLOOR = 1e-3
-_FRAMES_PER_BLOCK = 128
+_FRAMES_PER_BLOCK = 120  # Not a power of two, whose columns would compete for the same cache lines.
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mel, and logarithmic from there on.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
@@ -115,7 +115,8 @@ def _log_mel(audio: Array, framing: Framing) -> Array:
 def _mel(
     audio: Array, framing: Framing, fmin: float = 0, fmax: float | None = None, center: bool = True
 ) -> Array:
-    rfft = require("scipy.fft", purpose="Computing audio features").rfft
+    # This older interface works in place and gives real numbers, which saves a fifth of the time.
+    rfft = require("scipy.fftpack", purpose="Computing audio features").rfft
     if audio.ndim != 1 or audio.dtype.kind != "f":
         raise DataError(f"expected mono samples as floats, found {audio.dtype}{list(audio.shape)}.")
     if not np.isfinite(audio).all():
@@ -125,13 +126,12 @@ def _mel(
         raise too_short(f"it has {len(audio)} samples, and a window has {framing.window}")
     window, filters = _analysis(framing, fmin, fmax or framing.rate / 2, audio.dtype)
     frames = sliding_window_view(padded, framing.window)[:: framing.step]
-    mel = np.empty((len(frames), framing.filters), audio.dtype)
+    mel = np.empty((framing.filters, len(frames)), audio.dtype)
     for at in range(0, len(frames), _FRAMES_PER_BLOCK):
         block = slice(at, at + _FRAMES_PER_BLOCK)
-        power = np.abs(rfft(frames[block] * window))
-        power *= power
-        mel[block] = (filters @ power.T).T
-    return mel.T
+        spectrum = rfft(frames[block] * window, overwrite_x=True)
+        mel[:, block] = filters @ np.square(spectrum.T, order="C")
+    return mel
 
 
 @functools.lru_cache(maxsize=16)
@@ -144,7 +144,8 @@ def _analysis(
     mels = np.linspace(_to_mel(fmin), _to_mel(fmax), framing.filters + 2)
     above_knee = _KNEE_HZ * np.exp(_LOG_STEP * (mels - _KNEE_MEL))
     corners = np.where(mels < _KNEE_MEL, mels * _KNEE_HZ / _KNEE_MEL, above_knee)
-    bins = np.fft.rfftfreq(framing.window, 1 / framing.rate)
+    # Each frequency but 0 comes twice in a spectrum: as its real and as its imaginary part.
+    bins = (np.arange(framing.window) + 1) // 2 * (framing.rate / framing.window)
     triangles = [
         np.interp(bins, three, [0, 2 / (three[2] - three[0]), 0])
         for three in sliding_window_view(corners, 3)

@@ -23,6 +23,7 @@ from toolkit.datasets._tags import sample_tags
 from toolkit.datasets._text._characters import BYTE_LABELS
 from toolkit.datasets._text._cleaning import Cleaner
 from toolkit.datasets._text._columns import label_spec
+from toolkit.datasets._text._counting import count_each
 from toolkit.datasets._text._sampling._drawing import DrawingRows
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
 from toolkit.datasets._views import Chained, Selected
@@ -134,8 +135,7 @@ class SpeechRows(DrawingRows):
 
     def lengths(self, key: str) -> Indices:
         if key not in self._lengths:
-            counts = (self._at(index, key, self._count) for index in range(len(self)))
-            self._lengths[key] = np.fromiter(counts, np.int64, len(self))
+            self._lengths[key] = count_each(len(self), lambda at: self._at(at, key, self._count))
         return self._lengths[key]
 
     def sort_lengths(self) -> Indices:

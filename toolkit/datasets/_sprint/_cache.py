@@ -24,6 +24,7 @@ from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._sprint import _archive as archive
 from toolkit.datasets._sprint._alignments import Labeling
 from toolkit.datasets._tags import TagIndex, decode_tags, encode_tags
+from toolkit.datasets._text._counting import count_each
 from toolkit.registry._api import check_arguments
 
 
@@ -122,7 +123,7 @@ class _Cache:
     def lengths(self) -> Indices:
         if not self._labeling:
             return archive.count_frames(self.sizes, self._dim)
-        return np.array([len(self.read(index)) for index in range(len(self.tags))], np.int64)
+        return count_each(len(self.tags), lambda index: len(self.read(index)))
 
     def file_of(self, index: int) -> str:
         return self._files[int(self._table[index, 0])].name

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from toolkit.datasets._checks import check_seq
-from toolkit.datasets._errors import blame
+from toolkit.datasets._errors import blame, is_excused
 from toolkit.datasets._rows import Fingerprint, Location, Padded, digest, measure, tags_fingerprint
 from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._tags import decode_tags
 from toolkit.datasets._text._columns import Column, end_to_end
+from toolkit.datasets._text._counting import count_each
 from toolkit.datasets._text._lines import TextLines
 from toolkit.datasets._text._sampling._drawing import DrawingRows
 
@@ -94,9 +95,21 @@ class TextRows(DrawingRows):
         results, done = np.empty(len(self), np.int64), 0
         for texts in self._columns[key].lines.walk():
             end = done + len(texts)
-            results[done:end] = self._each(function, texts, range(done, end), key)
+            try:
+                results[done:end] = self._each(function, texts, range(done, end), key)
+            except Exception as error:
+                if not is_excused(error):
+                    raise
+                results[done:end] = self._scan_singly(function, texts, done, key)
             done = end
         return results
+
+    def _scan_singly(
+        self, function: Callable[[str], int], texts: list[str], first: int, key: str
+    ) -> Indices:
+        return count_each(
+            len(texts), lambda at: self._each(function, [texts[at]], [first + at], key)[0]
+        )
 
     def _read(self, index: int, key: str, encode: Callable[[str], Sequence[int]]) -> Array:
         column = self._columns[key]

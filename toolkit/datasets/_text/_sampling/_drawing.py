@@ -16,6 +16,7 @@ from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._order import Order
 from toolkit.datasets._rows import Padded, Rows, Stream, pad
 from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._text._counting import count_each
 from toolkit.datasets._views import Chained, Selected, View
 
 
@@ -86,8 +87,7 @@ class _Drawn(View):
         if key not in self._first.draws or self._first.has_estimated_lengths(key):
             return self.source.lengths(key)
         if key not in self._lengths:
-            counts = (len(self._draw(index, key)) for index in range(len(self)))
-            self._lengths[key] = np.fromiter(counts, np.int64, len(self))
+            self._lengths[key] = count_each(len(self), lambda index: len(self._draw(index, key)))
         return self._lengths[key]
 
     def _draw(self, index: int, key: str) -> Array:
