@@ -148,19 +148,20 @@ def mapping(folder: Path, scale: float) -> None:
     torch.set_num_threads(1)
     corpus = Corpus(folder, int(50_000 * scale), (5, 60))
 
-    class Mapped(torch.utils.data.Dataset[torch.Tensor]):
+    class Mapped:
         def __len__(self) -> int:
             return corpus.count
 
         def __getitem__(self, index: int) -> torch.Tensor:
             return torch.from_numpy(_reverse({"data": corpus[index]})["data"])
 
+    items: Any = Mapped()
     source = HDFDataset(corpus.write(1), seq_ordering="random")
     mapped = PostprocessingDataset(source, map_seq=_reverse)
     collate = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
     for workers in (0, 2):
         theirs = torch.utils.data.DataLoader(
-            Mapped(), 120, shuffle=True, collate_fn=collate, num_workers=workers
+            items, 120, shuffle=True, collate_fn=collate, num_workers=workers
         )
         compare(
             f"map_seq with {workers} workers, of a DataLoader",

@@ -12,8 +12,7 @@ from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._adapters import DATASET_ADAPTERS, adapter_for, with_plain_paths
 from toolkit.datasets._bytes import FilePath
-from toolkit.datasets._item_batches import BatchedItemRows
-from toolkit.datasets._items import ItemRows
+from toolkit.datasets._items import BatchedItemRows, ItemRows
 from toolkit.datasets._options import warn_no_effect, whole_number
 from toolkit.datasets._order import Inherited, Order, OrderOption, SeedOffset, Shard
 from toolkit.datasets._order._tag_files import LengthTable, TagFilter

@@ -7,7 +7,7 @@ it, without knowing what it is made of. An epoch that can only be read in order 
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -187,18 +187,18 @@ def fill_padding(values: Array, lengths: Indices, value: Any) -> None:
     values[np.arange(values.shape[1]) >= lengths[:, None]] = value
 
 
-def iterate(epoch: Rows | Stream) -> Iterator[tuple[Seq, float | None]]:
+def iterate(epoch: Rows | Stream) -> Generator[tuple[Seq, float | None], None, None]:
     """Read an epoch in order, as `Stream.open` does."""
     if isinstance(epoch, Stream):
         yield from epoch.open()
         return
     count = len(epoch)
     for index, tag in enumerate(each_tag(epoch)):
-        if (arrays := _read_unless_excused(epoch, index)) is not None:
+        if (arrays := read_unless_excused(epoch, index)) is not None:
             yield Seq(tag, arrays), (index + 1) / count
 
 
-def _read_unless_excused(rows: Rows, index: int) -> dict[str, Array] | None:
+def read_unless_excused(rows: Rows, index: int) -> dict[str, Array] | None:
     try:
         return read_noting_tag(rows, index)
     except Exception as error:
@@ -222,7 +222,7 @@ def measure(rows: Rows) -> dict[str, Indices]:
     lengths = {key: np.ones(len(rows), np.int64) for key in rows.spec}
     timed = [key for key, spec in rows.spec.items() if spec.has_time]
     for index in range(len(rows) if timed else 0):
-        seq = _read_unless_excused(rows, index)
+        seq = read_unless_excused(rows, index)
         for key in timed:
             lengths[key][index] = 0 if seq is None else len(seq[key])
     return lengths

@@ -1,8 +1,12 @@
 import dataclasses
+import datetime
+import functools
 import textwrap
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from toolkit.datasets import (
@@ -18,6 +22,7 @@ from toolkit.datasets import (
     PostprocessingDataset,
     Spec,
     StaticDataset,
+    TableDataset,
 )
 from toolkit.registry import DATASETS
 
@@ -215,3 +220,13 @@ def test_a_users_class_may_have_the_name_of_a_later_built_in(python):
         print(DATASETS["MultiProcDataset"] is int)
     """
     assert python("-c", textwrap.dedent(code)).stdout == "True\n"
+
+
+@pytest.mark.parametrize("option", ["map_seq", "map_seq_stream"])
+def test_any_python_value_of_a_table_may_be_handed_on(tmp_path, option):
+    day = datetime.date(2020, 1, 2)
+    pq.write_table(pa.table({"day": [day], "words": [["a", "b"]]}), tmp_path / "a.parquet")
+    function = dict if option == "map_seq" else functools.partial(map, dict)
+    dataset = PostprocessingDataset(TableDataset(tmp_path / "a.parquet"), **{option: function})
+    (seq,) = dataset.epoch(1)
+    assert (seq["day"].item(), seq["words"].tolist()) == (day, ["a", "b"])

@@ -211,3 +211,39 @@ def test_a_terminal_gets_a_progress_bar(corpus):
     os.close(terminal)
     with open(screen, "rb", buffering=0) as shown:
         assert b"Checking" in shown.read(10_000)
+
+
+def test_show_gives_a_sequences_file_row_text_and_nans(tmp_path, data):
+    spec = {"x": Spec("float32", (None,)), "word": Spec("int8", (None,), None, "ab", [-1])}
+    for name, tags in (("a.hdf", ["one"]), ("b.hdf", ["two", "th\x1bree"])):
+        with HDFWriter(tmp_path / name, spec) as writer:
+            for tag in tags:
+                writer.write(tag, {"x": [0.5, np.nan, 2], "word": [0, 1, -1, -1]})
+    assert data("show", "a.hdf", "b.hdf", "--tag", "th\x1bree").stdout.splitlines()[:5] == [
+        r"Sequence 'th\x1bree'",
+        "  in b.hdf, row 1",
+        "  x: float32[3] 0.5 nan 2",
+        "    1 NaN; values 0.5 to 2",
+        "  word: int8[4] 'ab' <-1>x2",
+    ]
+    assert "'one'" in data("show", "a.hdf", "--tag", "onee", status=2).stderr
+    assert "run's folder" in data("show", "a.hdf", "--step", 3, status=2).stderr
+    assert "--tag" in data("show", "a.hdf", status=2).stderr
+
+
+def test_show_decodes_under_wrappers_finds_tags_in_streams_and_says_what_fails(tmp_path, data):
+    (tmp_path / "text.txt").write_text("first\nsecond\n")
+    (tmp_path / "wrapped.py").write_text(
+        "from toolkit import params\n"
+        "def config(**options):\n"
+        "    text = {'class': 'LmDataset', 'corpus_file': 'text.txt',\n"
+        "            'orth_vocab': {'class': 'Utf8ByteTargets'}}\n"
+        "    return params.of('PostprocessingDataset', dataset=text, **options)\n"
+        "def rows(): return config(map_seq=fail)\n"
+        "def stream(): return config(map_seq_stream=iter)\n"
+        "def fail(seq): return {'data': seq['data'][: 6 // (len(seq['data']) - 5)]}\n"
+    )
+    shown = data("show", "wrapped.py:rows", "--tag", "line-0", "--tag", "line-1").stdout
+    assert "cannot be read: ZeroDivisionError" in shown
+    assert "'second'" in shown
+    assert "'second'" in data("show", "wrapped.py:stream", "--tag", "line-1").stdout

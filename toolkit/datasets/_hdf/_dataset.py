@@ -25,5 +25,5 @@ class HDFDataset(Dataset):
     def __init__(self, files: FilePath | Iterable[FilePath], **options: Any) -> None:
         super().__init__(**options)
         found = find_files(files, "files", dataset=self.name)
-        self.files = tuple(map(os.fspath, found))
+        self.files = tuple(os.fspath(path) for path in found)
         self._corpus = HDFRows(self.files, self.name, self._ignore_labels)

@@ -156,7 +156,8 @@ class NormalizationData:
 
     def __call__(self, seq: Mapping[str, Array], **_: object) -> dict[str, Array]:
         with blaming(key=self.key):
-            return {**seq, self.key: self.apply(seq[self.key])}
+            normalized = self.apply(seq[self.key])
+        return {**seq, self.key: normalized}
 
     @classmethod
     def _of(cls, moments: Mapping[Group, Moments], key: str, dtype: npt.DTypeLike) -> Self:

@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from toolkit.datasets._checks import Origin, PlainCopier, check_seq, owned
 from toolkit.datasets._errors import DataError, blame, is_excused, note_tag, tag_being_read
 from toolkit.datasets._options import accepted_keywords
 from toolkit.datasets._order import Order
-from toolkit.datasets._python_values import PythonValues, for_function
+from toolkit.datasets._python_values import PythonValues, as_objects, for_function
 from toolkit.datasets._rows import Rows, Stream, count_of, iterate, measure
-from toolkit.datasets._spec import Array, Indices, Seq, Spec
+from toolkit.datasets._spec import TEXT_KINDS, Array, Indices, Seq, Spec
 from toolkit.datasets._views import View
 from toolkit.datasets._wrappers._stages import KEYWORDS
 
@@ -51,7 +51,7 @@ class MapCall:
     ) -> dict[str, Array]:
         keywords = self.keywords(rng_key, shard, seq_idx=index) if self._takes else {}
         try:
-            seq = Seq(tag, for_function(given) if self.gets_objects else given)
+            seq = Seq(tag, self.as_given(given) if self.gets_objects else given)
             result = self.function(seq, **keywords)
         except Exception as error:
             if isinstance(error, DataError):
@@ -63,18 +63,33 @@ class MapCall:
             return arrays
         arrays = self.check(result, tag, "map_seq")
         self._refuse_changes(result, tag)
-        for key in self._object_keys:  # So that a further function gets them in the same form.
-            if isinstance(given.get(key), PythonValues):
-                arrays[key] = arrays[key].view(PythonValues)
         return arrays
+
+    def as_given(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Return what the function gets, and note which keys it gets as Python's own values."""
+        self._python_keys.update(key for key in arrays if isinstance(arrays[key], PythonValues))
+        return for_function(arrays)
+
+    def _as_returned(self, key: str, value: object) -> object:
+        """Whatever a key held as Python values, such as a date or an image, may be handed on."""
+        spec = self.spec.get(key)
+        if key not in self._python_keys or spec is None or not spec.dtype.hasobject:
+            return value
+        if isinstance(value, np.ndarray) and value.dtype.kind in TEXT_KINDS:
+            return value.astype(object).view(PythonValues)
+        if not spec.shape:
+            plain = str(value) if isinstance(value, str) else value
+            return as_objects([plain]).reshape(()).view(PythonValues)
+        is_flat = isinstance(value, list) and len(spec.shape) == 1
+        return as_objects(cast(list[object], value)).view(PythonValues) if is_flat else value
+
+    @functools.cached_property
+    def _python_keys(self) -> set[str]:
+        return set()
 
     @functools.cached_property
     def _copy_if_plain(self) -> Callable[[object], dict[str, Array] | None]:
         return PlainCopier(self.spec).copy
-
-    @functools.cached_property
-    def _object_keys(self) -> list[str]:
-        return [key for key, spec in self.spec.items() if spec.dtype.hasobject]
 
     def _refuse_changes(self, result: Mapping[str, Any], tag: str) -> None:
         fail = functools.partial(DataError, dataset=self.order.dataset, tag=tag)
@@ -86,7 +101,7 @@ class MapCall:
     def check(self, result: object, tag: str, origin: Origin) -> dict[str, Array]:
         if isinstance(result, Mapping):
             result = {
-                key: value
+                key: self._as_returned(key, value)
                 for key, value in result.items()
                 if key in self.spec or not (self.drops_other_keys or key in _SCALARS)
             }
@@ -145,8 +160,9 @@ def map_each(source: Stream, call: MapCall, shard: int) -> Iterator[tuple[Seq, f
 class _Feed:
     """The input of a `map_seq_stream`, and how far it has been read."""
 
-    def __init__(self, source: Rows | Stream, one_for_one: bool) -> None:
+    def __init__(self, source: Rows | Stream, call: MapCall, one_for_one: bool) -> None:
         self._source = source
+        self._call = call
         self._one_for_one = one_for_one
         self.withheld: set[str] = set()
         self.rewind()
@@ -168,7 +184,7 @@ class _Feed:
         self.taken += 1
         self.tag = seq.tag
         self._progress.append(done)
-        return Seq(seq.tag, for_function(seq))
+        return Seq(seq.tag, self._call.as_given(seq))
 
     def next_progress(self) -> float | None:
         if self._progress:
@@ -179,7 +195,7 @@ class _Feed:
 def map_stream(
     source: Rows | Stream, call: MapCall, shard: int, preserves_count: bool
 ) -> Iterator[tuple[Seq, float | None]]:
-    feed = _Feed(source, preserves_count)
+    feed = _Feed(source, call, preserves_count)
     expected = count_of(source) if preserves_count else None
     count, highest = 0, 0.0
     for result in _results_despite_excused(call, feed, shard):

@@ -14,7 +14,15 @@ from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._order import Order
 from toolkit.datasets._order._tag_files import LengthTable
-from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest, iterate
+from toolkit.datasets._rows import (
+    Fingerprint,
+    Rows,
+    Stream,
+    digest,
+    each_tag,
+    iterate,
+    read_unless_excused,
+)
 from toolkit.datasets._spec import Array, Indices, Seq, Spec
 from toolkit.datasets._tags import MISSING, decode_tags, encode_tags
 from toolkit.datasets._views import Selected
@@ -207,14 +215,16 @@ class MetaDataset(Wrapper):
             for label, follow in self._streamed.items():
                 tags = self._wanted(label)[places] if self._lists else joined.tag_array()
                 own_order = self.datasets[label]._order_options.under(handed)
-                streams[label] = follow(decode_tags(tags), epoch, own_order).open()
-                if hasattr(streams[label], "close"):
-                    readers.callback(streams[label].close)
-            for (seq, done), *partners in zip(iterate(joined), *streams.values(), strict=True):
-                arrays = dict(seq)
+                seqs = iterate(follow(decode_tags(tags), epoch, own_order))
+                streams[label] = readers.enter_context(contextlib.closing(seqs))
+            steps = zip(each_tag(joined), *streams.values(), strict=True)
+            for index, (tag, *partners) in enumerate(steps):
+                if (arrays := read_unless_excused(joined, index)) is None:
+                    continue
                 for label, (partner, _) in zip(streams, partners, strict=True):
                     arrays |= rename(partner, *self._keys_from(label))
-                yield Seq(seq.tag, {key: arrays[key] for key in self.data_map}), done
+                done = (index + 1) / len(joined)
+                yield Seq(tag, {key: arrays[key] for key in self.data_map}), done
 
     def _follow_stream(self, control: Stream, epoch: int, order: Order) -> Stream:
         if self._streamed:

@@ -114,7 +114,7 @@ def _reduced(value: Any) -> Iterator[object]:
         yield from (reduced, _version(getattr(value, "__module__", None)))
         yield getattr(value, "__wrapped__", None)
         return
-    make, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+    make, arguments, state, items, pairs = [*tuple(reduced), None, None, None][:5]
     if isinstance(state, dict):
         state = {name: part for name, part in state.items() if _matters(value, name)}
     yield from (type(value), make, arguments, state, list(items or ()), list(pairs or ()))
