@@ -4,6 +4,9 @@ from toolkit.runs._launch import _sweep
 from toolkit.runs._launch._commands import resume_run, run_config
 from toolkit.runs._live._opening import RUNS
 from toolkit.runs._live._request import Request
+from toolkit.runs._live._run import attempt_of
+from toolkit.runs._participants._loaders import Loaders
+from toolkit.runs._participants._participant import Attempt, CheckpointEvent, Participant
 from toolkit.runs._replay._asking import show_data
 from toolkit.runs._replay._replay import ReplayOptions, replay
 from toolkit.runs._report import _page, _report
@@ -18,6 +21,10 @@ from toolkit.runs._store._folder import RunFolder, find_runs
 
 __all__ = [
     "RUNS",
+    "Attempt",
+    "CheckpointEvent",
+    "Loaders",
+    "Participant",
     "ReplayOptions",
     "Request",
     "RunFolder",
@@ -26,6 +33,7 @@ __all__ = [
     "_page",
     "_report",
     "_sweep",
+    "attempt_of",
     "distinguishing_settings",
     "find_runs",
     "format_duration",

@@ -1,0 +1,318 @@
+import json
+import os
+import random
+import shlex
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from toolkit import runs
+
+torch = pytest.importorskip("torch")
+data = torch.utils.data
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
+
+
+class Crash(Exception):
+    pass
+
+
+class Noisy(data.Dataset):
+    """Item `i` is `i` plus a little from each global generator. It notes what it reads."""
+
+    def __init__(self, size=22, notes=None):
+        self.size, self.notes = size, notes
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        if self.notes:
+            with open(self.notes, "a") as file:
+                print(index, file=file)
+        return index + (random.random() + np.random.rand() + torch.rand(()).item()) / 4
+
+
+class NoisyStream(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        own = range(info.id, 22, info.num_workers) if info else range(22)
+        return (Noisy()[index] for index in random.sample(own, len(own)))
+
+
+class OwnGenerator(data.Sampler):
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __len__(self):
+        return 22
+
+    def __iter__(self):
+        return iter(self.rng.permutation(22))
+
+
+class Buckets:
+    """A batch sampler without a length."""
+
+    def __iter__(self):
+        order = random.sample(range(22), 22)
+        return (order[start : start + 4] for start in range(0, 22, 4))
+
+
+LOADERS = {
+    "shuffled": lambda: data.DataLoader(Noisy(), 4, shuffle=True),
+    "workers": lambda: data.DataLoader(Noisy(), 4, shuffle=True, num_workers=2),
+    "persistent": lambda: data.DataLoader(Noisy(), 4, True, num_workers=1, persistent_workers=True),
+    "generator": lambda: data.DataLoader(
+        Noisy(), 4, True, generator=torch.Generator().manual_seed(3)
+    ),
+    "own sampler": lambda: data.DataLoader(Noisy(), 4, sampler=OwnGenerator()),
+    "no length": lambda: data.DataLoader(Noisy(), batch_sampler=Buckets()),
+    "distributed": lambda: data.DataLoader(
+        Noisy(), 4, sampler=data.DistributedSampler(Noisy(), 1, 0)
+    ),
+    "stream": lambda: data.DataLoader(NoisyStream(), 4),
+    "stream with workers": lambda: data.DataLoader(NoisyStream(), 4, num_workers=2),
+}
+
+
+def train(folder, make, crash_at=None, *, every=2, peeks=False, remakes=False, prepare=None):
+    """Return the epoch, the batch and a draw for each step. Three epochs have six steps each."""
+    seen = []
+    with runs.start({}, dir=folder, resume=True) as run:
+        loader = (prepare or (lambda attach, loader: attach(loader)))(run.attach, make())
+        if peeks:
+            next(iter(loader))
+        first = int((run.last_checkpoint / "epoch").read_text()) if run.last_checkpoint else 0
+        for epoch in range(first, 3):
+            if isinstance(loader.sampler, data.DistributedSampler):
+                loader.sampler.set_epoch(epoch)
+            for batch in run.attach(make()) if remakes else loader:
+                if run.step == crash_at:
+                    raise Crash
+                seen.append((epoch, batch.tolist(), torch.rand(()).item()))
+                run.log(loss=1)
+                if run.step % every == 0:
+                    with run.checkpoint() as files:
+                        (files / "epoch").write_text(str(epoch))
+    return seen
+
+
+def resumed(folder, make, crash_at, **options):
+    with pytest.raises(Crash):
+        train(folder, make, crash_at, **options)
+    return train(folder, make, **options)
+
+
+def orders(seen):
+    return [[int(x) for e, batch, _ in seen if e == epoch for x in batch] for epoch in range(3)]
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("crash_at", [7, 9], ids=["at an epoch's end", "in mid-epoch"])
+def test_a_resume_has_the_order_and_the_draws_of_an_undisturbed_run(tmp_path, kind, crash_at):
+    make = LOADERS[kind]
+    if kind == "own sampler":  # It is seeded by chance, so two runs need the same seed.
+        make = lambda: data.DataLoader(Noisy(), 4, sampler=seeded(OwnGenerator()))  # noqa: E731
+    whole = train(tmp_path / "whole", make)
+    assert all(sorted(order) == list(range(22)) for order in orders(whole))
+    assert len({tuple(order) for order in orders(whole)}) == 3
+    assert resumed(tmp_path / "cut", make, crash_at) == whole[crash_at - 1 :]
+
+
+def seeded(sampler):
+    sampler.rng = np.random.default_rng(5)
+    return sampler
+
+
+def test_a_sampler_that_is_seeded_by_chance_still_gives_each_item_once(tmp_path):
+    notes = tmp_path / "read"
+    make = lambda: data.DataLoader(Noisy(notes=notes), 4, sampler=OwnGenerator())  # noqa: E731
+    with pytest.raises(Crash):
+        train(tmp_path / "run", make, 2)
+    before = notes.read_text().split()[:8]
+    notes.unlink()
+    train(tmp_path / "run", make)
+    after = notes.read_text().split()
+    assert len(after) == 14 + 2 * 22  # The batches before the checkpoint are not read again.
+    assert sorted(map(int, before + after[:14])) == list(range(22))
+
+
+@pytest.mark.parametrize("habit", ["peeks", "remakes"])
+@pytest.mark.parametrize("crash_at", [7, 9])
+def test_a_resume_is_exact_for_a_program_that(tmp_path, habit, crash_at):
+    make, options = LOADERS["shuffled"], {habit: True}
+    whole = train(tmp_path / "whole", make, **options)
+    assert len({tuple(order) for order in orders(whole)}) == 3
+    assert resumed(tmp_path / "cut", make, crash_at, **options) == whole[crash_at - 1 :]
+
+
+def test_the_number_of_workers_changes_nothing(tmp_path):
+    assert train(tmp_path / "a", LOADERS["shuffled"]) == train(tmp_path / "b", LOADERS["workers"])
+
+
+def test_the_users_seed_chooses_the_order_and_two_loaders_differ(tmp_path):
+    def first_epochs(seed):
+        with runs.start({}, dir=tmp_path / f"{seed}-{time.time_ns()}") as run:
+            torch.manual_seed(seed)
+            loaders = [run.attach(data.DataLoader(range(20), 20, shuffle=True)) for _ in "ab"]
+            return [next(iter(loader)).tolist() for loader in loaders]
+
+    one, other = first_epochs(1)
+    assert one != other
+    assert first_epochs(1) == [one, other] != first_epochs(2)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_accelerate_prepares_it_before_or_after(tmp_path, order):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+
+    def prepare(attach, loader):
+        first, second = (accelerator.prepare, attach)[:: 1 if order == "before" else -1]
+        return second(first(loader))
+
+    make = LOADERS["shuffled"]
+    whole = train(tmp_path / "whole", make, prepare=prepare)
+    assert resumed(tmp_path / "cut", make, 9, prepare=prepare) == whole[8:]
+    with runs.start({}, dir=tmp_path / "ends") as run:
+        for make in LOADERS["shuffled"], LOADERS["stream"]:
+            ends = [
+                accelerator.gradient_state.end_of_dataloader for _ in prepare(run.attach, make())
+            ]
+            assert ends == [False] * 5 + [True]
+
+
+def test_it_gives_what_the_loader_gives(tmp_path):
+    table = torch.arange(10) * 2
+    lists = data.BatchSampler(range(10), 4, drop_last=False)
+    loaders = [
+        data.DataLoader(table, 3, drop_last=True, collate_fn=sum),
+        data.DataLoader(table, batch_size=None),
+        data.DataLoader(table, batch_size=None, sampler=lists),
+        data.DataLoader(data.Subset(table, [7, 1, 3]), 2),
+        data.DataLoader({"a": 1, "b": 2}, 2, sampler=["b", "a"]),
+        data.DataLoader([], 2),
+    ]
+    with runs.start({}, dir=tmp_path / "run") as run:
+        for loader in loaders:
+            attached = run.attach(loader)
+            assert [batch.tolist() for batch in attached] == [batch.tolist() for batch in loader]
+            assert len(attached) == len(iter(attached)) == len(loader)
+            assert isinstance(attached, data.DataLoader)
+            assert attached.dataset is loader.dataset
+
+
+def test_a_workers_init_function_is_given_the_users_dataset(tmp_path):
+    class Opened(data.Dataset):
+        def __getitem__(self, index):
+            return self.handle
+
+    def set_up(number):
+        data.get_worker_info().dataset.handle = 10 + number
+
+    loader = data.DataLoader(Opened(), sampler=range(2), num_workers=2, worker_init_fn=set_up)
+    with runs.start({}, dir=tmp_path / "run") as run:
+        assert [int(batch) for batch in run.attach(loader)] == [10, 11]
+
+
+def test_a_worker_outlives_a_request_to_stop_that_is_not_from_its_parent(tmp_path):
+    class Signalled(Noisy):
+        def __getitem__(self, index):
+            os.kill(os.getpid(), signal.SIGTERM)
+            return index
+
+    with runs.start({}, dir=tmp_path / "run") as run:
+        assert len(list(run.attach(data.DataLoader(Signalled(), 4, num_workers=1)))) == 6
+
+
+def test_another_batch_size_goes_on_near_the_place_and_other_data_is_refused(tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path / "run", lambda: data.DataLoader(Noisy(24), 4), 2)
+    with pytest.raises(ValueError, match="had 24 items, and has 30"):
+        train(tmp_path / "run", lambda: data.DataLoader(Noisy(30), 4))
+    with pytest.warns(UserWarning, match="had 6 batches and has 12 now"):
+        seen = train(tmp_path / "run", lambda: data.DataLoader(Noisy(24), 2))
+    assert orders(seen)[0] == list(range(8, 24))
+
+
+def test_a_loader_that_iterates_in_its_own_way_is_refused(tmp_path):
+    class Twice(data.DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    with (
+        runs.start({}, dir=tmp_path / "run") as run,
+        pytest.raises(TypeError, match="Twice iterates"),
+    ):
+        run.attach(Twice(range(4)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_report_has_the_batch_and_the_item_that_could_not_be_read(tmp_path, workers):
+    class Broken(Noisy):
+        def __getitems__(self, indices):
+            return [1 / (index - 9) for index in indices]
+
+    with pytest.raises(ZeroDivisionError) as caught, runs.start({}, dir=tmp_path / "run") as run:
+        list(run.attach(data.DataLoader(Broken(), 4, num_workers=workers)))
+    assert "While reading the sequence 'seq-9'" in caught.value.__notes__
+    report = next((tmp_path / "run").rglob("crash*.txt")).read_text()
+    assert "['seq-8', 'seq-9', 'seq-10', 'seq-11']" in report
+
+
+EXPERIMENT = """
+    import os, torch
+    from torch.utils import data
+    from toolkit import params, runs
+
+    class Items(data.Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return {"x": torch.rand(2), "y": 7 if index == 29 else index % 3}
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            info = data.get_worker_info()
+            return (Items()[index] for index in range(info.id, 40, info.num_workers))
+
+    def train(kind: str):
+        run, items = runs.current(), Items()
+        if kind == "stream":
+            loader = data.DataLoader(Stream(), 4, num_workers=2)
+        else:
+            ranks, rank = int(os.getenv("WORLD_SIZE", 1)), int(os.getenv("RANK", 0))
+            sampler = data.DistributedSampler(items, ranks, rank)
+            loader = data.DataLoader(items, 4, sampler=sampler, num_workers=1)
+        for batch in run.attach(loader):
+            loss = torch.nn.functional.cross_entropy(batch["x"].repeat(1, 2), batch["y"])
+            run.log(loss=loss, rows=len(batch["y"]))
+
+    def config():
+        return params.of(train, kind="indexed")
+"""
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_a_replay_names_the_item_and_a_resume_goes_on_without_it(tmp_path, write, cli, kind):
+    assert cli("run", write("e.py", EXPERIMENT), f"kind={kind}", "--dir", "r").returncode == 1
+    lines = (tmp_path / "r/metrics.jsonl").read_text().splitlines()
+    replay = cli("replay", "r", "--isolate").stdout
+    assert shlex.split(replay.splitlines()[-1]) == ["seq-29"], replay
+    assert "values 7 (others: 0 to" in replay
+    assert cli("resume", "r", "--skip", "seq-29").returncode == 0
+    after = (tmp_path / "r/metrics.jsonl").read_text().splitlines()
+    assert after[: len(lines)] == lines
+    assert sum(json.loads(line)["rows"] for line in after) == 39
+
+
+def test_a_replay_has_the_batches_of_the_rank_that_failed(write, torchrun, cli):
+    bad_on_rank_1 = next(iter(data.DistributedSampler(range(40), 2, 1)))
+    config = write("e.py", EXPERIMENT.replace("29", str(bad_on_rank_1)))
+    assert torchrun("-m", "toolkit", "run", config, "--dir", "r").returncode != 0
+    replay = cli("replay", "r", "--isolate").stdout
+    assert "on rank 1" in replay
+    assert replay.splitlines()[-1] == f"seq-{bad_on_rank_1}", replay

@@ -1,0 +1,154 @@
+"""What `run.attach` returns for a `DataLoader`."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+
+from toolkit._errors import ToolkitTypeError
+from toolkit._integrations._torch_loader._accelerate import is_dispatched, is_prepared
+from toolkit._integrations._torch_loader._handle import TorchHandle
+from toolkit._integrations._torch_loader._indexed import length_of
+from toolkit.runs import Run
+from toolkit.runs._api import Attempt, Loaders, Participant, attempt_of
+
+
+class _Handles(Participant):
+    """Keeps the last handle of each name alive, so that checkpoints have its position."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self.by_name: dict[str, TorchHandle] = {}
+
+
+class AttachedLoader(DataLoader[Any]):
+    """Iterates for the run. Every attribute is that of the user's loader."""
+
+    handle: TorchHandle
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        loader: DataLoader[Any],
+        name: str | None = None,
+        *,
+        resumes: bool = True,
+        has_trainer: bool = False,
+    ) -> None:
+        handle = vars(self)["handle"] = TorchHandle(attempt, loader, name, resumes=resumes)
+        handle.has_trainer = has_trainer
+        if (handles := attempt.find(_Handles)) is None:
+            attempt.participants.append(handles := _Handles(attempt))
+        if loaders := attempt.find(Loaders):
+            loaders.adopt(handle)
+            name = loaders.names[handle]
+            if earlier := handles.by_name.get(name):
+                handle.succeed(earlier)
+            handles.by_name[name] = handle
+        weakref.finalize(self, handle.release)
+
+    def __iter__(self) -> Any:
+        return _Iteration(self, self.handle.iterate())
+
+    def __len__(self) -> int:
+        return self.handle.length()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "handle":
+            raise AttributeError(name)
+        if name == "_is_accelerate_prepared" and not is_prepared(self.handle.loader):
+            raise ToolkitTypeError(
+                "accelerate was imported after run.attach, so preparing this loader would detach it. "
+                "Attach the loader that accelerator.prepare returns."
+            )
+        found = getattr(self.handle.loader, name)
+        return functools.partial(self._set_epoch, found) if name == "set_epoch" else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.handle.loader, name, value)
+
+    def __reduce__(self) -> Any:
+        """A copy in another process is no part of the run."""
+        return self.handle.loader.__reduce_ex__(2)
+
+    def __repr__(self) -> str:
+        epoch, batch, *_ = self.handle.next_address()
+        return f"DataLoader(attached, epoch={epoch}, step={batch})"
+
+    def _set_epoch(self, users_own: Any, epoch: int) -> None:
+        self.handle.preparation.chosen_epoch = epoch
+        users_own(epoch)
+
+
+class _Iteration:
+    """Has a length, as PyTorch's iterators do, and keeps its loader alive."""
+
+    def __init__(self, loader: AttachedLoader, batches: Iterator[Any]) -> None:
+        self._batches = batches
+        self._loader = loader
+
+    def __iter__(self) -> "_Iteration":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+def attach(run: Run, loader: DataLoader[Any]) -> DataLoader[Any]:
+    attempt = attempt_of(run)
+    if isinstance(loader, AttachedLoader) or attempt.find(Loaders) is None:
+        return loader
+    if reason := why_not_attachable(attempt, loader):
+        raise ToolkitTypeError(f"run.attach cannot follow this loader: {reason}")
+    _survive_preparing()
+    return AttachedLoader(attempt, loader)
+
+
+def why_not_attachable(attempt: Attempt, loader: Any) -> str | None:
+    kind = type(loader)
+    if not isinstance(loader, DataLoader):
+        return f"a {kind.__name__} is not a DataLoader."
+    if is_dispatched(loader):
+        return "rank 0 reads for all ranks. Set accelerate's dispatch_batches=False."
+    if is_prepared(loader):
+        if getattr(loader, "skip_batches", 0) or getattr(loader, "use_stateful_dataloader", False):
+            return "it resumes by itself. Drop skip_first_batches and use_stateful_dataloader."
+    elif any(
+        getattr(kind, way) is not getattr(DataLoader, way) for way in ("__iter__", "_get_iterator")
+    ):
+        return f"{kind.__name__} iterates in its own way. Use a plain DataLoader."
+    if isinstance(loader.dataset, IterDataPipe):
+        return "DataPipes are not supported. Wrap the pipe in an IterableDataset."
+    is_unrecorded = isinstance(loader.dataset, IterableDataset) or length_of(loader) is None
+    if attempt.replaying and is_unrecorded and attempt.record["attempts"][-1]["world_size"] > 1:
+        return "a replay is one process, which cannot read a stream as one of several ranks did."
+    return None
+
+
+def _survive_preparing() -> None:
+    """accelerate builds a new loader from the parts of ours, and has no hook for that."""
+    if (accelerate := sys.modules.get("accelerate")) is None:
+        return
+    prepare = accelerate.Accelerator.prepare_data_loader
+    if hasattr(prepare, "keeps_attachment"):
+        return
+
+    @functools.wraps(prepare)
+    def prepare_data_loader(accelerator: Any, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(data_loader, AttachedLoader):
+            return prepare(accelerator, data_loader, *args, **kwargs)
+        handle = data_loader.handle
+        prepared = prepare(accelerator, handle.loader, *args, **kwargs)
+        if reason := why_not_attachable(handle.attempt, prepared):
+            raise ToolkitTypeError(f"run.attach cannot follow the prepared loader: {reason}")
+        handle.use(prepared)
+        return data_loader
+
+    vars(prepare_data_loader)["keeps_attachment"] = True
+    accelerate.Accelerator.prepare_data_loader = prepare_data_loader

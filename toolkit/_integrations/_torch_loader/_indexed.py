@@ -1,0 +1,303 @@
+"""The batches of a dataset that a sampler indexes."""
+
+import functools
+import itertools
+import operator
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, Dataset
+
+from toolkit._errors import ToolkitValueError, add_note
+from toolkit._integrations._torch_loader._orders import Order, Records, reseed
+from toolkit._integrations._torch_loader._source import (
+    Failure,
+    Fetched,
+    Member,
+    Omissions,
+    Reading,
+    Source,
+    Window,
+    derive_seed,
+)
+from toolkit._integrations._torch_loader._workers import StandInWorker, with_workers_of
+from toolkit.datasets._api import BatchAddress, OwnGenerators, note_tag
+
+# A sampler with more batches than this, or no length, may be endless. It is asked as they are due.
+_MOST_LISTED = 10**8
+_REMEMBERED_BATCHES = 4096
+_NEIGHBOURS = 1024
+
+Plan = Order | Window[list[Any]]
+Task = tuple[int, list[Member]]
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class _Reader(Dataset[Fetched | Failure]):
+    """Reads and collates as a `DataLoader` does, with draws that depend on the batch alone."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._in_workers = loader.num_workers > 0
+        self._collates_items = loader.batch_sampler is not None
+        # With `batch_size=None`, a batch sampler's whole list is the dataset's index.
+        self._takes_lists = not self._collates_items and isinstance(loader.sampler, BatchSampler)
+        self.is_batched = self._collates_items or self._takes_lists
+
+    def __getitem__(self, task: Task) -> Fetched | Failure:
+        try:
+            return self.fetch(*task)
+        except Exception as error:
+            if not self._in_workers:
+                raise
+            return Failure(error)
+
+    def fetch(self, seed: int, members: Sequence[Member]) -> Fetched:
+        if not members:
+            return Fetched([], None)
+        with OwnGenerators(seed):
+            return Fetched([member.tag for member in members], self._collate(self._read(members)))
+
+    def item(self, member: Member) -> Any:
+        try:
+            return self.dataset[[member.key] if self._takes_lists else member.key]
+        except Exception as error:
+            _blame(error, member)
+            raise
+
+    def _read(self, members: Sequence[Member]) -> Any:
+        if not self.is_batched:
+            return self.item(members[0])
+        name = "__getitem__" if self._takes_lists else "__getitems__"
+        if not (read_many := getattr(self.dataset, name, None)):
+            return [self.item(member) for member in members]
+        try:
+            return read_many([member.key for member in members])
+        except Exception as error:
+            for member in members:  # The dataset does not say which it was.
+                if _fails_alike(functools.partial(read_many, [member.key]), error):
+                    _blame(error, member)
+                    break
+            raise
+
+
+class _Tasks:
+    """The sampler of our own loader. It outlives an epoch, as persistent workers do."""
+
+    def __init__(self) -> None:
+        self.due: Iterator[Task] = iter(())
+        self.epoch = 0
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.due
+
+
+class Indexed(Source):
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        seed: int,
+        prefix: str,
+        omissions: Omissions,
+        records: Records,
+    ) -> None:
+        super().__init__(loader, seed, prefix, omissions)
+        self._records = records
+        self._reader = _Reader(loader)
+        self._size = length_of(loader.dataset) or 0
+        self._plans: dict[tuple[int, int], Plan] = {}
+        self._tasks = _Tasks()
+        self._persistent: DataLoader[Any] | None = None
+
+    def begin(self, address: BatchAddress) -> Reading:
+        plan: Plan | None = self._recorded(address, is_live=True) if address.batch else None
+        if plan is None:
+            plan = self._draw(address)
+            if isinstance(plan, Order):
+                self._records.save(address.epoch, plan)
+        return _IndexedReading(self, plan, address)
+
+    def results(self, plan: Plan, first: BatchAddress) -> Iterator[Fetched | Failure]:
+        numbers = itertools.takewhile(plan.has, itertools.count(first.batch))
+        self._tasks.epoch = first.epoch
+        self._tasks.due = (
+            (self._seed_at(first._replace(batch=number)), self.kept_of(plan, number) or [])
+            for number in numbers
+        )
+        loader = self._persistent
+        if loader is None:
+            seed = derive_seed(self.seed, first.epoch, first.rank)
+            persists = self.loader.persistent_workers
+            loader = with_workers_of(
+                self.loader, self._reader, seed, sampler=self._tasks, persistent_workers=persists
+            )
+            self._persistent = loader if persists else None
+        return iter(loader)
+
+    def is_taken_from(self, epoch: int) -> bool:
+        """Tell whether a loop inside that epoch's loop has set its persistent workers other tasks."""
+        return self._persistent is not None and self._tasks.epoch != epoch
+
+    def count(self, address: BatchAddress) -> int | None:
+        plan = self._plan(address)
+        return plan.length if isinstance(plan, Order) else None
+
+    def planned(self, address: BatchAddress) -> list[Member] | None:
+        return self._members(self._plan(address), address.batch)
+
+    def has(self, address: BatchAddress) -> bool:
+        return self._plan(address).has(address.batch)
+
+    def kept(self, address: BatchAddress) -> list[Member] | None:
+        return self.kept_of(self._plan(address), address.batch)
+
+    def kept_of(self, plan: Plan, number: int) -> list[Member] | None:
+        planned = self._members(plan, number)
+        if planned is None or not self.omissions.tags:
+            return planned
+        near = (number + way * far for far in range(1, _NEIGHBOURS) for way in (-1, 1))
+        batches = (self._members(plan, other) or () for other in near if other >= 0)
+        return self.omissions.apply(planned, itertools.chain.from_iterable(batches))
+
+    def collate(self, members: Sequence[Member], address: BatchAddress) -> Any:
+        with self._stand_in.at_work():
+            return self._reader.fetch(self._seed_at(address), members).batch
+
+    def item(self, member: Member, address: BatchAddress) -> Any:
+        with self._stand_in.at_work(), OwnGenerators(self._seed_at(address)):
+            return self._reader.item(member)
+
+    def knows(self, tag: str) -> bool | None:
+        if (index := self._index_of(tag)) is not None and self._size:
+            return index < self._size or None  # A sampler's own mistake can be skipped too.
+        return None if tag.startswith(f"{self.prefix}seq-") else False
+
+    def find(self, tag: str, address: BatchAddress) -> list[BatchAddress]:
+        found: list[BatchAddress] = []
+        for rank in range(address.world_size):
+            plan, index = self._plan(address._replace(rank=rank)), self._index_of(tag)
+            if isinstance(plan, Order):
+                numbers = [] if index is None else plan.batches_with(index)
+            else:
+                searched = range(address.batch + _REMEMBERED_BATCHES)
+                numbers = [n for n in searched if tag in dict(self._members(plan, n) or ())]
+            found += [address._replace(batch=number, rank=rank) for number in numbers]
+        return sorted(found)
+
+    @functools.cached_property
+    def _stand_in(self) -> StandInWorker:
+        return StandInWorker(self.loader, self.loader.dataset, 0, self.seed)
+
+    def _seed_at(self, address: BatchAddress) -> int:
+        return derive_seed(self.seed, *address[:3])
+
+    def _members(self, plan: Plan, number: int) -> list[Member] | None:
+        keys = plan.get(number)
+        if keys is None:
+            return None
+        return [Member(f"{self.prefix}seq-{_spelled(key)}", key) for key in keys]
+
+    def _index_of(self, tag: str) -> int | None:
+        found = re.fullmatch(f"{re.escape(self.prefix)}seq-(0|[1-9][0-9]{{0,17}})", tag)
+        return int(found[1]) if found else None
+
+    def _plan(self, address: BatchAddress) -> Plan:
+        """For a replay, which looks at a few epochs and ranks over and over."""
+        key = address.epoch, address.rank
+        if key not in self._plans:
+            plan = self._recorded(address, is_live=False) or self._draw(address)
+            self._plans = {**dict(list(self._plans.items())[-3:]), key: plan}
+        return self._plans[key]
+
+    def _recorded(self, address: BatchAddress, *, is_live: bool) -> Order | None:
+        order = self._records.load(address.epoch, address.rank)
+        if order is None or order.world_size != address.world_size:
+            return None
+        if not is_live and address.world_size > 1:  # The sampler here is not that rank's.
+            if order.size != self._size:
+                raise ToolkitValueError(
+                    f"The dataset had {order.size} items, and has {self._size}."
+                )
+            return order
+        fits = (order.size, order.length) == (self._size, length_of(index_sampler(self.loader)))
+        return order if fits else None
+
+    def _draw(self, address: BatchAddress) -> Plan:
+        sampler, seed = index_sampler(self.loader), derive_seed(self.seed, address.epoch)
+        is_batched = self._reader.is_batched
+
+        def batches() -> Iterator[list[Any]]:
+            reseed(sampler, seed)
+            return (list(keys) if is_batched else [keys] for keys in sampler)
+
+        def one_by_one() -> Iterator[list[Any]]:
+            generators = OwnGenerators(seed)
+            with generators:
+                rest = batches()
+            while True:
+                with generators:
+                    batch = next(rest, None)
+                if batch is None:
+                    return
+                yield batch
+
+        with OwnGenerators(seed):
+            if (length := length_of(sampler)) is not None and length <= _MOST_LISTED:
+                most = 2 * length + _REMEMBERED_BATCHES  # An endless one may state a length too.
+                order = Order.of(itertools.islice(batches(), most), self._size, address.world_size)
+                if order is not None and order.length < most:
+                    return order
+        return Window(one_by_one, _REMEMBERED_BATCHES)
+
+
+class _IndexedReading(Reading):
+    def __init__(self, source: Indexed, plan: Plan, address: BatchAddress) -> None:
+        self.count = plan.length if isinstance(plan, Order) else None
+        self._source, self._plan, self._address = source, plan, address
+        self._results: Iterator[Fetched | Failure] | None = None
+
+    def tags(self, number: int) -> list[str]:
+        return [member.tag for member in self._source.kept_of(self._plan, number) or ()]
+
+    def fetch(self, number: int) -> Fetched | None:
+        if self._plan.get(number) is None:
+            return None
+        if self._results is None or self._source.is_taken_from(self._address.epoch):
+            self._results = self._source.results(self._plan, self._address._replace(batch=number))
+        return Failure.check(next(self._results))
+
+    def has(self, number: int) -> bool:
+        return self._plan.has(number)
+
+
+def _spelled(key: Any) -> str:
+    try:
+        return str(operator.index(key))
+    except TypeError:
+        return key if isinstance(key, str) else f"x{zlib.crc32(repr(key).encode()):08x}"
+
+
+def _blame(error: Exception, member: Member) -> None:
+    add_note(error, f"While reading the sequence {member.tag!r}")
+    note_tag(error, member.tag)
+
+
+def _fails_alike(read: Any, error: Exception) -> bool:
+    try:
+        read()
+    except Exception as other:
+        return type(other) is type(error)
+    return False

@@ -1,0 +1,174 @@
+"""The batches of an `IterableDataset`, which can only be read from the start of an epoch.
+
+An item is known by its place alone, where another epoch or rank may have another. So its tag names
+those too: `seq-7`, `seq-7.epoch2`, `seq-7.epoch2.rank1`.
+"""
+
+import copy
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from toolkit._integrations._torch_loader._source import (
+    Failure,
+    Fetched,
+    Member,
+    Omissions,
+    Reading,
+    Source,
+    Window,
+    derive_seed,
+)
+from toolkit._integrations._torch_loader._workers import StandInWorker, with_workers_of
+from toolkit.datasets._api import BatchAddress, OwnGenerators
+
+# A replay takes stand-ins from up to 64 batches on either side.
+_REMEMBERED_BATCHES = 160
+
+
+class _Reader(IterableDataset[Fetched | Failure]):
+    """One epoch, as each worker reads it."""
+
+    def __init__(self, source: Source, address: BatchAddress) -> None:
+        loader = source.loader
+        self.dataset: Any = loader.dataset
+        self._batch_size, self._drop_last = loader.batch_size, loader.drop_last
+        self._collate, self._workers = loader.collate_fn, loader.num_workers
+        self._omissions, self._prefix = source.omissions, source.prefix
+        self._suffix = _suffix(address)
+        self.seed = derive_seed(source.seed, address.epoch, address.rank)
+
+    def __iter__(self) -> Iterator[Fetched | Failure]:
+        info = get_worker_info()
+        try:
+            for seed, members in self.batches(self.dataset, info.id if info else 0):
+                tags = [member.tag for member in members]
+                yield Fetched(tags, self.collate(members, seed) if members else None)
+        except Exception as error:
+            if not self._workers:
+                raise
+            yield Failure(error)
+
+    def batches(self, dataset: Any, worker: int) -> Iterator[tuple[int, list[Member]]]:
+        """Yield one worker's batches, each with the seed for collating it."""
+        generators, size = OwnGenerators(derive_seed(self.seed, worker)), self._batch_size or 1
+        places = itertools.count(worker, max(self._workers, 1))
+        with generators:
+            items = iter(dataset)
+        last: list[Member] = []
+        for number in itertools.count():
+            with generators:
+                taken = list(itertools.islice(items, size))
+            if len(taken) < (size if self._drop_last else 1):
+                return
+            planned = [
+                Member(f"{self._prefix}seq-{next(places)}{self._suffix}", item) for item in taken
+            ]
+            kept = self._omissions.apply(planned, iter(last))
+            last = kept or last
+            yield derive_seed(self.seed, worker, number), kept
+
+    def collate(self, members: Sequence[Member], seed: int) -> Any:
+        items = [member.key for member in members]
+        with OwnGenerators(seed):
+            return self._collate(items if self._batch_size else items[0])
+
+
+class Stream(Source):
+    def __init__(
+        self, loader: DataLoader[Any], seed: int, prefix: str, omissions: Omissions
+    ) -> None:
+        super().__init__(loader, seed, prefix, omissions)
+        self._windows: dict[int, Window[tuple[int, list[Member]]]] = {}
+
+    def begin(self, address: BatchAddress) -> Reading:
+        reader = _Reader(self, address)
+        loader = with_workers_of(self.loader, reader, reader.seed)
+        return _StreamReading(Window(lambda: map(Failure.check, loader), 2))
+
+    def count(self, address: BatchAddress) -> int | None:
+        return None
+
+    def planned(self, address: BatchAddress) -> list[Member] | None:
+        entry = self._window(address).get(address.batch)
+        return None if entry is None else entry[1]
+
+    def has(self, address: BatchAddress) -> bool:
+        return self._window(address).has(address.batch)
+
+    def kept(self, address: BatchAddress) -> list[Member] | None:
+        return self.planned(address)
+
+    def collate(self, members: Sequence[Member], address: BatchAddress) -> Any:
+        seed, _ = self._window(address).get(address.batch) or (0, [])
+        # A collate function may change its items, which can stand in again.
+        own = [Member(tag, copy.copy(item)) for tag, item in members]
+        return _Reader(self, address).collate(own, seed)
+
+    def item(self, member: Member, address: BatchAddress) -> Any:
+        return member.key
+
+    def knows(self, tag: str) -> bool | None:
+        return False if self._parse(tag) is None else None
+
+    def find(self, tag: str, address: BatchAddress) -> list[BatchAddress]:
+        place, suffix = self._parse(tag) or (0, None)
+        if suffix != _suffix(address):
+            return []
+        last = place // (self.loader.batch_size or 1) + self.loader.num_workers
+        for number in range(last + 1):
+            if (members := self.planned(address._replace(batch=number))) is None:
+                break
+            if any(member.tag == tag for member in members):
+                return [address._replace(batch=number)]
+        return []
+
+    def _parse(self, tag: str) -> tuple[int, str] | None:
+        pattern = rf"{re.escape(self.prefix)}seq-([0-9]{{1,18}})((\.epoch[0-9]+)?(\.rank[0-9]+)?)"
+        found = re.fullmatch(pattern, tag)
+        return (int(found[1]), found[2]) if found else None
+
+    def _window(self, address: BatchAddress) -> Window[tuple[int, list[Member]]]:
+        if address.epoch not in self._windows:
+            window = Window(lambda: self._as_workers(address), _REMEMBERED_BATCHES)
+            self._windows = {**dict(list(self._windows.items())[-1:]), address.epoch: window}
+        return self._windows[address.epoch]
+
+    def _as_workers(self, address: BatchAddress) -> Iterator[tuple[int, list[Member]]]:
+        """Take a batch from each worker in turn, as PyTorch does."""
+        reader, loader = _Reader(self, address), self.loader
+        turns: deque[tuple[StandInWorker, Iterator[tuple[int, list[Member]]]]] = deque()
+        for number in range(max(loader.num_workers, 1)):
+            dataset = copy.copy(loader.dataset) if loader.num_workers else loader.dataset
+            worker = StandInWorker(loader, dataset, number, reader.seed)
+            turns.append((worker, reader.batches(dataset, number)))
+        while turns:
+            worker, batches = turn = turns.popleft()
+            with worker.at_work():
+                entry = next(batches, None)
+            if entry is not None:
+                turns.append(turn)
+                yield entry
+
+
+class _StreamReading(Reading):
+    def __init__(self, window: Window[Fetched]) -> None:
+        self._window = window
+
+    def tags(self, number: int) -> list[str]:
+        return []
+
+    def fetch(self, number: int) -> Fetched | None:
+        return self._window.get(number)
+
+    def has(self, number: int) -> bool:
+        return self._window.has(number)
+
+
+def _suffix(address: BatchAddress) -> str:
+    epoch = f".epoch{address.epoch}" if address.epoch > 1 else ""
+    return epoch + (f".rank{address.rank}" if address.rank else "")
