@@ -1,6 +1,7 @@
-"""Measure the loader beside RETURNN, h5py, Hugging Face datasets and arrays in RAM.
+"""Measure the loader beside RETURNN, h5py, Hugging Face datasets, trl, DataLoader and RAM.
 
-Needs Linux, about 6 GB of disk, and: pip install returnn dm-tree torch datasets
+Needs Linux and: pip install returnn dm-tree torch datasets trl
+The sections at larger sizes need about 6 GB of disk, and run only if --only names them.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from pathlib import Path
 # Before NumPy is imported: every figure is for one core, unless it says otherwise.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
-from loader_benchmark import headline, pipelines, scaling
+from loader_benchmark import feeding, headline, mapping, packing, pipelines, scaling
 from loader_benchmark.measuring import Bench
 
 SECTIONS = {
@@ -20,7 +21,11 @@ SECTIONS = {
     "wrappers": pipelines.wrappers,
     "cold": pipelines.cold,
     "text": pipelines.text,
-    "workers": pipelines.workers,
+    "packing": packing.run,
+    "map-seq": mapping.run,
+    "feeding": feeding.run,
+}
+LARGE_SECTIONS = {
     "ten-times": scaling.ten_times,
     "ten-million": scaling.ten_million,
 }
@@ -28,7 +33,8 @@ SECTIONS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    sections = SECTIONS | LARGE_SECTIONS
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(SECTIONS))
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every corpus's size")
     parser.add_argument("--dir", help="where the files go; for a cold cache, not a RAM disk")
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
@@ -36,7 +42,7 @@ def main() -> None:
     clock = time.process_time if args.cpu_time else time.perf_counter
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         for section in args.only:
-            SECTIONS[section](Bench(Path(folder), args.scale, clock))
+            sections[section](Bench(Path(folder), args.scale, clock))
 
 
 if __name__ == "__main__":

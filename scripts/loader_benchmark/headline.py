@@ -12,16 +12,16 @@ from loader_benchmark.measuring import Bench, epochs_of, open_hdf, print_table, 
 
 # The least ratios to RETURNN, to the best peer and to the limit.
 WORKLOADS = {
-    "Tokens, contiguous": (TOKENS, (100, 10, 0.4)),
-    "Speech, contiguous": (SPEECH, (8, 1.3, 0.5)),
-    "Tokens, chunks of 23": (replace(TOKENS, chunks=(23,)), (50, 5, 0.2)),
-    "Speech, chunks of 117 x 20": (replace(SPEECH, chunks=(117, 20)), (6, 3, 0.2)),
+    "Tokens, contiguous": (TOKENS, (130, 15, 0.65)),
+    "Speech, contiguous": (SPEECH, (13, 2.2, 0.8)),
+    "Tokens, chunks of 23": (replace(TOKENS, chunks=(23,)), (70, 8, 0.35)),
+    "Speech, chunks of 117 x 20": (replace(SPEECH, chunks=(117, 20)), (13, 8, 0.45)),
 }
 _METHOD = """
 Ours includes ordering and planning; the others' set-up and ordering are not timed.
 The limit takes the same batches from arrays in RAM with plain NumPy, and checks nothing.
-Hugging Face is `datasets` in its NumPy format. Raw Arrow takes its Arrow tables and converts them
-in a loop of our own; it is not counted as a peer. Both read files of their own, not chunked HDF."""
+Hugging Face is `datasets` in its NumPy format, over flat lists. Raw Arrow converts its tables in a
+loop of our own, and is not counted as a peer. Both read files of their own, not chunked HDF."""
 
 
 def run(bench: Bench) -> None:
@@ -60,11 +60,11 @@ def _measure(bench: Bench, corpus: Corpus) -> dict[str, float]:
     _require_same_batches(path, corpus, arrays, plan)
     options = {"class": "HDFDataset", "files": [str(path)], "seq_ordering": ORDERING}
     # Long sequences are copied fastest one by one, and short ones all at once.
-    from_ram = peers.slices if corpus.dim else peers.gathers
+    from_ram = (peers.slices, peers.gathers)
     rates = {
         "Ours": bench.rate(epochs_of(open_hdf(path), corpus)),
         "Ours, with opening": bench.rate(lambda: epochs_of(open_hdf(path), corpus)()),
-        "Limit": bench.rate(partial(from_ram, arrays, corpus, plan)),
+        "Limit": max(bench.peer_rate(partial(way, arrays, corpus, plan)) for way in from_ram),
         "RETURNN": bench.peer_rate(peers.returnn(options, corpus.max_frames)),
         "h5py loop": bench.peer_rate(partial(peers.h5py_loop, path, corpus, plan)),
     }

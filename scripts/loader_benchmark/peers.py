@@ -51,14 +51,15 @@ def h5py_loop(path: Path, corpus: Corpus, plan: Plan) -> Iterator[dict[str, Arra
 
 
 def as_arrow_files(arrays: Mapping[str, Array], corpus: Corpus, folder: Path) -> Any:
-    """Return the corpus as a Hugging Face dataset. Features are flat lists, its fastest form."""
+    """Return the corpus as a Hugging Face dataset, in its fastest form: flat, 32-bit lists."""
     import datasets
     import pyarrow
 
     datasets.disable_progress_bars()
     columns = {
-        key: pyarrow.LargeListArray.from_arrays(
-            np.append(corpus.starts[key], len(frames)) * frames[0].size, frames.ravel()
+        key: pyarrow.ListArray.from_arrays(
+            (np.append(corpus.starts[key], len(frames)) * frames[0].size).astype(np.int32),
+            frames.ravel(),
         )
         for key, frames in arrays.items()
     }

@@ -1,8 +1,8 @@
-"""Wrappers, many files, a cold cache, text and workers."""
+"""Wrappers, many files, a cold cache and text."""
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from loader_benchmark import peers
-from loader_benchmark.corpora import ORDERING, SPEECH, TOKENS, Array, Corpus
+from loader_benchmark.corpora import ORDERING, SPEECH, TOKENS, Corpus
 from loader_benchmark.headline import plan_of
 from loader_benchmark.measuring import Batches, Bench, epochs_of, open_hdf, print_table, versus
 from toolkit.registry import DATASETS
@@ -31,10 +31,15 @@ def _wrapper_rows(bench: Bench) -> Iterator[list[object]]:
         yield [kind, "One file", plain, ""]
         for name, options in _wrapped(bench, corpus).items():
             rate = bench.rate(epochs_of(DATASETS.build(options), corpus))
-            yield [kind, name, rate, versus(rate / plain, 0.5)]
+            yield [
+                kind,
+                name,
+                rate,
+                versus(rate / plain, 0.8 if name == "CombinedDataset" else 0.5),
+            ]
         for count in (2, 10, 1000) if kind == "Tokens" else ():
             rate = bench.rate(epochs_of(open_hdf(*_shards(bench, corpus, count)), corpus))
-            yield [kind, f"{count:,} files", rate, f"{rate / plain:.2f}"]
+            yield [kind, f"{count:,} files", rate, versus(rate / plain, 0.4)]
 
 
 def _shards(bench: Bench, corpus: Corpus, count: int) -> list[Path]:
@@ -122,24 +127,4 @@ def text(bench: Bench) -> None:
             [epoch, rate, theirs, f"{rate / theirs:.1f}"]
             for epoch, rate in (("First, with our opening", first), ("Later", later))
         ],
-    )
-
-
-def augment(seq: Mapping[str, Array], *, rng: np.random.Generator, **_: object) -> dict[str, Array]:
-    """A few milliseconds of work: noise, and a filter in the frequency domain."""
-    noisy = seq["data"] + rng.normal(size=seq["data"].shape)
-    spectrum = np.fft.rfft(noisy, axis=0) * np.hanning(len(noisy) // 2 + 1)[:, None]
-    return {**seq, "data": np.fft.irfft(spectrum, len(noisy), axis=0).astype(np.float32)}
-
-
-def workers(bench: Bench) -> None:
-    bench = replace(bench, clock=time.perf_counter, repeats=1)
-    corpus = SPEECH.scaled(bench.scale)
-    options = {"dataset": open_hdf(bench.file(corpus)), "map_seq": augment}
-    dataset = DATASETS.build("PostprocessingDataset", **options)
-    rates = {n: bench.rate(epochs_of(dataset, corpus, num_workers=n)) for n in (0, 1, 2)}
-    print_table(
-        "Speech through a heavy map_seq",
-        ["Workers", "Sequences a second", "Speed-up"],
-        [[count, rate, f"{rate / rates[0]:.2f}"] for count, rate in rates.items()],
     )

@@ -1,3 +1,6 @@
+import json
+import warnings
+
 import numpy as np
 import pytest
 
@@ -7,6 +10,12 @@ lightning = pytest.importorskip("lightning")
 torch = pytest.importorskip("torch")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+QUIET = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
 LIMITS = [{"batch_size": 7}, {"max_frames": 60}]
 
 
@@ -43,8 +52,7 @@ class Model(lightning.LightningModule):
 
 
 def fit(loader, folder, *, checkpoint=None, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", default_root_dir=folder, **quiet, **options)
+    trainer = lightning.Trainer(default_root_dir=folder, **QUIET, **options)
     model, dev = Model(), Loader(dataset(), max_frames=200, fixed_epoch=1)
     trainer.fit(model, loader, dev, ckpt_path=checkpoint)
     return model
@@ -88,3 +96,63 @@ def test_lightnings_checkpoints_resume_at_the_very_batch(tmp_path, limit, when):
         loader = Loader(dataset(), **limit)
         model = fit(loader, tmp_path / "resumed", checkpoint=path, max_epochs=3)
         assert model.trained == expected[int(path.stem.removeprefix("step=")) :], path.name
+
+
+def test_packed_batches_keep_their_layout_when_lightning_converts_them(tmp_path):
+    class Packed(Model):
+        def training_step(self, batch, _):
+            self.trained.append((batch["data"].dtype, int(batch.segments("data").max(1)[0].sum())))
+            return self.layer(batch["data"]).sum()
+
+        validation_step = None
+
+    model, loader = Packed(), Loader(dataset(), batch_size=2, pack=60)
+    lightning.Trainer(default_root_dir=tmp_path, max_epochs=1, precision="64-true", **QUIET).fit(
+        model, loader
+    )
+    assert {dtype for dtype, _ in model.trained} == {torch.float64}
+    assert sum(count for _, count in model.trained) == 40
+
+
+def test_a_lightning_that_is_built_otherwise_is_told_of(tmp_path, monkeypatch):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        fit(Loader(dataset(), batch_size=20), tmp_path, max_epochs=1)
+        assert not [each for each in said if "version of Lightning" in str(each.message)]
+        monkeypatch.delattr(lightning.pytorch.loops.fit_loop, "_FitLoop")
+        fit(Loader(dataset(), batch_size=20), tmp_path, max_epochs=1)
+    assert [
+        each for each in said if "version of Lightning has no loops.fit_loop" in str(each.message)
+    ]
+
+
+def test_a_loader_made_before_lightning_starts_the_ranks_is_dealt_out_to_them(python, write):
+    script = write(
+        "ddp.py",
+        """
+import json, pathlib, lightning, torch
+from toolkit.datasets import Loader, MapDataset
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+    def training_step(self, batch, _):
+        self.seen += batch["id"].tolist()
+        return self.layer(batch["id"].float()[:, None]).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.0)
+
+loader, model = Loader(MapDataset([{"id": n} for n in range(8)]), batch_size=2), Model()
+before = len(loader)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
+trainer.fit(model, loader)
+pathlib.Path(__file__).with_name(f"{loader.rank}.json").write_text(json.dumps([before, model.seen]))
+trainer.strategy.barrier()
+""",
+    )
+    result = python(script)
+    assert result.returncode == 0, result.stderr
+    found = [json.loads(script.with_name(f"{rank}.json").read_text()) for rank in range(2)]
+    assert found == [[4, [0, 1, 4, 5]], [4, [2, 3, 6, 7]]]
