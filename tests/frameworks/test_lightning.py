@@ -106,7 +106,7 @@ def test_packed_batches_keep_their_layout_when_lightning_converts_them(tmp_path)
 
         validation_step = None
 
-    model, loader = Packed(), Loader(dataset(), batch_size=2, pack=60)
+    model, loader = Packed(), Loader(dataset(), batch_size=2, pack=60, device="cpu")
     lightning.Trainer(default_root_dir=tmp_path, max_epochs=1, precision="64-true", **QUIET).fit(
         model, loader
     )
@@ -146,7 +146,9 @@ class Model(lightning.LightningModule):
 
 loader, model = Loader(MapDataset([{"id": n} for n in range(8)]), batch_size=2), Model()
 before = len(loader)
-trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
+trainer = lightning.Trainer(
+    accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True
+)
 trainer.fit(model, loader)
 pathlib.Path(__file__).with_name(f"{loader.rank}.json").write_text(json.dumps([before, model.seen]))
 trainer.strategy.barrier()

@@ -1,0 +1,170 @@
+"""The loader's two laws, over seeded draws of sources, wrappers, batchers, workers and ranks."""
+
+import collections
+import io
+import itertools
+import json
+import random
+import tarfile
+
+import numpy as np
+import pytest
+
+from toolkit import datasets
+from toolkit.datasets import Loader
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
+END = 9999
+# Every token but the last is unique, so that a batch's content says where it is from.
+DOCUMENTS = [
+    np.array([*range(100 * number, 100 * number + 1 + number**2 % 11), END], np.int32)
+    for number in range(1, 25)
+]
+HALVES = DOCUMENTS[:9], DOCUMENTS[9:]
+
+
+def write_hdf(path, documents):
+    with datasets.HDFWriter(path) as writer:
+        for tokens in documents:
+            writer.write(f"doc-{tokens[0]}", {"data": tokens})
+
+
+def write_parquet(path, documents):
+    arrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    parquet.write_table(arrow.table({"data": documents}), path, row_group_size=4)
+
+
+def write_jsonl(path, documents):
+    pytest.importorskip("pyarrow")
+    path.write_text("".join(json.dumps({"data": each.tolist()}) + "\n" for each in documents))
+
+
+def write_tokens(path, documents):
+    np.concatenate(documents).astype(np.uint16).tofile(path)
+
+
+def write_tar(path, documents):
+    with tarfile.open(path, "w") as archive:
+        for tokens in documents:
+            np.save(content := io.BytesIO(), tokens)
+            member = tarfile.TarInfo(f"doc-{tokens[0]}.npy")
+            member.size = content.tell()
+            archive.addfile(member, io.BytesIO(content.getvalue()))
+
+
+def in_memory(files, **options):
+    rows = [json.loads(line) for path in files for line in path.read_text().splitlines()]
+    return datasets.MapDataset(rows, **options)
+
+
+SOURCES = {
+    "memory": (".jsonl", write_jsonl, in_memory, {}),
+    "hdf": (".hdf", write_hdf, datasets.HDFDataset, {}),
+    "parquet": (".parquet", write_parquet, datasets.TableDataset, {}),
+    "jsonl": (".jsonl", write_jsonl, datasets.TableDataset, {}),
+    "tokens": (".bin", write_tokens, datasets.TokenDataset, {"dtype": "uint16", "separator": END}),
+    "tar": (".tar", write_tar, datasets.TarDataset, {"keys": {"data": "npy"}}),
+}
+
+
+def rotate(seq, *, rng, **_):
+    return {"data": np.roll(seq["data"], rng.integers(9))}
+
+
+def swap_pairs(seqs, **_):
+    for first in seqs:
+        yield from reversed([first, *itertools.islice(seqs, 1)])
+
+
+# Each takes a function that opens files, the files, and the options for the order.
+WRAPPERS = {
+    "plain": lambda read, files, order: read(files, **order),
+    "map_seq": lambda read, files, order: datasets.PostprocessingDataset(
+        read(files, **order), map_seq=rotate
+    ),
+    "stream": lambda read, files, order: datasets.PostprocessingDataset(
+        read(files, **order), map_seq_stream=swap_pairs
+    ),
+    "cached": lambda read, files, order: datasets.CachedDataset(read(files, **order)),
+    "on disk": lambda read, files, order: datasets.CachedDataset(
+        read(files, **order), dir=files[0].parent / "cache"
+    ),
+    "concat": lambda read, files, order: datasets.ConcatDataset(
+        [read([each], **order) for each in files]
+    ),
+    "meta": lambda read, files, order: datasets.MetaDataset(
+        datasets={"a": read(files)}, data_map={"data": ("a", "data")}, **order
+    ),
+    "combined": lambda read, files, order: datasets.CombinedDataset(
+        datasets={"a": read(files[:1]), "b": read(files[1:])},
+        data_map={("a", "data"): "data", ("b", "data"): "data"},
+        **order,
+    ),
+    "distributed": lambda read, files, order: datasets.DistributeFilesDataset(
+        files=files, get_sub_epoch_dataset=lambda some: read(some, **order), partition_epoch=1
+    ),
+}
+BATCHERS = [
+    {"batch_size": 3},
+    {"max_frames": 30},
+    {"max_frames": 30, "pad_side": "left", "pad_to_multiple": 2},
+    {"batch_size": 4, "chunking": 5},
+    {"batch_size": 2, "pack": 16},
+    {"batch_size": 3, "pack": 6, "chunking": 6},
+]
+
+
+def tokens_in(batches):
+    return collections.Counter(
+        token for b in batches for token in b["data"][b.mask("data")].tolist()
+    )
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_epoch_has_everything_once_and_resumes_anywhere(tmp_path, contents, source, wrapper):
+    suffix, write, kind, options = SOURCES[source]
+    files = [tmp_path / f"part-{number}{suffix}" for number in range(2)]
+    for path, documents in zip(files, HALVES, strict=True):
+        write(path, documents)
+    everything = collections.Counter(np.concatenate(DOCUMENTS).tolist())
+    draw = random.Random(f"{source} {wrapper}")
+
+    def read(some, **order):
+        return kind([type(tmp_path)(each) for each in some], **options, **order)
+
+    for batcher in draw.sample(BATCHERS, 3):
+        order = {"seq_ordering": draw.choice(["default", "random", "sorted", "laplace:3"])}
+        data = WRAPPERS[wrapper](read, files, order)
+
+        def ranks(count, state=None, data=data, batcher=batcher, **more):
+            loaders = [
+                Loader(data, rank=rank, world_size=count, uneven="allow", **batcher, **more)
+                for rank in range(count)
+            ]
+            for loader in loaders if state else ():
+                loader.load_state_dict(json.loads(json.dumps(state)))
+            return loaders
+
+        world_size = draw.randint(1, 3)
+        walks = [
+            [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
+            for loader in ranks(world_size)
+        ]
+        batches = [batch for walk in walks for batch, _ in walk]
+        for epoch in (1, 2):
+            assert tokens_in(b for b in batches if b.epoch == epoch) == everything, batcher
+
+        last, state = draw.choice(walks[0])
+        done = [b for b in batches if (b.epoch, b.index) <= (last.epoch, last.index)]
+        workers = {"num_workers": draw.choice([0, 0, 2]), "start_method": "fork"}
+        rebuilt = WRAPPERS[wrapper](read, files, order)
+        for loader, walk in zip(ranks(world_size, state, rebuilt, **workers), walks, strict=True):
+            rest = [batch for _ in range(last.epoch, 3) for batch in loader]
+            expected = [b for b, _ in walk if (b.epoch, b.index) > (last.epoch, last.index)]
+            assert contents(rest) == contents(expected), batcher
+
+        others = [batch for loader in ranks(world_size % 3 + 1, state) for batch in loader]
+        assert tokens_in(b for b in [*done, *others] if b.epoch == last.epoch) == everything, (
+            batcher
+        )
