@@ -1,7 +1,9 @@
 """Writing a file so that it appears whole or not at all."""
 
+import errno
 import os
 from pathlib import Path
+from typing import IO
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -12,8 +14,17 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     try:
         with draft.open("wb") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            sync(file)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync(file: IO[bytes]) -> None:
+    """See that a file's content is on the disk, where the file system can tell."""
+    file.flush()
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise

@@ -79,9 +79,12 @@ class _Table:
 class _ArrowRows(Selected):
     """A corpus, although made like an epoch. Its tags and fingerprint are those of `ItemRows`."""
 
-    def __init__(self, table: TableRows, selection: Indices, *, has_tags: bool) -> None:
-        super().__init__(table, selection)
-        self._has_tags = has_tags
+    def __init__(self, source: Any, choice: Choice) -> None:
+        selection = _selection(source)
+        super().__init__(TableRows([_Table(source)], choice, selection), selection)
+        self._has_tags = choice.tag is not None
+        leaves = {key: kind_of(source.data.schema.field(key).type).leaf for key in self.spec}
+        self._texts = [key for key in self.spec if leaves[key] in ("text", "bytes")]
 
     def tags(self, indices: Indices) -> list[str]:
         if self._has_tags:
@@ -110,7 +113,10 @@ class _ArrowRows(Selected):
     def read_many(self, indices: Indices) -> list[dict[str, Any]]:
         """Text stays an array for a `map_seq`, as it is from any other `MapDataset`."""
         seqs = self._naming_faults(super().read_many, indices)
-        return [{key: np.asarray(array) for key, array in seq.items()} for seq in seqs]
+        for key in self._texts:
+            for seq in seqs:
+                seq[key] = np.asarray(seq[key])
+        return seqs
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         return self._naming_faults(super().gather, indices, pad_values)
@@ -132,10 +138,8 @@ def _direct_rows(source: Any, items: ItemRows, choice: Choice) -> Rows | None:
     """Return None unless Arrow gives what `items` would. Those then also report any bad row."""
     if not all(_is_plain(source, key, spec) for key, spec in items.spec.items()):
         return None
-    selection = _selection(source)
     try:
-        table = TableRows([_Table(source)], choice, selection)
-        rows = _ArrowRows(table, selection, has_tags=choice.tag is not None)
+        rows = _ArrowRows(source, choice)
         ours, theirs = rows.read(0), items.read(0)
     except DataError:
         return None
@@ -146,18 +150,21 @@ def _direct_rows(source: Any, items: ItemRows, choice: Choice) -> Rows | None:
 
 
 def _is_plain(source: Any, key: str, spec: Spec) -> bool:
-    """Whether a column is numbers or text that the library hands out as they are stored."""
+    """Whether the library hands out a column's values as they are stored."""
     if key not in source.column_names or _is_decoded(source.features[key]):
         return False
     kind = kind_of(source.data.schema.field(key).type)
-    if spec.dtype.hasobject:
-        return kind.leaf in ("text", "bytes") and kind.depth == len(spec.shape) <= 1
-    return kind.is_numeric
+    if not spec.dtype.hasobject:
+        return kind.is_numeric
+    leaves = ("text", "bytes") if source.format["type"] else ("text", "bytes", "structures")
+    return kind.leaf in leaves and kind.depth == len(spec.shape) <= 1
 
 
 def _is_decoded(feature: Any) -> bool:
-    while hasattr(feature, "feature") or (isinstance(feature, list) and feature):
-        feature = feature[0] if isinstance(feature, list) else feature.feature
+    if isinstance(feature, dict | list):
+        return any(map(_is_decoded, feature.values() if isinstance(feature, dict) else feature))
+    if hasattr(feature, "feature"):
+        return _is_decoded(feature.feature)
     return hasattr(feature, "decode_example")
 
 

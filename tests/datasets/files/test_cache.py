@@ -103,12 +103,23 @@ def test_a_full_disk_is_an_oserror_that_says_what_to_do(tmp_path, cache_folder, 
     assert not entries(cache_folder)
 
 
-def test_it_works_on_a_file_system_without_locks(tmp_path, monkeypatch):
+def test_it_works_on_a_file_system_without_locks_and_syncing(tmp_path, monkeypatch):
     def refuse(*arguments):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "lockf", refuse)
+    monkeypatch.setattr(os, "fsync", refuse)
     assert first(jsonl(tmp_path / "a.jsonl", 7)) == 7
+
+
+def test_a_file_system_without_mmap_is_named_and_no_file_is_called_damaged(tmp_path, monkeypatch):
+    def refuse(path):
+        raise OSError("Memory mapping file failed: No such device")
+
+    monkeypatch.setattr(pa, "memory_map", refuse)
+    with pytest.raises(DataError, match=r"a\.jsonl.*no mmap") as caught:
+        first(jsonl(tmp_path / "a.jsonl", 7))
+    assert "damaged" not in caught.value.problem
 
 
 @pytest.mark.parametrize("name", ["0.arrow", "entry.json"])

@@ -101,6 +101,15 @@ def test_text_reaches_a_map_seq_as_from_any_source(source):
     assert PostprocessingDataset(MapDataset(source), map_seq=size)[0]["id"] == "object"
 
 
+def test_structures_are_read_directly_and_images_through_the_library():
+    chats = hf.Dataset.from_dict({"chat": [[{"n": 1}], [{"n": 2}] * 2], "meta": [{"a": [1]}] * 2})
+    assert batches(chats.add_column("x", [[1], [2]])) == batches(
+        ItemByItem(chats.add_column("x", [[1], [2]]))
+    )
+    pictures = [pytest.importorskip("PIL.Image").new("L", (2, 2), shade) for shade in (3, 4)]
+    assert MapDataset(hf.Dataset.from_dict({"x": pictures}))[1]["x"].tolist() == [[4, 4], [4, 4]]
+
+
 def test_a_bad_row_is_named_as_the_user_counts_and_only_if_it_is_selected():
     source = hf.Dataset.from_dict({"x": [[1], None, [2], [50]], "y": [1, None, 2, 3]})
     assert [seq["y"].item() for seq in MapDataset(source.select([3, 0]))] == [3, 1]

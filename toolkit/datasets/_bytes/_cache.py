@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit._errors import ToolkitValueError, add_note
+from toolkit._files import sync
 from toolkit.datasets._bytes import _locks as locks
 from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, shown
 from toolkit.datasets._options import warn
@@ -296,7 +297,7 @@ def _seal(draft: Path, facts: dict[str, Any]) -> int:
     (draft / _MANIFEST).write_text(json.dumps(manifest))
     for path in files:
         with path.open("rb") as file:
-            os.fsync(file.fileno())
+            sync(file)
     return sum(sizes.values())
 
 

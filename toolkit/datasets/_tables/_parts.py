@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit._errors import ToolkitError
 from toolkit.datasets._bytes import CacheEntry, PinnedFile, is_full_disk, shown
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, blame
 from toolkit.datasets._tables._arrow import arrow
 from toolkit.datasets._tables._csv import read_csv
 from toolkit.datasets._tables._jsonl import read_jsonl
@@ -126,8 +126,14 @@ def _chosen(file: PinnedFile, names: list[str], request: Request) -> list[str] |
 def _map_arrow(path: str) -> tuple[Iterator[Any], bool]:
     """Return the batches of an Arrow file or stream, and whether they are no copies."""
     pa = arrow()
-    with pa.memory_map(path) as mapped:  # The buffer outlives the descriptor.
-        content = mapped.read_buffer()
+    try:
+        with pa.memory_map(path) as mapped:  # The buffer outlives the descriptor.
+            content = mapped.read_buffer()
+    except OSError as error:
+        raise DataError(
+            f"{path!r} cannot be mapped into memory ({error}). If its file system has no mmap, "
+            "copy the file, or move TOOLKIT_CACHE_DIR, to one that has."
+        ) from None
     if content[:6].to_pybytes() == b"ARROW1":
         reader = pa.ipc.open_file(content)
         batches: Iterator[Any] = map(reader.get_batch, range(reader.num_record_batches))
@@ -166,10 +172,15 @@ def _as_tables(batches: Iterator[Any]) -> list[Any]:
 def _explaining(file: PinnedFile, form: str, advice: str = "") -> Iterator[None]:
     try:
         yield
+    except DataError as error:
+        blame(error, dataset=file.dataset, file=file.name)
+        raise
     except (arrow().ArrowException, OSError, ValueError, MemoryError) as error:
         if isinstance(error, ToolkitError) or is_full_disk(error):
             raise
         problem = f"expected a whole {form} file, found a truncated, damaged or foreign one"
+        if isinstance(error, NotImplementedError | MemoryError) or getattr(error, "errno", None):
+            problem = "it cannot be read here, although it may be whole"
         raise file.error(f"{problem} ({str(error).strip():.300}).{advice}") from None
 
 

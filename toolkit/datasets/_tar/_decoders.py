@@ -43,14 +43,13 @@ def decoder_of(suffix: str) -> Decoder:
 
 
 def _probe_npy(content: bytes) -> Form:
-    dtype, shape, _ = read_npy_header(io.BytesIO(content), len(content))
-    return Form(dtype.newbyteorder("=").str, shape)
+    header = read_npy_header(content, len(content))
+    return Form(header.dtype.newbyteorder("=").str, header.shape)
 
 
 def _decode_npy(content: bytes, variant: str) -> Array:
-    header = io.BytesIO(content)
-    dtype, shape, by_columns = read_npy_header(header, len(content))
-    array = np.ndarray(shape, dtype, content, header.tell(), order="F" if by_columns else "C")
+    shape, is_fortran, dtype, start = read_npy_header(content, len(content))
+    array = np.ndarray(shape, dtype, content, start, order="F" if is_fortran else "C")
     return array.astype(dtype.newbyteorder("="), order="C")
 
 

@@ -1,6 +1,5 @@
 """Where the tokens lie in each kind of file, and what it says about their documents."""
 
-import io
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,18 +76,17 @@ def _by_header(file: PinnedFile, dtype: np.dtype[Any] | None) -> TokenFile:
 
 
 def _npy(file: PinnedFile, head: bytes) -> TokenFile:
-    header = io.BytesIO(head)
     try:
-        dtype, shape, by_columns = read_npy_header(header, file.size)
+        shape, is_fortran, dtype, start = read_npy_header(head, file.size)
     except ValueError as error:
         raise file.error(f"expected a whole .npy file of numbers: {error}.") from None
-    if dtype.kind not in "iu" or len(shape) not in (1, 2) or (by_columns and len(shape) == 2):
-        order = " in Fortran's order" * by_columns
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or (is_fortran and len(shape) == 2):
+        order = " in Fortran's order" * is_fortran
         raise file.error(
             "expected whole numbers, end to end or with one sequence in each row; found "
             f"{dtype} of shape {shape}{order}."
         )
-    start, count, documents = header.tell(), int(np.prod(shape)), None
+    count, documents = int(np.prod(shape)), None
     if len(shape) == 2 and count:
         starts = start + np.arange(shape[0]) * (shape[1] * dtype.itemsize)
         documents = Spans(starts, np.full(shape[0], shape[1]))
