@@ -67,10 +67,8 @@ def accuracy(model: torch.nn.Module, loader: Loader) -> torch.Tensor:
 def train(model, optimizer, schedule, loader: Loader, dev: Loader, epochs: int = 20) -> None:
     run = runs.current()
     optimizer = optimizer(model.parameters())
-    parts = {"model": model, "optimizer": optimizer, "schedule": schedule(optimizer)}
-    if run.last_checkpoint:  # The loader is already where it was.
-        for name, state in torch.load(run.last_checkpoint / "state.pt", weights_only=True).items():
-            parts[name].load_state_dict(state)
+    schedule = schedule(optimizer)
+    run.watch(model=model, optimizer=optimizer, schedule=schedule)  # Restores them on a resume.
     network = model
     if "RANK" in os.environ:  # Under torchrun.
         torch.distributed.init_process_group("gloo")
@@ -81,28 +79,25 @@ def train(model, optimizer, schedule, loader: Loader, dev: Loader, epochs: int =
         for batch in run.track(loader):
             batch = batch.to_torch()
             loss = torch.nn.functional.cross_entropy(network(batch["data"]), batch["digit"])
-            if not loss.isfinite():
-                raise FloatingPointError(f"The loss is {loss.item()} for {batch['data'].shape}")
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             run.log(loss=loss)
-        parts["schedule"].step()
+        schedule.step()
         dev_accuracy = accuracy(model, dev)
         run.log(epoch=epoch, dev_accuracy=dev_accuracy)
         if run.rank == 0:
             print(f"epoch {epoch}: {dev_accuracy:.1%} of held-out digits")
-        with run.checkpoint() as folder:
-            torch.save(
-                {name: part.state_dict() for name, part in parts.items()}, folder / "state.pt"
-            )
+        with run.checkpoint():
+            pass  # The watched objects are all there is to save.
 
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
 
 def config() -> params.Params:
-    data, held_out = params.of("Digits", seq_ordering="random"), params.of("Digits", part="dev")
+    data = params.of("Digits", seq_ordering="random", random_seed_offset="run")
+    held_out = params.of("Digits", part="dev")
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR
     return params.of(
         train,

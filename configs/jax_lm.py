@@ -33,25 +33,37 @@ def update(weights, data, mask, lr):
     return jax.tree.map(lambda w, g: w - step * g, weights, gradients), bits
 
 
+class Weights(dict):
+    """What `run.watch` needs of a tree of arrays."""
+
+    def state_dict(self):
+        return dict(self)
+
+    def load_state_dict(self, state):
+        self.update(state)
+
+
 def train(loader: Loader, dim: int = 64, lr: float = 0.5, epochs: int = 10) -> None:
     run = runs.current()
     sizes = {"embed": (256, dim), "recur": (dim, dim), "output": (dim, 256)}
     keys = jax.random.split(jax.random.key(run.seed), len(sizes))
-    weights = {n: 0.05 * jax.random.normal(k, sizes[n]) for n, k in zip(sizes, keys, strict=True)}
-    if run.last_checkpoint:
-        weights = dict(jnp.load(run.last_checkpoint / "weights.npz"))
+    weights = Weights()
+    for (name, size), key in zip(sizes.items(), keys, strict=True):
+        weights[name] = 0.05 * jax.random.normal(key, size)
+    run.watch(weights=weights)
     shapes = set()
     while (epoch := loader.epoch) <= epochs:
         losses = []
         for batch in run.track(loader):
             shapes.add(batch["data"].shape)
-            weights, bits = update(weights, batch["data"], batch.mask("data"), lr)
+            updated, bits = update(dict(weights), batch["data"], batch.mask("data"), lr)
+            weights.update(updated)
             losses.append(float(bits))
         mean = sum(losses) / len(losses)
         run.log(epoch=epoch, bits_per_byte=mean, compiled_shapes=len(shapes))
         print(f"epoch {epoch}: {mean:.2f} bits per byte, {len(shapes)} shapes compiled")
-        with run.checkpoint() as folder:
-            jnp.savez(folder / "weights.npz", **weights)
+        with run.checkpoint():
+            pass
 
 
 def config() -> params.Params:
@@ -60,6 +72,7 @@ def config() -> params.Params:
         corpus_file=argparse.__file__,  # Some text that every Python has.
         orth_vocab={"class": "Utf8ByteTargets"},
         seq_ordering="laplace:.200",
+        random_seed_offset="run",
     )
     loader = params.of(Loader, dataset=text, batch_size=32, pad_to_multiple=32)
     return params.of(train, loader=loader)

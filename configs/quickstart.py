@@ -39,6 +39,7 @@ class ByteModel:
         self.context = context
         shapes = {"embed": (256, embedding), "in": (context * embedding, dim), "out": (dim, 256)}
         self.weights = {k: np.float32(0.1 * np.random.randn(*shape)) for k, shape in shapes.items()}
+        self.squares = {name: np.zeros_like(weight) for name, weight in self.weights.items()}
 
     def __call__(self, data: np.ndarray, mask: np.ndarray) -> tuple[float, dict[str, np.ndarray]]:
         """Return the bits per byte of a padded batch, and the gradient of each weight."""
@@ -65,6 +66,18 @@ class ByteModel:
             "out": hidden.T @ d_logits,
         }
 
+    def update(self, gradients: dict[str, np.ndarray], lr: float) -> None:
+        """Take one step of RMSProp."""
+        for name, gradient in gradients.items():
+            self.squares[name] += 0.05 * (gradient**2 - self.squares[name])
+            self.weights[name] -= lr * gradient / (np.sqrt(self.squares[name]) + 1e-8)
+
+    def state_dict(self) -> dict:
+        return {"weights": self.weights, "squares": self.squares}
+
+    def load_state_dict(self, state: dict) -> None:
+        self.weights, self.squares = state["weights"], state["squares"]
+
 
 def evaluate(model: ByteModel, loader: Loader) -> float:
     sizes, bits = [], []
@@ -76,26 +89,25 @@ def evaluate(model: ByteModel, loader: Loader) -> float:
 
 def train(model: ByteModel, loader: Loader, dev: Loader, epochs: int = 4, lr: float = 0.01) -> None:
     run = runs.current()
-    squares = {name: np.zeros_like(weight) for name, weight in model.weights.items()}
+    run.watch(model=model)  # Saved by each checkpoint, and restored on a resume.
     while (epoch := loader.epoch) <= epochs:
         for batch in run.track(loader):
             bits, gradients = model(batch["data"], batch.mask("data"))
-            for name, gradient in gradients.items():  # RMSProp
-                squares[name] += 0.05 * (gradient**2 - squares[name])
-                model.weights[name] -= lr / epoch * gradient / (np.sqrt(squares[name]) + 1e-8)
+            model.update(gradients, lr / epoch)
             run.log(bits_per_byte=bits)
         dev_bits = evaluate(model, dev)
         run.log(epoch=epoch, dev_bits_per_byte=dev_bits)
         print(f"epoch {epoch}: {dev_bits:.3f} bits per byte on held-out text")
+        with run.checkpoint():
+            pass
 
 
 def config() -> params.Params:
+    data = params.of("PythonHelp", seq_ordering="random", random_seed_offset="run")
     return params.of(
         train,
         model=params.of("ByteModel"),
-        loader=params.of(
-            Loader, dataset=params.of("PythonHelp", seq_ordering="random"), batch_size=8
-        ),
+        loader=params.of(Loader, dataset=data, batch_size=8),
         dev=params.of(
             Loader, dataset=params.of("PythonHelp", part="dev"), batch_size=16, fixed_epoch=1
         ),

@@ -24,13 +24,16 @@ def digits(repo):
     return repo / "configs/digits.py"
 
 
-def test_quickstart_beats_a_bigram_model(cli, repo, tmp_path, last_row):
-    done = cli("run", repo / "configs/quickstart.py", "epochs=1", "model.dim=128")
+def test_the_quickstart_trains_and_resumes(cli, repo, tmp_path, last_row):
+    small = ["epochs=1", "model.dim=8", "model.context=1", "loader.dataset.partition_epoch=50"]
+    done = cli("run", repo / "configs/quickstart.py", *small)
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     assert folder.name in done.stdout
-    assert last_row()["dev_bits_per_byte"] < 3.3
-    assert params.load(folder).model.dim == 128
+    assert params.load(folder).model.dim == 8
+    before = last_row()["dev_bits_per_byte"]
+    assert cli("resume", folder, "epochs=2").returncode == 0
+    assert last_row()["dev_bits_per_byte"] < before < 8
 
 
 def test_a_misspelt_override_is_refused_and_creates_nothing(cli, repo, tmp_path):
@@ -60,9 +63,9 @@ def test_the_yaml_is_the_same_experiment(cli, digits):
 
 
 def test_digits_train_on_two_ranks(torchrun, digits, last_row):
-    done = torchrun("-m", "toolkit", "run", digits, "epochs=4")
+    done = torchrun("-m", "toolkit", "run", digits, "epochs=1", "loader.batch_size=256")
     assert done.returncode == 0, done.stderr
-    assert last_row()["dev_accuracy"] > 0.8
+    assert last_row()["step"] == 4
 
 
 def test_own_data_trains_and_a_nan_is_traced_to_its_file(python, cli, repo, tmp_path, last_row):

@@ -225,9 +225,9 @@ class _Inquiry:
             )
             return Verdict("undecided", f"{words}. Only a resume with all ranks can tell.", False)
         if is_changed:
-            return Verdict("gone", f"{words}, with the code as it is now.")
+            return Verdict("gone", f"{words}. The code has changed since the run.")
         causes = "chance, the hardware, or something outside such as a time limit"
-        words += ", though the code is unchanged. Unless you mended the data or the setup, "
+        words += ". The code is unchanged, so unless you mended the data or the setup, "
         words += f"it was {causes}."
         # Asked for a cause, there is none to give; asked whether it is gone, it is for now.
         return Verdict("undecided" if self._options.isolate else "gone", words, conclusive=False)
