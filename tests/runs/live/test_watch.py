@@ -1,0 +1,132 @@
+import collections
+
+import numpy as np
+import pytest
+
+from toolkit import ToolkitError, params, runs
+
+Moments = collections.namedtuple("Moments", "mean count")
+
+
+class Holder:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@pytest.fixture
+def start(tmp_path):
+    return lambda: runs.start(params.of(dict), dir=tmp_path / "run", resume=True)
+
+
+@pytest.fixture
+def round_trip(start):
+    def round_trip(state):
+        with start() as run:
+            run.watch(thing=Holder(state))
+            with run.checkpoint():
+                pass
+        with start() as run:
+            run.watch(thing=(restored := Holder()))
+        return restored.state
+
+    return round_trip
+
+
+PLAIN = {
+    "numbers": [1, 2.5, None, True, "text", b"\0", 2**100],
+    3: (np.float32(0.5), np.arange(6).reshape(2, 3).T, np.zeros((0, 2)), np.array(7)),
+    ("a", 1): {"set": {4}, "named": Moments(np.ones(2, np.float16), 2)},
+}
+
+
+def test_plain_state_comes_back_with_its_types(round_trip):
+    assert repr(round_trip(PLAIN)) == repr(PLAIN)
+
+
+def test_plain_state_beside_tensors_comes_back_too(round_trip):
+    torch = pytest.importorskip("torch")
+    state = {"weight": torch.ones(2, dtype=torch.bfloat16), "rest": PLAIN}
+    assert repr(round_trip(state)) == repr(state)
+
+
+def test_what_needs_pickle_is_refused_at_the_checkpoint_and_not_at_the_resume(start, tmp_path):
+    with start() as run:
+        run.watch(thing=Holder({"inner": [object()]}))
+        with pytest.raises(ToolkitError, match=r"thing\['inner'\]\[0\]"), run.checkpoint():
+            pass
+        with pytest.raises(TypeError, match="state_dict"):
+            run.watch(weights=np.zeros(3))
+    assert list((tmp_path / "run/checkpoints").iterdir()) == []
+
+
+def test_an_object_that_the_checkpoint_lacks_gets_a_warning(start, round_trip):
+    round_trip(1)
+    with start() as run, pytest.warns(UserWarning, match="nothing for the watched 'other'"):
+        run.watch(other=Holder())
+
+
+def test_a_model_with_dropout_resumes_exactly_with_or_without_its_wrapper(tmp_path, metrics):
+    torch = pytest.importorskip("torch")
+
+    def train(name, steps, wrap=lambda model: model):
+        with runs.start(params.of(dict), dir=tmp_path / name, resume=True) as run:
+            model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Dropout())
+            optimizer = torch.optim.Adam(model.parameters())
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: np.cos(n / 9))
+            run.watch(model=wrap(model), optimizer=optimizer, schedule=schedule)
+            while run.step < steps:
+                (loss := model(torch.randn(9)).square().sum()).backward()
+                optimizer.step()
+                schedule.step()
+                run.log(loss=loss)
+            with run.checkpoint():
+                pass
+        return model, run.last_checkpoint
+
+    train("calm", 6)
+    train("hit", 3, torch.nn.DataParallel)
+    model, checkpoint = train("hit", 6)
+    assert metrics("hit") == metrics("calm")
+    model.load_state_dict(torch.load(checkpoint / "watched/model.pt", weights_only=True))
+
+
+SHARDED = """
+import torch
+from torch.distributed.fsdp import fully_shard
+from toolkit import params, runs
+
+def train(steps: int = 2):
+    run = runs.current()
+    torch.distributed.init_process_group("gloo")
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    run.watch(model=model, optimizer=optimizer)
+    while run.step < steps:
+        optimizer.zero_grad()
+        (loss := model(torch.ones(4)).square().sum()).backward()
+        optimizer.step()
+        run.log(loss=loss)
+        if run.step == 2:
+            with run.checkpoint():
+                pass
+    torch.distributed.destroy_process_group()
+
+def config():
+    return params.of(train, steps=4)
+"""
+
+
+def test_sharded_state_of_two_ranks_resumes_on_one(torchrun, cli, write, metrics):
+    done = torchrun("-m", "toolkit", "run", write("sharded.py", SHARDED), "--dir", "run")
+    assert done.returncode == 0, done.stderr
+    on_two = [row["loss"] for row in metrics("run")]
+    resumed = cli("resume", "run", env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert "at step 2" in resumed.stdout, resumed.stderr
+    assert [row["loss"] for row in metrics("run")] == pytest.approx(on_two)

@@ -1,0 +1,66 @@
+"""What is shown as `<hidden>` is nowhere on disk, and is never handed back as a value."""
+
+import pytest
+
+KEY = "MadeUp1234567890"
+CONFIG = """
+from toolkit import params
+
+def train(api_key: str = "", pad_token: str = "", url: str = "", path: str = ""):
+    print("got", api_key, pad_token, url, path)
+    raise ValueError(f"refused {api_key} {url}")
+
+def config():
+    return params.of(train)
+"""
+SCRIPT = """
+import argparse
+from toolkit import runs
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--api-key")
+parser.add_argument("--lr", type=float, default=0.1)
+arguments = parser.parse_args()
+with runs.start(arguments, dir="run"):
+    print("got", arguments.api_key, arguments.lr)
+"""
+
+
+@pytest.fixture
+def leaks(contents):
+    return lambda: [path.name for path, data in contents("run").items() if KEY.encode() in data]
+
+
+@pytest.mark.parametrize("override", [f"api_key={KEY}", f"url=https://me:{KEY}@localhost/x"])
+def test_a_secret_override_must_be_given_again(cli, write, leaks, override):
+    assert KEY in cli("run", write("job.py", CONFIG), override, "--dir", "run").stdout
+    for command in ("resume", "replay"):
+        refused = cli(command, "run")
+        assert refused.returncode == 2
+        assert f"{override.partition('=')[0]}=VALUE" in refused.stderr
+    assert "same failure" in cli("replay", "run", override).stdout
+    assert KEY in cli("resume", "run", override).stdout
+    assert leaks() == []
+
+
+def test_a_secret_in_the_config_file_comes_from_there_again(cli, write, leaks):
+    job = write("job.py", CONFIG.replace("of(train)", f"of(train, api_key={KEY!r})"))
+    cli("run", job, "--dir", "run")
+    assert f"got {KEY}" in cli("resume", "run").stdout
+    assert leaks() == []
+
+
+def test_ordinary_words_are_saved(cli, write):
+    env = {"SORT_KEY": "transcript"}
+    cli("run", write("job.py", CONFIG), "pad_token=<p>", "path=transcript", "--dir=run", env=env)
+    assert "got  <p>  transcript" in cli("resume", "run", env=env).stdout
+
+
+@pytest.mark.parametrize("flag", [[f"--api-key={KEY}"], ["--api-key", KEY]])
+def test_a_scripts_secret_flag_must_be_given_again(cli, python, write, leaks, flag):
+    assert python(write("own.py", SCRIPT), *flag).returncode == 0
+    refused = cli("resume", "run")
+    assert refused.returncode == 2
+    assert refused.stderr.endswith(" -- --api-key=VALUE\n")
+    assert f"got {KEY} 0.5" in cli("resume", "run", "lr=0.5", "--", f"--api-key={KEY}").stdout
+    assert leaks() == []
