@@ -59,7 +59,7 @@ def accuracy(model: Recognizer, loader: Loader) -> float:
     return float(np.mean(right))
 
 
-def train(model, optimizer, pieces, loader: Loader, dev: Loader, epochs: int = 10) -> None:
+def train(model, optimizer, pieces, loader: Loader, dev: Loader, epochs: int = 5) -> None:
     run = runs.current()
     model = model(pieces)
     optimizer = optimizer(model.parameters())
@@ -108,8 +108,7 @@ def config() -> params.Params:
         model=params.partial(Recognizer),
         optimizer=params.partial(torch.optim.AdamW, lr=2e-3),
         pieces=params.of(SentencePieces, model_file=FOLDER / "pieces.model"),
-        # Batches are planned by the manifest's durations, so a slower speed needs room.
-        loader=params.of(Loader, dataset=training, max_frames={"data": 1500}),
+        loader=params.of(Loader, dataset=training, batch_size=8),
         dev=params.of(Loader, dataset=held_out, batch_size=32, shard=False, fixed_epoch=1),
     )
 

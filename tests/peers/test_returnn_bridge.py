@@ -142,7 +142,7 @@ from toolkit.datasets import to_returnn
 
 task = {"class": "Task12AXDataset", "num_seqs": 40, "seq_ordering": "random"}
 train, dev = to_returnn(task), to_returnn({**task, "num_seqs": 4, "fixed_random_seed": 1})
-backend, task, device, model, num_epochs = "torch", "train", "cpu", "model", 2
+backend, task, device, model, num_epochs = "torch", "train", "cpu", "./model", 2
 extern_data = {"data": {"dim": 9}, "classes": {"dim": 2, "sparse": True}}
 batch_size, max_seqs, learning_rate, optimizer = 10_000, 4, 0.1, {"class": "adam"}
 torch_dataloader_opts, learning_rate_file = {"num_workers": 0}, "scores"

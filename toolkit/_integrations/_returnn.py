@@ -16,8 +16,15 @@ from toolkit._extras import require
 from toolkit.datasets import DataError, Dataset, Spec
 from toolkit.datasets._api import Items, Order, StreamSource, infer_spec
 
-# RETURNN would take these and leave them to its engine, so here they would silently do nothing.
-_OUR_OPTIONS = ("name", "random_seed_offset", "chunking", "min_chunk_size", "chunking_variance")
+# Those for chunks are refused by name: RETURNN would take them, and leave them to its engine.
+_OUR_OPTIONS = (
+    "name",
+    "random_seed_offset",
+    "ignore_labels",
+    "chunking",
+    "min_chunk_size",
+    "chunking_variance",
+)
 
 
 class _Reader:
@@ -119,7 +126,10 @@ class ReturnnDataset(StreamSource):
             if item is None:
                 return
             # An empty array is often made without a thought for its dtype.
-            yield item[0], {key: each if np.size(each) else [] for key, each in item[1].items()}
+            arrays: dict[str, Any] = {
+                key: each if np.size(each) else [] for key, each in item[1].items()
+            }
+            yield item[0], arrays.copy
 
     def _find_spec(self) -> dict[str, Spec]:
         reader = self._reader

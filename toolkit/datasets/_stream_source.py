@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._errors import DataError, is_excused
 from toolkit.datasets._items import check_item
 from toolkit.datasets._order import Order, Shard
 from toolkit.datasets._rows import Rows, Stream
 from toolkit.datasets._spec import Seq
 
-Items = Generator[tuple[str, Mapping[str, Any]], None, None]
+# The arrays are made on demand, so that a sequence that is not wanted cannot fail.
+Items = Generator[tuple[str, Callable[[], Mapping[str, Any]]], None, None]
 
 
 class StreamSource(Dataset):
@@ -58,14 +59,20 @@ class StreamSource(Dataset):
             return
         spec, done = self._unwindowed_spec(), 0
         with contextlib.closing(self._read_epoch(epoch, order, tags)) as items:
-            for tag, arrays in items:
+            for tag, make_arrays in items:
                 if done == count or (tags and tag != tags[done]):
                     expected = repr(tags[done]) if tags and done != count else "the epoch's end"
                     problem = f"expected {expected} after {done} sequences, found this one."
                     raise DataError(problem, dataset=self.name, tag=tag)
                 done += 1
-                if (done - 1) % shard.total == shard.number:
-                    seq = Seq(tag, check_item(arrays, spec, tag, self.name))
+                if (done - 1) % shard.total != shard.number:
+                    continue
+                try:
+                    seq = Seq(tag, check_item(make_arrays(), spec, tag, self.name))
+                except Exception as error:
+                    if not is_excused(error):
+                        raise
+                else:
                     yield seq, done / count if count else None
         if count is not None and done < count:
             problem = f"expected {count} sequences in epoch {epoch}, but it ended after {done}."

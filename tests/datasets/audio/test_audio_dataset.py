@@ -267,3 +267,15 @@ def test_a_flac_file_with_one_wrong_byte_never_gives_other_samples(save, sound, 
         else:
             assert np.array_equal(seq["data"][:, 0] * 32768, noise)
     assert 10 < errors < len(whole) / 1777 + 1
+
+
+@pytest.mark.parametrize("kind", ["mp3", "ogg"])
+def test_a_segment_of_lossy_audio_is_that_part_of_the_whole(save, tmp_path, kind):
+    soundfile = pytest.importorskip("soundfile")
+    soundfile.write(f"a.{kind}", np.random.default_rng(0).uniform(-0.3, 0.3, 64_000), 16_000)
+    starts = [0.5, 1.25, 2.125, 3.5]
+    lines = [{"audio_filepath": f"a.{kind}", "offset": at, "duration": 0.25} for at in starts]
+    whole = soundfile.read(f"a.{kind}")[0]
+    dataset = AudioDataset(save({"m.json": lines}), audio=RAW, targets=None)
+    for at, seq in zip(starts, dataset, strict=True):
+        assert np.abs(seq["data"][:, 0] - whole[int(at * 16_000) :][:4000]).max() < 1e-5

@@ -89,6 +89,7 @@ class AudioDataset(DrawingDataset):
             audio,
             targets,
             dataset=self.name,
+            ignore_labels=self._ignore_labels,
             clean=as_cleaner(targets_post_process, option="targets_post_process"),
             text_keys=("orth", "raw", "speaker") if with_speaker else ("orth", "raw"),
         )
@@ -190,7 +191,8 @@ def _hundredths(entry: Entry, data: Matrices | Segments | None, number: int) -> 
     if data is None:
         return len(entry.text or "")
     with blaming(file=data.path(number), tag=entry.tag):
-        return data.settle_duration(number) if isinstance(data, Segments) else data.count(number)
+        length = data.settle_duration(number) if isinstance(data, Segments) else data.count(number)
+    return length
 
 
 def _has_stored_features(folder: str) -> bool:

@@ -52,18 +52,14 @@ def decode_audio(file: BinaryIO, span: Span, dtype: type[np.floating[Any]]) -> t
         first = to_samples(span.start, rate)
         count = total - first if span.duration is None else to_samples(span.duration, rate)
         _check_span(span, total / rate, sound.channels)
-        if 0 < first < total:
-            sound.seek(first)
         wanted = max(min(count, total - first), 0)
         audio = _whole_flac(file, sound) if wanted > 0.9 * total else None
-        audio = _read(sound, wanted, dtype) if audio is None else audio[first : first + wanted]
+        audio = _read(sound, first, wanted, dtype) if audio is None else audio[first:][:wanted]
         if audio.dtype == np.int16:
             audio = np.multiply(audio, 2.0**-15, dtype=dtype)
         # An MP3 file's header only estimates its length.
-        leeway = (
-            (np.inf if span.duration is None else _ROUNDING * rate) if sound.format == "MP3" else 0
-        )
-        if wanted - len(audio) > leeway:
+        leeway = np.inf if span.duration is None else _ROUNDING * rate
+        if wanted - len(audio) > (leeway if sound.format == "MP3" else 0):
             raise DataError(
                 f"its header promises {total} samples, but {first + len(audio)} can be decoded. "
                 "The file is damaged."
@@ -89,7 +85,12 @@ def _check_span(span: Span, seconds: float, channels: int) -> None:
         )
 
 
-def _read(sound: Any, count: int, dtype: type[np.floating[Any]]) -> Array:
+def _read(sound: Any, first: int, count: int, dtype: type[np.floating[Any]]) -> Array:
+    # An MP3 frame borrows bits from earlier ones, so those right after a seek come out wrong.
+    run_up = min(first, sound.samplerate) if sound.format == "MP3" else 0
+    if count and first > run_up:
+        sound.seek(first - run_up)
+    count += run_up
     # libsndfile converts to floats one sample at a time, which NumPy does many times faster.
     is_16_bit = sound.subtype == "PCM_16"
     parts: list[Array] = []
@@ -97,7 +98,7 @@ def _read(sound: Any, count: int, dtype: type[np.floating[Any]]) -> Array:
         size = min(count, _SAMPLES_PER_READ // sound.channels)
         parts.append(sound.read(size, np.dtype("int16" if is_16_bit else dtype).name, True))
         count -= len(parts[-1])
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return (parts[0] if len(parts) == 1 else np.concatenate(parts))[run_up:]
 
 
 def _whole_flac(file: BinaryIO, sound: Any) -> Array | None:

@@ -77,7 +77,9 @@ class LibriSpeechCorpus(DrawingDataset):
         self._clean = as_cleaner(orth_post_process, option="orth_post_process")
         self._extension = ".flac.ogg" if use_ogg else ".flac"
         vocabulary = self._chosen_vocabulary(targets, {"bpe": bpe, "chars": chars})
-        outputs = Outputs.from_options(audio, vocabulary, dataset=self.name)
+        outputs = Outputs.from_options(
+            audio, vocabulary, dataset=self.name, ignore_labels=self._ignore_labels
+        )
         self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
 
         self.subdirs = self._find_subdirs(use_zip)

@@ -95,7 +95,12 @@ class OggZipDataset(DrawingDataset):
             self._warn_no_effect("resolve_symlink_for_name", "content_name gives the name")
         clean = as_cleaner(targets_post_process, option="targets_post_process")
         outputs = Outputs.from_options(
-            audio, targets, dataset=self.name, clean=clean, text_keys=("orth", "raw")
+            audio,
+            targets,
+            dataset=self.name,
+            ignore_labels=self._ignore_labels,
+            clean=clean,
+            text_keys=("orth", "raw"),
         )
         self.paths = [
             os.path.expanduser(one) for one in find_files(path, "path", dataset=self.name)

@@ -16,7 +16,7 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array
 
 _NOISE_FLOOR = 1e-3
-_FRAMES_PER_BLOCK = 120  # Not a power of two, whose columns would compete for the same cache lines.
+_FRAMES_PER_BLOCK = 200  # Not a power of two, whose columns would compete for the same cache lines.
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mel, and logarithmic from there on.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
@@ -119,8 +119,6 @@ def _mel(
     rfft = require("scipy.fftpack", purpose="Computing audio features").rfft
     if audio.ndim != 1 or audio.dtype.kind != "f":
         raise DataError(f"expected mono samples as floats, found {audio.dtype}{list(audio.shape)}.")
-    if not np.isfinite(audio).all():
-        raise DataError("its features cannot be computed: some of its samples are not finite.")
     padded = np.pad(audio, framing.window // 2) if center else audio
     if len(padded) < framing.window:
         raise too_short(f"it has {len(audio)} samples, and a window has {framing.window}")
@@ -131,6 +129,8 @@ def _mel(
         block = slice(at, at + _FRAMES_PER_BLOCK)
         spectrum = rfft(frames[block] * window, overwrite_x=True)
         mel[:, block] = filters @ np.square(spectrum.T, order="C")
+    if not np.isfinite(mel.max()):
+        raise DataError("its features cannot be computed: some of its samples are not finite.")
     return mel
 
 

@@ -17,7 +17,7 @@ from toolkit.datasets._bytes import FilePath, read_tag_list
 from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import DataError, blame, blaming
 from toolkit.datasets._rows import Location, Padded, Rows, pad
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._spec import Array, Indices, Spec, ignoring
 from toolkit.datasets._strings import Strings
 from toolkit.datasets._tags import sample_tags
 from toolkit.datasets._text._characters import BYTE_LABELS
@@ -51,6 +51,7 @@ class Outputs:
     vocabulary: Vocabulary | None
     clean: Cleaner | None
     text_keys: Sequence[str]
+    ignore_labels: Sequence[int]
 
     @classmethod
     def from_options(
@@ -59,6 +60,7 @@ class Outputs:
         targets: Vocabulary | Mapping[str, Any] | None,
         *,
         dataset: str,
+        ignore_labels: Sequence[int],
         clean: Cleaner | None = None,
         text_keys: Sequence[str] = ("raw",),
     ) -> "Outputs":
@@ -66,7 +68,7 @@ class Outputs:
         with blaming(dataset=dataset):
             vocabulary = None if targets is None else as_vocabulary(targets, option="targets")
             features = None if audio is None else as_features(audio, dataset=dataset)
-        return cls(dataset, features, vocabulary, clean, text_keys)
+        return cls(dataset, features, vocabulary, clean, text_keys, ignore_labels)
 
     @property
     def vocabularies(self) -> dict[str, Vocabulary]:
@@ -99,7 +101,7 @@ class SpeechRows(DrawingRows):
         spec = {} if data is None else {"data": data.spec}
         if outputs.vocabulary is not None:
             spec["classes"] = label_spec(outputs.vocabulary, np.int32)
-        self.spec = spec | {
+        self.spec = dict(ignoring(outputs.ignore_labels, spec)) | {
             key: Spec(np.uint8, (None,), labels=BYTE_LABELS) if key == "orth" else Spec(object, ())
             for key in outputs.text_keys
         }

@@ -1,6 +1,7 @@
 """Segments as RASR (Sprint) computes them, while it runs."""
 
 import contextlib
+import functools
 import itertools
 import os
 import shlex
@@ -115,9 +116,7 @@ class ExternSprintDataset(StreamSource):
             for index, segment in enumerate(messages):
                 tag = segment.header["name"] or f"seq-{index}"
                 rng = order.rng(epoch, index, 0, 1)
-                with blaming(dataset=self.name, tag=tag):
-                    arrays = self._arrays(segment, start.header["input_dim"], rng)
-                yield tag, arrays
+                yield tag, functools.partial(self._arrays, segment, tag, start, rng)
 
     def _messages(
         self, epoch: int, order: Order, tags: list[str] | None
@@ -148,8 +147,7 @@ class ExternSprintDataset(StreamSource):
             problem = "RASR gave no segment. Check its corpus and its list of segments."
             raise DataError(problem, dataset=self.name)
         tag = first[0].header["name"] or "seq-0"
-        with blaming(dataset=self.name, tag=tag):
-            arrays = self._arrays(first[0], start.header["input_dim"], np.random.default_rng(0))
+        arrays = self._arrays(first[0], tag, start, np.random.default_rng(0))
         spec = infer_spec(arrays, dataset=self.name, tag=tag, origin="source")
         for key, found in spec.items():
             if key in self.vocabularies:
@@ -163,7 +161,15 @@ class ExternSprintDataset(StreamSource):
                 spec[key] = Spec(np.uint8, (None,), labels=BYTE_LABELS)
         return spec
 
-    def _arrays(self, segment: Message, dim: int, rng: np.random.Generator) -> dict[str, Array]:
+    def _arrays(
+        self, segment: Message, tag: str, start: Message, rng: np.random.Generator
+    ) -> dict[str, Array]:
+        with blaming(dataset=self.name, tag=tag):
+            arrays = self._from_numbers(segment, start.header["input_dim"])
+            arrays |= self._from_texts(segment.header["texts"], len(arrays["data"]), rng)
+        return arrays
+
+    def _from_numbers(self, segment: Message, dim: int) -> dict[str, Array]:
         arrays = dict(segment.arrays)
         features = arrays.get("data", np.empty(0))
         if features.ndim != 2 or len(features) != dim:
@@ -179,7 +185,7 @@ class ExternSprintDataset(StreamSource):
                 f"{self._frames_per_label}, found {found[0] if len(found) == 1 else found}.",
                 key="classes",
             )
-        return arrays | self._from_texts(segment.header["texts"], frames, rng)
+        return arrays
 
     def _from_texts(
         self, given: Mapping[str, str], frames: int, rng: np.random.Generator
@@ -207,8 +213,8 @@ class ExternSprintDataset(StreamSource):
         return arrays
 
 
-def _program(given: FilePath | Sequence[FilePath]) -> list[str]:
-    program, *rest = map(os.fspath, given if isinstance(given, list | tuple) else [given])
+def _program(given: Any) -> list[str]:
+    program, *rest = map(os.fsdecode, given if isinstance(given, list | tuple) else [given])
     return [absolute(program) if os.path.exists(absolute(program)) else program, *rest]
 
 

@@ -11,7 +11,7 @@ from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._bytes import FilePath, find_files, read_tag_list
 from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._options import warn
-from toolkit.datasets._spec import Array, Spec
+from toolkit.datasets._spec import Array, Spec, ignoring
 from toolkit.datasets._tags import encode_tags
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._columns import Column, DelayedColumn
@@ -139,6 +139,7 @@ class LmDataset(DrawingDataset):
         self.vocabularies = dict.fromkeys(columns, self.orth_vocab)
         tags = self._read_tags(seq_list_file, lines) if seq_list_file else tag_prefix or "line-"
         self._corpus: TextRows = TextRows(columns, tags, dataset=self.name, sort_by_bytes=True)
+        self._corpus.spec = ignoring(self._ignore_labels, self._corpus.spec)
 
     def _vocabulary(
         self, given: Vocabulary | Mapping[str, Any] | None, symbols: SymbolOptions
@@ -152,11 +153,13 @@ class LmDataset(DrawingDataset):
         for option, reason in symbols.without_effect().items():
             self._warn_no_effect(option, reason)
         with blaming(dataset=self.name):
-            return as_vocabulary(given, option="orth_vocab") if given else symbols.build()
+            vocabulary = as_vocabulary(given, option="orth_vocab") if given else symbols.build()
+        return vocabulary
 
     def _dtype_for(self, given: npt.DTypeLike | None) -> np.dtype[Any]:
         count = self.orth_vocab.num_labels
         smallest = "int8" if count <= 128 else "uint8" if count <= 256 else "int32"
+        smallest = "int32" if self._ignore_labels else smallest
         dtype = Spec(smallest if given is None else given, ()).dtype
         if dtype.kind not in "iu" or np.iinfo(dtype).max < count - 1:
             raise ToolkitValueError(

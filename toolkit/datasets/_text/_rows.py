@@ -1,5 +1,6 @@
 """Rows whose keys are encoded lines of text."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ import numpy as np
 from toolkit.datasets._checks import check_seq
 from toolkit.datasets._errors import blame, is_excused
 from toolkit.datasets._rows import Fingerprint, Location, Padded, digest, measure, tags_fingerprint
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._tags import decode_tags
 from toolkit.datasets._text._columns import Column, end_to_end
 from toolkit.datasets._text._counting import count_each
@@ -137,7 +138,7 @@ class TextRows(DrawingRows):
         return end_to_end(sequences)
 
     def _check_labels(self, ids: Sequence[int], index: int, key: str) -> None:
-        spec = {key: Spec(np.int64, (None,), self.spec[key].num_classes)}
+        spec = {key: dataclasses.replace(self.spec[key], dtype=np.dtype(np.int64))}
         tag = self.tags(np.array([index]))[0]
         arrays = {key: np.asarray(ids).tolist()}
         check_seq(arrays, spec, dataset=self._dataset, tag=tag, origin="source")

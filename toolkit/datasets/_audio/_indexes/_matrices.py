@@ -57,7 +57,7 @@ class Matrices:
             self.spec = Spec(np.float32, (None, self._shape(0)[1]))
 
     def path(self, index: int) -> str:
-        return self._files[self._table[index, 0]].name
+        return self._files[int(self._table[index, 0])].name
 
     def read(self, index: int, tag: str, rng: np.random.Generator | None) -> Array:
         file = self._files[self._table[index, 0]]
