@@ -10,11 +10,19 @@ from toolkit.runs._store._crash import Ending
 from toolkit.runs._store._positions import RankPosition
 
 _ANY_DEATH: Signature = ("killed",)
+# Only the stored report is left of the error. PyTorch raises it at once, while the loop is still
+# some batches before the worker's.
+_WORKER_DIED = re.compile(r"worker (\(pid.*\) )?((was|is) killed by|exited)")
 
 
 @dataclass(frozen=True)
 class Failure:
-    """`may_be_a_hang` says that it was ended from outside, and may have stood still by then."""
+    """How one rank failed, and where.
+
+    Attributes:
+        may_be_a_hang: It was ended from outside, and may have stood still by then.
+        batches_ahead: How far past the position its cause may lie.
+    """
 
     rank: int
     position: RankPosition
@@ -22,6 +30,7 @@ class Failure:
     headline: str
     signature: Signature
     may_be_a_hang: bool = False
+    batches_ahead: int = 0
 
     @property
     def is_nan(self) -> bool:
@@ -61,6 +70,6 @@ def _from_ending(summary: RunSummary, ending: Ending) -> Failure:
     if signature[0].endswith("StallError"):
         signature, may_be_a_hang = STALL, True
     # A replay reads in its own process, which then dies as the loader's worker did.
-    if re.search(r"a worker (was killed by|exited with)", ending.headline):
-        signature = _ANY_DEATH
+    if _WORKER_DIED.search(ending.headline):
+        return Failure(ending.rank, ending.position, time, ending.headline, _ANY_DEATH, False, 32)
     return Failure(ending.rank, ending.position, time, ending.headline, signature, may_be_a_hang)

@@ -62,7 +62,8 @@ class Isolation:
         groups = list(finding.groups)
         # Now as `resume --skip` would go on: they are left out, and the next batches are real.
         for _ in range(_MOST_ROUNDS):
-            trial = Trial(self._faithful, self._trial.expected, beyond=NEXT_BATCHES)
+            beyond = self._baseline.beyond + NEXT_BATCHES
+            trial = Trial(self._faithful, self._trial.expected, beyond=beyond)
             trial = replace(trial, left_out=_by_loader(culprits))
             outcome = self._run(trial)
             if outcome.signature != self._baseline.signature:

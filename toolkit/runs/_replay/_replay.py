@@ -83,6 +83,7 @@ class _Inquiry:
         for route in self._ever_wider():
             self._say(f"Replaying {self._routes.describe(route)}.")
             trial = Trial(route, self._failure.signature, pdb=self._options.pdb, is_quiet=False)
+            trial = replace(trial, beyond=self._failure.batches_ahead)
             outcome = self._trials.run(replace(trial, is_quiet=self._best is not None))
             if self._failure.came_back(outcome):
                 if self._explain(trial, outcome, is_same=True):
