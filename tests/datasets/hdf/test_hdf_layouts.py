@@ -178,3 +178,16 @@ def test_a_batch_takes_few_or_many_rows_from_each_file(tmp_path, by_hand, batch_
         arrays = {"inputs": np.arange(200, dtype=np.int16) * 256 * (number % 3)}
         paths.append(by_hand(tmp_path / f"{number}.hdf", LENGTHS * 10, arrays, **layout))
     assert_reads_as_h5py(paths, batch_size)
+
+
+@pytest.mark.parametrize("chunks", [(30, 20), (30, 80), (30, 30)])
+@pytest.mark.parametrize("backwards", [False, True])
+def test_long_sequences_in_wide_chunks(tmp_path, by_hand, chunks, backwards):
+    path = by_hand(tmp_path / "a.hdf", [95, 28, 0, 877], {})
+    frames = np.arange(80_000, dtype=np.float32).reshape(-1, 80)
+    with h5py.File(path, "r+") as h5:
+        stored = h5.create_dataset("inputs", frames.shape, frames.dtype, chunks=chunks)
+        for part in list(stored.iter_chunks())[:: -1 if backwards else 1]:
+            stored[part] = frames[part]
+            h5.flush()
+    assert_reads_as_h5py([path])

@@ -164,7 +164,8 @@ class Chunked(Storage):
     def read_into(self, handle: Handle, start: int, out: Array) -> None:
         if self.table is None or (mapped := handle.mapped) is None:
             return super().read_into(handle, start, out)
-        if len(out) > self.rows and self.frame_bytes == self.columns * self.piece_bytes:
+        is_tiled = self.frame_bytes == self.columns * self.piece_bytes
+        if is_tiled and not self.is_short(min(self.rows, len(out))):
             return self._read_bands(mapped, self.table, start, out)
         slab = min(self.rows, len(out))
         band, skip = divmod(start, self.rows)
@@ -177,14 +178,21 @@ class Chunked(Storage):
     def _read_bands(self, mapped: "mmap.mmap", table: Indices, start: int, out: Array) -> None:
         """Copy each piece of a long sequence once, straight to its place."""
         band, skip = divmod(start, self.rows)
-        places = table[band : (start + len(out) - 1) // self.rows + 1]
-        pieces = np.add(places[:, None], self._piece_offsets).reshape(-1, self.columns)
-        target = np.ndarray((len(out), self.columns), _blob(self.piece_bytes), out)
-        target[...] = _runs(mapped, self.piece_bytes, 1)[pieces[skip : skip + len(out)]]
-
-    @functools.cached_property
-    def _piece_offsets(self) -> Indices:
-        return np.arange(self.rows)[:, None] * self.piece_bytes
+        size, done = self.piece_bytes, 0
+        target = np.ndarray((len(out), self.columns), _blob(size), out)
+        for places in table[band : (start + len(out) - 1) // self.rows + 1].tolist():
+            count = min(self.rows - skip, len(out) - done)
+            first, step = places[0], places[min(self.columns - 1, 1)] - places[0]
+            if step > 0 and places == list(range(first, first + step * self.columns, step)):
+                at, shape = first + skip * size, (count, self.columns)
+                target[done : done + count] = np.ndarray(
+                    shape, target.dtype, mapped, at, (size, step)
+                )
+            else:  # Something else lies between this band's chunks.
+                for column, place in enumerate(places):
+                    pieces = np.ndarray(count, target.dtype, mapped, place + skip * size)
+                    target[done : done + count, column] = pieces
+            done, skip = done + count, 0
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
         if self.table is None or not self.is_short(longest) or (mapped := handle.mapped) is None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from toolkit._errors import contextmanager
 from toolkit.datasets._bytes._cache import cache_root
 
 # Path -> its size and time of modification.
@@ -39,7 +40,7 @@ def are_unchanged(stamps: Mapping[str, list[int]]) -> bool:
     return stamps_of(stamps) == stamps
 
 
-@contextlib.contextmanager
+@contextmanager
 def noting_reads() -> Iterator[Stamps]:
     """Yield a dict that afterwards holds the files which Python opened only to read."""
     global _is_hooked
