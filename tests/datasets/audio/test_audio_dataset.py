@@ -163,7 +163,7 @@ def test_audio_inside_a_kaldi_archive(save, sound, tmp_path):
         ({"wav.scp": "a take one.flac\n"}, "expected a transcription"),
         ({"c.jsonl": [{**CUT, "duration": 5}]}, "from 0.25 s to 5.25 s, but the recording has 1 s"),
         ({"c.jsonl": [{**CUT, "duration": 0.3}]}, "supervision reaches outside"),
-        ({"c.jsonl": [{**CUT, "type": "MixedCut"}]}, "found a MixedCut"),
+        ({"c.jsonl": [{**CUT, "type": "MixedCut"}]}, "found the type 'MixedCut'"),
         ({"c.jsonl": [{**CUT, "recording": {**RECORDING, "transforms": ["Speed"]}}]}, "Speed"),
         ({"c.jsonl": [{**CUT, "recording": {**RECORDING, "sampling_rate": 16}}]}, "at 16 Hz"),
         ({"s.jsonl": [SAID]}, "Give both manifests"),

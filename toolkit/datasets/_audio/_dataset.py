@@ -22,6 +22,7 @@ from toolkit.datasets._audio._speech import (
 )
 from toolkit.datasets._bytes import FilePath, find_files, is_file, is_folder, open_unzipped, shown
 from toolkit.datasets._errors import DataError, MissingFileError, blaming
+from toolkit.datasets._options import warn
 from toolkit.datasets._order._epoch_filter import EpochWiseFilter
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._sampling._drawing import DrawingDataset
@@ -137,6 +138,11 @@ class AudioDataset(DrawingDataset):
         for entry in entries:
             if problem := self._fault(entry):
                 raise DataError(problem, file=index.file, line=entry.line, tag=entry.tag)
+        if 0 < len(silent := [entry for entry in entries if entry.text is None]) < len(entries):
+            warn(
+                f"Dataset {self.name!r}: {len(silent)} utterances of {index.file!r} have no text, "
+                f"the first in line {silent[0].line}. Their 'raw' and 'orth' are empty."
+            )
         data: Matrices | Segments | None = None
         if frames is not None:
             with blaming(file=index.file):

@@ -28,6 +28,8 @@ def kind_of(record: object) -> str | None:
             return "supervision"
         case {"id": _, "type": str(kind)} if kind.endswith("Cut"):
             return "cut"
+        case {"id": _, "recording": {"sources": _}}:
+            return "cut"
     return None
 
 
@@ -61,9 +63,11 @@ def _records(path: str, most: int | None = None) -> Iterator[tuple[int, Any]]:
         try:
             yield number, json.loads(line)
         except (ValueError, RecursionError) as error:
+            is_list = number == 1 and line.startswith("[")
+            hint = " Save the list's items one to a line." if is_list else ""
             raise DataError(
                 f"expected one JSON object in each line, found {line!r:.100} "
-                f"({getattr(error, 'msg', 'it is too large')}). The file may be truncated.",
+                f"({getattr(error, 'msg', 'it is too large')}).{hint}",
                 file=shown(path),
                 line=number,
             ) from None
@@ -83,11 +87,14 @@ def _entry(record: Any, line: int, recordings: dict[str, _Record]) -> Entry:
                 f"expected the recording {record['recording_id']!r:.100}, which no manifest has. "
                 "Give both manifests, as [recordings, supervisions]."
             )
-        case "cut" if record["type"] in ("MonoCut", "MultiCut", "Cut") and "recording" in record:
+        case "cut" if (
+            record.get("type") in ("MonoCut", "MultiCut", "Cut") and "recording" in record
+        ):
             return _lhotse(record, record["recording"], record.get("supervisions", []), line)
         case "cut":
             raise DataError(
-                f"expected a cut of one recording, found a {record['type']}. {_RENDER}."
+                f"expected a MonoCut or a MultiCut with its recording, found the type "
+                f"{record.get('type')!r:.50}. {_RENDER}."
             )
     raise DataError(
         f"expected an object with NeMo's audio_filepath, or a cut, recording or supervision of "
