@@ -3,17 +3,32 @@
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from toolkit._errors import contextmanager
+from toolkit.datasets._bytes import FilePath, absolute, shown
 from toolkit.datasets._python_values import PythonValues
 from toolkit.datasets._rows import Location, Padded, Rows
 from toolkit.datasets._spec import Array, Indices
 
 # From this many values in a row on, copying row by row is quicker than one masked assignment.
 _LONG_ROW = 256
+
+_corpus_folder: ContextVar[str | None] = ContextVar("corpus_folder", default=None)
+
+
+@contextmanager
+def among_files(paths: Iterable[FilePath]) -> Iterator[None]:
+    """A source that is built inside from some of `paths` gives the tags that one of all would."""
+    token = _corpus_folder.set(_shared_folder([shown(absolute(path)) for path in paths]))
+    try:
+        yield
+    finally:
+        _corpus_folder.reset(token)
 
 
 class FileRows(Rows):
@@ -27,8 +42,11 @@ class FileRows(Rows):
         self.names = list(names)
         self.firsts: Indices = np.array([0, *itertools.accumulate(counts)], np.int64)
         # Without the folder that all share, so that moving the data changes no tag.
-        shared = os.path.commonprefix(self.names).rfind("/") + 1  # noqa: RUF071
-        self._prefixes = [f"{name[shared:]}:" for name in self.names]
+        places = [absolute(name) for name in self.names]
+        shared = _shared_folder(places)
+        if (corpus := _corpus_folder.get()) is not None and shared.startswith(corpus):
+            shared = corpus
+        self._prefixes = [f"{place.removeprefix(shared)}:" for place in places]
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -74,6 +92,11 @@ class EndToEndRows(FileRows):
             key: _pad(*joined, pad_values[key]) if self.spec[key].has_time else joined
             for key, joined in self.concatenated(indices, pad_values).items()
         }
+
+
+def _shared_folder(places: list[str]) -> str:
+    start = os.path.commonprefix(places)  # noqa: RUF071 (`commonpath` would spoil a URL)
+    return start[: start.rfind("/") + 1]
 
 
 def _pad(frames: Array, lengths: Indices, value: object) -> Padded:

@@ -1,6 +1,7 @@
 """Tables, token files and shards work wherever any dataset does."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -76,3 +77,13 @@ def test_toolkit_data_knows_them_and_tells_where_a_sequence_lies(described, cli)
     done = cli("data", "show", described["files"].replace("*", "1"), "--tag", tag)
     assert done.returncode == 0, done.stderr
     assert ("line 3" if "jsonl" in tag else "row 2") in done.stdout
+
+
+def test_a_tag_is_the_same_whichever_files_an_epoch_opens(tmp_path):
+    paths = [tmp_path / folder / "0.jsonl" for folder in ("2023", "2024")]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text('{"data": [1]}')
+    dealt = datasets.DistributeFilesDataset(paths, datasets.TableDataset, partition_epoch=2)
+    tags = [seq.tag for epoch in (1, 2) for seq in pickle.loads(pickle.dumps(dealt)).epoch(epoch)]
+    assert tags == datasets.TableDataset(paths).tags == ["2023/0.jsonl:0", "2024/0.jsonl:0"]

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit._errors import ToolkitValueError, add_note
+from toolkit._errors import ToolkitValueError, add_note, contextmanager
 from toolkit._files import sync
 from toolkit.datasets._bytes import _locks as locks
 from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, shown
@@ -158,7 +158,7 @@ class CacheEntry:
 
         return say_once
 
-    @contextlib.contextmanager
+    @contextmanager
     def _explaining(self, *, only_full_disk: bool = False) -> Iterator[None]:
         try:
             yield

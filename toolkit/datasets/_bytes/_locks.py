@@ -6,7 +6,6 @@ or the cache is read-only, everything still works.
 """
 
 import collections
-import contextlib
 import errno
 import fcntl
 import hashlib
@@ -16,6 +15,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from toolkit._errors import contextmanager
 
 _POLL_SECONDS = 0.05
 _CHANGING, _USING = 0, 1
@@ -28,7 +29,7 @@ _users: collections.Counter[Path] = collections.Counter()
 _descriptors: dict[Path, int] = {}
 
 
-@contextlib.contextmanager
+@contextmanager
 def changing(entry: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """Be the only one who builds or removes `entry`. Calls `waiting` now and then until so."""
     while True:
@@ -40,7 +41,7 @@ def changing(entry: Path, waiting: Callable[[], None]) -> Iterator[None]:
         time.sleep(_POLL_SECONDS)
 
 
-@contextlib.contextmanager
+@contextmanager
 def try_changing(entry: Path) -> Iterator[bool]:
     """As `changing`, but yield False at once if another has the lock."""
     with _guard:
@@ -67,7 +68,7 @@ def use(entry: Path, user: object) -> None:
     weakref.finalize(user, _release, entry).atexit = False
 
 
-@contextlib.contextmanager
+@contextmanager
 def try_unused(entry: Path) -> Iterator[bool]:
     """Yield whether no process uses `entry`. If so, none can start to meanwhile."""
     with _guard:

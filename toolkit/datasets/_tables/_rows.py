@@ -75,7 +75,8 @@ class TableRows(EndToEndRows):
         self.spec = ignoring(choice.ignore_labels, specs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._parts, self._choice, self._used)  # A copy maps the files again.
+        """A copy maps the files again, and keeps the tags."""
+        return type(self), (self._parts, self._choice, self._used), {"_prefixes": self._prefixes}
 
     def tags(self, indices: Indices) -> list[str]:
         if self._tag_column is None:
