@@ -23,6 +23,11 @@ DOCUMENTS = [
 HALVES = DOCUMENTS[:9], DOCUMENTS[9:]
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+
+
 def write_hdf(path, documents):
     with datasets.HDFWriter(path) as writer:
         for tokens in documents:

@@ -6,9 +6,9 @@ States count sequences in that order, so the window and the ties below are part 
 """
 
 import bisect
-import functools
 import itertools
 from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import numpy as np
 
@@ -90,8 +90,7 @@ class PackingBatcher(Batcher):
         edges = _row_edges(self._sizes(lengths.__getitem__), self._width)
         for key in self._widths:
             keys[key] = self._lay_out(key, *keys[key], edges, least_rows)
-        row_of_each = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-        return Collated(self.filling.finish(keys), Layout(rows=row_of_each, sizes=lengths))
+        return Collated(self.filling.finish(keys), Layout(row_edges=tuple(edges), sizes=lengths))
 
     def frames_with_padding(self, key: str, lengths: Lengths, edges: Indices) -> int:
         sizes = self._sizes(lengths)
@@ -109,15 +108,13 @@ class PackingBatcher(Batcher):
 
     def _sizes(self, lengths: Lengths) -> Indices:
         """Return how much of a row each sequence takes, in the key where it takes the most."""
-        shares = (
-            -(-lengths(key).astype(np.int64) * self._width // width)
-            if width < self._width
-            else lengths(key)
-            for key, width in self._widths.items()
-        )
-        # An empty sequence counts, or a stream of them would never fill a window.
-        sizes: Indices = np.maximum(functools.reduce(np.maximum, shares), 1, dtype=np.int64)
-        return sizes
+        sizes: Any = 1  # An empty sequence counts, or a stream of them would never fill a window.
+        for key, width in self._widths.items():
+            share = lengths(key).astype(np.int64, copy=False)
+            if width < self._width:
+                share = -(-share * self._width // width)
+            sizes = np.maximum(sizes, share)
+        return cast(Indices, sizes)
 
     def _lay_out(
         self, key: str, frames: Array, lengths: Indices, edges: list[int], least_rows: int
@@ -154,20 +151,24 @@ def _best_fit(sizes: Indices, width: int) -> Indices:
     # An open row is one number, `room * count + row`, so that a sorted list finds the best fit.
     # A row is named by the sequence that opened it.
     needs = (sizes[longest_first] * count).tolist()
-    empty, least = width * count, needs[-1]
-    open_rows: list[int] = []
-    chosen, newest = [], 0
-    for sequence, need in zip(longest_first.tolist(), needs, strict=True):
-        at = bisect.bisect_left(open_rows, need)
-        if at < len(open_rows):
-            row = open_rows.pop(at) - need
-        else:
-            row, newest = empty - need + sequence, sequence
-        chosen.append(row)
+    least, never = needs[-1], (width + 1) * count
+    open_rows, newest = [never], 0
+    find, take, put = (
+        bisect.bisect_left,
+        open_rows.pop,
+        bisect.insort,
+    )  # This loop is most of a plan.
+    chosen = longest_first.tolist()
+    for at, need in enumerate(needs):
+        if (row := take(find(open_rows, need))) == never:
+            open_rows.append(never)
+            newest = chosen[at]
+            row = width * count + newest
+        chosen[at] = row = row - need
         if row >= least:
-            bisect.insort(open_rows, row)
+            put(open_rows, row)
     rows = np.empty(count, np.int64)
-    rows[longest_first] = np.array(chosen) % count
+    rows[longest_first] = np.fromiter(chosen, np.int64, count) % count
     # Rows follow the epoch's order, not their lengths. The newest has the most room, and goes last.
     rows[rows == newest] = count
     return np.argsort(rows, kind="stable")

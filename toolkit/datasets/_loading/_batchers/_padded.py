@@ -55,8 +55,8 @@ class PaddingBatcher(Batcher):
             if rows > 1 and (frames := rows * int(real[key].max())) > budget:
                 return {
                     "over budget": f"a batch has {frames} frames of {key!r}, though max_frames is "
-                    f"{budget}. Batches are planned by the lengths before map_seq, which makes "
-                    "sequences longer. Lower max_frames to leave room for that."
+                    f"{budget}. Batches are planned by the lengths before map_seq or pre_process, "
+                    "which makes sequences longer. Lower max_frames to leave room for that."
                 }
         planned, possible = self._room(estimated), self._room(real)
         for key in self.budgets if possible >= 2 * planned else ():

@@ -22,12 +22,12 @@ class Layout(NamedTuple):
 
     Attributes:
         left: Each row's padding comes before its data.
-        rows: In a packed batch, the row of each sequence.
+        row_edges: In a packed batch, row `i` has the sequences `row_edges[i]:row_edges[i + 1]`.
         sizes: In a packed batch, each sequence's length in each key with a time axis.
     """
 
     left: bool = False
-    rows: Indices | None = None
+    row_edges: tuple[int, ...] = ()
     sizes: Mapping[str, Indices] | None = None
 
 
@@ -123,14 +123,14 @@ class Batch(Mapping[str, Any]):
                 f"{list(self[key].shape)}. Name the key that has them."
             )
         labels = "labels" if "labels" in self else key
-        if labels not in self._time_keys or not self._spans(labels).is_like(spans):
+        if labels not in self._time_keys or self._spans(labels) != spans:
             raise ToolkitValueError(
                 f"Batch.to_transformers expected one label for each token of {key!r}, as a causal "
                 "language model takes them, and 'labels' has other lengths. For other models, "
                 "use to_torch() and mask()."
             )
         tokens, targets = (as_tensor(self[each], device, is_label=True) for each in (key, labels))
-        return model_inputs(tokens, targets, spans, is_packed=self._layout.rows is not None)
+        return model_inputs(tokens, targets, spans, is_packed=bool(self._layout.row_edges))
 
     def to_torch(self, device: Any = None) -> "Batch":
         """Return a batch of tensors on `device`. Labels become int64; lengths stay on the CPU.
@@ -192,11 +192,10 @@ class Batch(Mapping[str, Any]):
                 f"The batch's key {key!r} has no time axis. The keys with one are "
                 f"{sorted(self._time_keys)}."
             )
-        left, rows, sizes = self._layout
-        if rows is None or sizes is None:
-            lengths = np.array(self.lengths[key].tolist(), np.int64)
-            return Spans(shape[:2], np.arange(len(lengths)), lengths, left)
-        return Spans(shape[:2], rows, sizes[key], left)
+        left, row_edges, sizes = self._layout
+        if sizes is None:
+            return Spans(shape[:2], range(shape[0] + 1), self.lengths[key].tolist(), left)
+        return Spans(shape[:2], row_edges, sizes[key].tolist(), left)
 
     def _beside(self, key: str, array: Indices) -> Any:
         """Return `array` as what `key` is: an array, or a tensor on the same device."""

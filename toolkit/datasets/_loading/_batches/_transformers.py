@@ -31,13 +31,11 @@ def model_inputs(tokens: Any, labels: Any, spans: Spans, *, is_packed: bool) -> 
             inputs["position_ids"] = beside_tokens(positions)
         return inputs
     # A row's padding counts as one more sequence, so that every frame belongs to one.
-    edges = spans.edges()
-    sizes = np.diff(edges)
-    positions = (np.arange(edges[-1]) - np.repeat(edges[:-1], sizes)).reshape(spans.shape)
-    bounds, longest = beside_tokens(edges.astype(np.int32)), int(sizes.max())
+    sizes = [size for size in spans.stretches()[0] if size]
+    bounds, longest = beside_tokens(np.cumsum([0, *sizes], dtype=np.int32)), max(sizes)
     return {
         **inputs,
-        "position_ids": beside_tokens(positions),
+        "position_ids": beside_tokens(spans.positions(count_padding=True)),
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": bounds,
         "max_length_q": longest,
