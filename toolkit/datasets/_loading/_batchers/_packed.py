@@ -125,7 +125,9 @@ class PackingBatcher(Batcher):
         filled[: len(edges) - 1] = np.add.reduceat(lengths, edges[:-1])
         start, padding = 0, self.filling.values[key]
         for row, size in zip(values, filled.tolist(), strict=True):
-            row[:size], row[size:] = frames[start : start + size], padding
+            row[:size] = frames[start : start + size]
+            if size < len(row):
+                row[size:] = padding
             start += size
         return Padded(values, filled)
 
