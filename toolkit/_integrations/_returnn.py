@@ -1,6 +1,7 @@
 """RETURNN's own datasets, read as streams: its objects, and the classes that only it has."""
 
 import contextlib
+import importlib
 import itertools
 import math
 import os
@@ -69,7 +70,8 @@ class ReturnnDataset(StreamSource):
 
     def _build(self) -> Any:
         kind = type(self).__name__
-        module = require("returnn.datasets", purpose=f"{kind}, which only RETURNN has,")
+        require("returnn", purpose=f"{kind}, which only RETURNN has,")
+        module = importlib.import_module("returnn.datasets")
         return module.init_dataset({"class": kind, "name": self.name, **self._options})
 
     @property

@@ -37,8 +37,8 @@ class StreamSource(Dataset):
     def _require_corpus(self) -> Rows:
         raise ToolkitTypeError(
             f"Dataset {self.name!r} can only be read in order, so it has no length and no access "
-            "by index or tag. Use .epoch(n) or a Loader, or write it to a file once with "
-            "`toolkit data dump`."
+            "by index or tag. Use .epoch(n) or a Loader; in a MetaDataset, set "
+            "seq_order_control_dataset; or write it to a file once with `toolkit data dump`."
         )
 
     def _arrange_epoch(self, epoch: int, order: Order) -> Stream:
