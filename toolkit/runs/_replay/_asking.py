@@ -41,25 +41,19 @@ def show_data(path: str | Path, *, tags: Sequence[str], step: int | None) -> str
     summary = summarize(RunFolder.existing(path))
     if step is None:
         places = locate(summary, tags, show=True)
-        return "\n\n".join(f"In the loader {place.loader!r}:\n{place.shown}" for place in places)
+        return "\n\n".join(place.shown or f"No recent batch has {place.tag!r}." for place in places)
     if (found := batch_at(summary.folder, step)) is None:
         raise ToolkitKeyError(
             f"The run {summary.folder} has noted no batch for step {step}. It notes one for each "
             "run.log, from a Loader or from what was passed to run.attach."
         )
     loader, address = found
-    parts = []
-    for rank in range(address.world_size):
-        question = Showing(loader, address._replace(rank=rank), tuple(tags))
-        outcome = _ask(summary, question, ())
-        if outcome.shown:
-            parts.append(
-                f"Step {step}: {describe_batch(loader, question.address)}\n{outcome.shown}"
-            )
-    if not parts:
+    of_all_ranks = tuple(address._replace(rank=rank) for rank in range(address.world_size))
+    outcome = _ask(summary, Showing(loader, of_all_ranks, tuple(tags)), ())
+    if not outcome.shown:
         reason = outcome.refusal or outcome.headline or "it holds no such sequence"
         raise ToolkitValueError(f"Cannot show {describe_batch(loader, address)}: {reason}")
-    return "\n\n".join(parts)
+    return outcome.shown
 
 
 def _ask(summary: RunSummary, question: Locating | Showing, overrides: Sequence[str]) -> Outcome:

@@ -68,7 +68,7 @@ class Edit:
         all_from: From this batch on, all give way, in the batches that `replaced` does not list.
         stand_ins: Sequences of other batches, or copies of those that stay.
         avoid: Tags that are under suspicion, and so cannot stand in.
-        thin_from: From this batch on, each has only its first sequence.
+        thin_from: From this batch on, each has only half of those that stay.
         reseed: A batch before which the global generators are seeded anew, and the seed.
     """
 
@@ -82,10 +82,10 @@ class Edit:
 
 @dataclass(frozen=True)
 class Showing:
-    """Asks for sequences as a person reads them: `tags` of a batch, or all if there are none."""
+    """Asks for sequences as a person reads them: `tags` in these batches, or all if there are none."""
 
     loader: str
-    address: BatchAddress
+    addresses: tuple[BatchAddress, ...]
     tags: tuple[str, ...] = ()
 
 

@@ -183,9 +183,9 @@ class _Inquiry:
         shown = culprits[:_MOST_SHOWN]
         for batch in {(c.batch.loader, c.batch.address): c.batch for c in shown}.values():
             tags = tuple(culprit.tag for culprit in shown if culprit.batch == batch)
-            question = Showing(batch.loader, batch.address, tags)
+            question = Showing(batch.loader, (batch.address,), tags)
             text = self._trials.run(replace(trial, question=question, is_quiet=True)).shown
-            self._say(f"\nIn {batch}:\n{text or shlex.join(tags)}\n")
+            self._say(f"\n{text}\n" if text else f"In {batch}: {shlex.join(tags)}")
 
     def _with_growth(self, verdict: Verdict) -> Verdict:
         if self._growth is None or verdict.kind == "gone":

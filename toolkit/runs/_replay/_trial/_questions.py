@@ -2,6 +2,7 @@
 
 from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress, show_sequences
 from toolkit.runs._replay._plan import Locating, OutcomeFile, Showing, Trial, Whereabouts
+from toolkit.runs._store._positions import describe_batch
 
 # A sequence need not be in every epoch, as with `partition_epoch`.
 _EPOCHS_SEARCHED = 3
@@ -18,8 +19,9 @@ class Answers:
     def are_complete_with(self, loader: str, handle: LoaderHandle) -> bool:
         """Ask a new loader, and tell whether the trial has nothing more to find out."""
         match self._question:
-            case Showing(wanted, address, tags) if wanted == loader:
-                self._notes.note(shown=_show(handle, address, tags))
+            case Showing(wanted, addresses, tags) if wanted == loader:
+                parts = [_show(loader, handle, address, tags) for address in addresses]
+                self._notes.note(shown="\n\n".join(filter(None, parts)))
                 return True
             case Locating(tags, show):
                 self._unmet.discard(loader)
@@ -45,11 +47,11 @@ class Answers:
         somewhere = last_use or next(iter(uses), None)
         if not (is_known or somewhere):
             return None
-        shown = _show(handle, somewhere, (tag,)) if show and somewhere else ""
+        shown = _show(loader, handle, somewhere, (tag,)) if show and somewhere else ""
         return Whereabouts(loader, tag, handle.resumes, last_use, shown)
 
 
-def _show(handle: LoaderHandle, address: BatchAddress, tags: tuple[str, ...]) -> str:
+def _show(loader: str, handle: LoaderHandle, address: BatchAddress, tags: tuple[str, ...]) -> str:
     sequences = []
     for number, tag in enumerate(handle.tags(address)):
         try:
@@ -58,4 +60,7 @@ def _show(handle: LoaderHandle, address: BatchAddress, tags: tuple[str, ...]) ->
             if tag in tags:
                 raise
     picked = [number for number, seq in enumerate(sequences) if seq.tag in tags or not tags]
-    return show_sequences(handle.dataset, sequences, picked)
+    if not picked:
+        return ""
+    text = show_sequences(handle.dataset, sequences, picked)
+    return f"In {describe_batch(loader, address)}:\n{text}"

@@ -58,7 +58,7 @@ class Editor:
         members = _members(handle, address, skipped)
         staying = [] if replaces_all else [m for m in members if m.tag not in (replaced or ())]
         if is_thin:
-            return [member.address for member in staying[:1]]
+            return [member.address for member in staying[: (len(staying) + 1) // 2]]
         if loader not in self._pools:
             self._pools[loader] = self._pool(handle, address, staying, len(members), skipped)
         is_indexed = all(member.indexed_lengths is not None for member in members)

@@ -123,11 +123,11 @@ class Steering(Loaders):
             self._is_peeking = False
 
     def metrics(self, event: MetricsEvent) -> None:
+        is_past = self._horizon.is_past_with_log(event.step)
+        self._notes.note(reached=self._horizon.reached)
         expected = self._trial.expected
         if expected[:1] == ("not finite",) and not math.isfinite(event.row.get(expected[1], 0)):
             self._not_finite(event, expected[1])
-        is_past = self._horizon.is_past_with_log(event.step)
-        self._notes.note(reached=self._horizon.reached)
         if is_past:
             self._over()
 
