@@ -148,8 +148,12 @@ class Dataset:
             fixed_random_seed,
             random_seed_offset,
             unique_seq_tags,
-            TagFilter(seq_list_filter_file, name) if seq_list_filter_file else None,
-            LengthTable(seq_order_seq_lens_file, name) if seq_order_seq_lens_file else None,
+            TagFilter(with_plain_paths(seq_list_filter_file), name)
+            if seq_list_filter_file
+            else None,
+            LengthTable(with_plain_paths(seq_order_seq_lens_file), name)
+            if seq_order_seq_lens_file
+            else None,
             Shard.from_options(_shard_index, _num_shards, name),
         )
         self._frame_window = Window(whole_number(window, "window", dataset=name, minimum=1), name)

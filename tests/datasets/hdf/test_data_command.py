@@ -247,3 +247,10 @@ def test_show_decodes_under_wrappers_finds_tags_in_streams_and_says_what_fails(t
     assert "cannot be read: ZeroDivisionError" in shown
     assert "'second'" in shown
     assert "'second'" in data("show", "wrapped.py:stream", "--tag", "line-1").stdout
+
+
+def test_labels_that_stand_for_bytes_are_shown_as_text(tmp_path, data):
+    spec = {"orth": Spec("uint8", (None,), labels=[chr(byte) for byte in range(256)])}
+    with HDFWriter(tmp_path / "a.hdf", spec) as writer:
+        writer.write("one", {"orth": list("Grüße".encode())})
+    assert "'Grüße'" in data("show", "a.hdf", "--tag", "one").stdout

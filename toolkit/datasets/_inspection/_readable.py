@@ -10,6 +10,8 @@ from toolkit.datasets._spec import Array, describe
 from toolkit.datasets._text._vocabulary import Vocabulary
 from toolkit.datasets._wrappers._wrapper import Wrapper
 
+_BYTES = tuple(map(chr, range(256)))  # The labels of text that is stored as UTF-8.
+
 
 def readable(
     array: Array, key: str, dataset: Dataset | None, *, numbers: int, characters: int
@@ -33,6 +35,8 @@ def _decoded(array: Array, key: str, dataset: Dataset | None, characters: int) -
     def decode(ids: list[int]) -> str:
         if vocabulary:
             return vocabulary.decode(np.array(ids))
+        if labels == _BYTES:
+            return bytes(ids).decode(errors="replace")
         gap = "" if np.median([len(label) for label in labels or ()]) <= 1 else " "
         return gap.join((labels or ())[label] for label in ids)
 

@@ -29,6 +29,7 @@ from toolkit.datasets._bytes import (
 from toolkit.datasets._checks import spec_difference
 from toolkit.datasets._dataset import Dataset, DatasetLike
 from toolkit.datasets._errors import DataError
+from toolkit.datasets._file_rows import among_files
 from toolkit.datasets._loading._ranks import choose_rank
 from toolkit.datasets._options import function_name, whole_number
 from toolkit.datasets._order import Inherited, Order, Shard
@@ -206,12 +207,16 @@ class DistributeFilesDataset(Wrapper):
             files = [self.files[entry] for entry in entries]
             if os.getcwd() != self._folder:
                 files = _anchored(files, self._folder)
-            try:
-                described = self.get_sub_epoch_dataset(files)
-            except Exception as error:
-                add_note(error, f"While dataset {self.name!r} called it with {len(files)} files")
-                raise
-            dataset = self._build_child("what get_sub_epoch_dataset returned", described)
+            # A tag that is made of a file's name must not depend on which files an epoch has.
+            with among_files(_paths(_anchored(self.files, self._folder))):
+                try:
+                    described = self.get_sub_epoch_dataset(files)
+                except Exception as error:
+                    add_note(
+                        error, f"While dataset {self.name!r} called it with {len(files)} files"
+                    )
+                    raise
+                dataset = self._build_child("what get_sub_epoch_dataset returned", described)
             self._check_order(described, dataset)
             self._check_spec(dataset.spec, next(_paths(files), None))
             self._open = entries, dataset
