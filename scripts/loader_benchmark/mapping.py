@@ -27,7 +27,7 @@ def halve(seq: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def smooth(seq: Mapping[str, Array]) -> dict[str, Array]:
-    """About a millisecond of work: a filter in the frequency domain."""
+    """A few milliseconds of work: a filter in the frequency domain."""
     frames = seq["data"]
     spectrum = np.fft.rfft(frames, axis=0) * np.hanning(len(frames) // 2 + 1)[:, None]
     data = np.fft.irfft(spectrum, len(frames), axis=0).astype(np.float32)
@@ -40,7 +40,7 @@ def run(bench: Bench) -> None:
     headers = ["Workload", "Workers", "Ours", "DataLoader", "Ratio (target)", "vs one over RAM"]
     rows = [
         *_rows(bench, "Tokens, a light function", TOKENS.scaled(bench.scale / 8), halve),
-        *_rows(bench, "Speech, a heavy function", SPEECH.scaled(bench.scale / 2), smooth),
+        *_rows(bench, "Speech, a heavy function", SPEECH.scaled(bench.scale / 3), smooth),
     ]
     print_table("Sequences a second behind a map_seq", headers, rows)
     print(_METHOD)

@@ -36,13 +36,10 @@ class Spans(NamedTuple):
 
     def positions(self, *, count_padding: bool = False) -> Indices:
         """Number the frames of each sequence. Padding is 0, or numbered like a sequence."""
-        sizes, segments = self.stretches()
-        # A running sum of ones, which drops back to 0 where a stretch starts.
-        steps = np.ones(self.shape[0] * self.shape[1], np.int64)
-        filled = np.array(list(filter(None, sizes))[:-1], np.int64)
-        steps[:1], steps[filled.cumsum()] = 0, 1 - filled
-        steps.cumsum(out=steps)
-        for stop, size, segment in zip(itertools.accumulate(sizes), sizes, segments, strict=True):
-            if not segment and size > 1 and not count_padding:
-                steps[stop - size : stop] = 0
-        return steps.reshape(self.shape)
+        counting = np.arange(self.shape[1], dtype=np.int64)
+        padding = counting if count_padding else np.zeros(self.shape[1], np.int64)
+        parts = [
+            counting[:size] if segment else padding[:size]
+            for size, segment in zip(*self.stretches(), strict=True)
+        ]
+        return np.concatenate(parts).reshape(self.shape)
