@@ -44,10 +44,12 @@ def our_rate(make, key, **batching):
 
 
 def report(title, peers, ours):
-    name, best = max(peers.items(), key=lambda peer: peer[1])
-    print(f"\n{title}, in sequences a second, and as a multiple of {name!r}")
+    usual, best = next(iter(peers.values())), max(peers.values())
+    print(f"\n{title}: sequences a second, and times the first peer and the best peer")
     for label, value in {**peers, **ours}.items():
-        print(f"  {label:<58}{value:>12,.0f}{value / best:>8.2f}x", flush=True)
+        print(
+            f"  {label:<54}{value:>12,.0f}{value / usual:>8.2f}x{value / best:>8.2f}x", flush=True
+        )
 
 
 def token_lists(count, shortest=5, longest=60):

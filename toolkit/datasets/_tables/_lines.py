@@ -4,31 +4,21 @@ Python's own parsers do the reading. Arrow's guess dates in text, fill up object
 keys, let a stray quote swallow rows, and cannot tell the line of a mistake.
 """
 
-import bz2
 import dataclasses
-import gzip
 import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from toolkit.datasets._bytes import GZIP_MAGIC, PinnedFile
+from toolkit.datasets._bytes import PinnedFile
+from toolkit.datasets._bytes._compression import UNPACKING_ERRORS, unpacker_of
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._tables._arrow import arrow
 
 Row = TypeVar("Row")
 
 _LONGEST_LINE = 1 << 26
 _BLOCK_CHARACTERS = 1 << 22
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_OPENERS: dict[bytes, Any] = {
-    GZIP_MAGIC: gzip.open,
-    b"BZh91AY&SY": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda path: arrow().input_stream(path, compression="zstd"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +50,7 @@ class Lines:
 
     def __iter__(self) -> Iterator[str]:
         (start,) = self.file.read_ranges([0], [min(self.file.size, 10)])
-        start = re.sub(rb"^BZh\d", b"BZh9", start)  # The digit is the level of compression.
-        opener = next(
-            (way for magic, way in _OPENERS.items() if start.startswith(magic)), io.FileIO
-        )
+        opener = unpacker_of(start) or io.FileIO
         with io.TextIOWrapper(opener(self.file.path), "utf-8-sig", "surrogateescape") as text:
             while line := self._read(text):
                 yield line
@@ -86,7 +73,7 @@ class Lines:
     def _read(self, text: io.TextIOWrapper) -> str:
         try:
             line = text.readline(_LONGEST_LINE)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except UNPACKING_ERRORS as error:
             problem = f"the data is truncated or damaged ({error}). Copy the file again."
             raise self.error(problem, self.number + 1) from None
         self.number += bool(line)

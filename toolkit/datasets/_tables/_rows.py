@@ -237,7 +237,7 @@ class TableRows(EndToEndRows):
 
     def _blame(self, key: str, error: Exception, index: int) -> None:
         if isinstance(error, DataError) and not error.tag:
-            error.tag = None
+            error.tag = None  # `check_seq` wanted one before the row was known.
         blame(error, key=key, tag=self.tags(np.array([index]))[0], **self._place(index))
 
 

@@ -1,23 +1,20 @@
 """Walking through a shard once, and keeping in the cache where each member lies."""
 
-import bz2
 import contextlib
 import copy
-import gzip
 import json
-import lzma
 import os
 import shutil
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from toolkit.datasets._bytes import GZIP_MAGIC, CacheEntry, PinnedFile, is_full_disk, shown
+from toolkit.datasets._bytes import CacheEntry, PinnedFile, is_full_disk, shown
+from toolkit.datasets._bytes._compression import UNPACKING_ERRORS, unpacker_of
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array
 from toolkit.datasets._tar._decoders import Form, decoder_of
@@ -28,8 +25,6 @@ _FORMAT = 1
 SAMPLE, SUFFIX, START, SIZE, FORM, LENGTH = range(6)
 NO_FORM = -1
 
-_OPENERS: dict[bytes, Any] = {GZIP_MAGIC: gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
-_DAMAGE = (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError, ValueError)
 _BLOCK = 1 << 20
 
 
@@ -115,7 +110,13 @@ class Shard:
                             "Make the shard with `tar --dereference --hard-dereference`."
                         )
                     yield folder_name + slash + stem, suffix.lower(), member, stream
-        except (*_DAMAGE, MemoryError, OverflowError) as error:
+        except (
+            *UNPACKING_ERRORS,
+            tarfile.TarError,
+            ValueError,
+            MemoryError,
+            OverflowError,
+        ) as error:
             if isinstance(error, DataError) or is_full_disk(error):
                 raise
             problem = "expected a whole tar file, found a truncated, damaged or foreign one"
@@ -125,13 +126,12 @@ class Shard:
 
 def _unpacked(path: str, target: Path) -> str | Path:
     with open(path, "rb") as file:
-        start = file.read(tarfile.BLOCKSIZE)
-    for magic, opener in _OPENERS.items():
-        if start.startswith(magic) and start[257:262] != b"ustar":
-            with opener(path) as packed, target.open("wb") as plain:
-                shutil.copyfileobj(packed, plain, _BLOCK)
-            return target
-    return path
+        opener = unpacker_of(file.read(10))
+    if opener is None:
+        return path
+    with opener(path) as packed, target.open("wb") as plain:
+        shutil.copyfileobj(packed, plain, _BLOCK)
+    return target
 
 
 def _walk(stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
