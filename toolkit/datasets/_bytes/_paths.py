@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, cast
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._adapters import with_plain_paths
 from toolkit.datasets._errors import MissingFileError
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -18,6 +19,7 @@ _LOGIN = re.compile(r"(?<=://)[^/]*@")
 
 def as_paths(given: FilePath | Iterable[FilePath], option: str, *, dataset: str) -> list[FilePath]:
     """Return an option that is one path, or several, as a list."""
+    given = with_plain_paths(given)
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     paths: list[Any] = list(cast(Iterable[Any], given)) if several else [given]
     if not paths:
