@@ -26,7 +26,12 @@ def test_the_report_leads_from_the_settings_to_the_replay_command(cli, experimen
 def test_a_run_that_died_without_a_word_still_names_its_batch(cli, experiment, how, cause):
     cli("run", experiment, "--dir", "run", env={"BAD_DEV": f"{how}:1:seq-9"})
     report = cli("report", "run").stdout
-    for expected in ("died", "batch 2 of the loader 'dev'", "seq-8 seq-9 seq-10 seq-11", cause):
+    for expected in (
+        "stopped" if how == "SIGTERM" else "died",
+        "batch 2 of the loader 'dev'",
+        "seq-8 seq-9 seq-10 seq-11",
+        cause,
+    ):
         assert expected in report
 
 

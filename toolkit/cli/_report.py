@@ -3,7 +3,7 @@
 import os
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +15,7 @@ from toolkit.cli._arguments import JsonFlag, RunArgument
 from toolkit.cli._output import console, print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from toolkit.runs._api import RunSummary
+    from toolkit.runs._api import RunSummary, _report
 
 
 def runs(
@@ -70,28 +70,30 @@ def report(
 ) -> None:
     """Show what a run was, how far it came, and how it failed."""
     from toolkit._files import write_atomically
-    from toolkit.runs._api import RunFolder, _page, _report, summarize
+    from toolkit.runs._api import RunFolder, _page, _report, look_at, summarize
 
     summary = summarize(RunFolder.existing(run))
     if html is not None:
         html.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(html, _page.render_page(summary))
+    is_live = summary.status == "running" and (as_json or html is None)
+    live = look_at(summary) if is_live else None
     if as_json:
-        print_json(_report.as_json(summary))
+        print_json(_report.as_json(summary, live))
     elif html is not None:
         print(f"Wrote {printable(html)}")
     else:
-        _print_report(summary)
+        _print_report(summary, _report.live_sections(live) if live else ())
 
 
-def _print_report(summary: "RunSummary") -> None:
+def _print_report(summary: "RunSummary", live: Iterable["_report.Section"]) -> None:
     from toolkit.diagnostics._api import print_report
     from toolkit.runs._api import _report
 
     out = console()
     out.print(printable(_report.title(summary)), style="bold", soft_wrap=True)
     # The failure goes last, where the eye lands in a terminal.
-    for section in [*_report.background(summary), *_report.failure(summary)]:
+    for section in [*_report.background(summary), *live, *_report.failure(summary)]:
         out.print(f"\n{section.title}", style="bold cyan")
         if section.report is not None:
             print_report(section.report, sys.stdout)

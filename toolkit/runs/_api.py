@@ -10,6 +10,7 @@ from toolkit.runs._participants._participant import Attempt, CheckpointEvent, Pa
 from toolkit.runs._replay._asking import show_data
 from toolkit.runs._replay._replay import ReplayOptions, replay
 from toolkit.runs._report import _page, _report
+from toolkit.runs._report._ranks import look_at
 from toolkit.runs._report._summary import (
     RunSummary,
     distinguishing_settings,
@@ -37,6 +38,7 @@ __all__ = [
     "distinguishing_settings",
     "find_runs",
     "format_duration",
+    "look_at",
     "replay",
     "resume_run",
     "run_config",

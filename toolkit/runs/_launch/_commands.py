@@ -1,6 +1,7 @@
 """Running a config file, and going on with a run. Both return the process's exit status."""
 
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,16 +13,19 @@ from toolkit import params
 from toolkit._errors import ToolkitValueError
 from toolkit._secrets import HIDDEN, MaskedArguments, remember
 from toolkit.datasets._api import rank_from_environment
+from toolkit.diagnostics._api import printable
 from toolkit.params._api import check, split_config
 from toolkit.runs._live import _ranks
 from toolkit.runs._live._lifecycle import is_clean_exit, print_crash, recording
 from toolkit.runs._live._request import Request
 from toolkit.runs._live._run import Run
 from toolkit.runs._live._target import run_target
+from toolkit.runs._participants._stopping._stopping import STOPPED
 from toolkit.runs._replay._skipping import plan_skipping
 from toolkit.runs._resume._handover import Handover, script_command
 from toolkit.runs._resume._saved_config import config_file, saved_tree
 from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._store._nan_note import first_nan
 
 CRASHED = 1
 INTERRUPTED = 128 + signal.SIGINT
@@ -55,7 +59,8 @@ def resume_run(folder: RunFolder, request: Request, skip: Sequence[str] = ()) ->
         os.chdir(cwd)
     else:
         _say(f"The run was started in {record['cwd']}, which is gone. Staying in {os.getcwd()}.")
-    if record["attempts"][-1]["distributed"] and not {"RANK", "SLURM_STEP_ID"} & set(os.environ):
+    is_alone = "RANK" not in os.environ and rank_from_environment()[1] == 1
+    if record["attempts"][-1]["distributed"] and is_alone:
         os.environ.update(_ranks.one_rank_environment())
     if skip and rank_from_environment()[0] == 0:  # The others read the plan in the run's record.
         request = replace(request, skipping=plan_skipping(folder, skip, request.overrides, _say))
@@ -119,6 +124,9 @@ def _execute(tree: params.Params, request: Request) -> int:
                 tree = saved_tree(attempt.folder, _secret_ones(request.overrides))
             run_target(tree)
     except BaseException as error:
+        if run is not None and run._end is not None and run._end.status == "stopped":
+            code = error.code if isinstance(error, SystemExit) else None
+            return code if isinstance(code, int) and code else STOPPED
         if run is None or run._end is None or run._end.report is None:
             if is_clean_exit(error):
                 return 0
@@ -126,7 +134,7 @@ def _execute(tree: params.Params, request: Request) -> int:
         print_crash(run, run._end.report, error)
         return _exit_status(error)
     if run.rank == 0:
-        print(f"Done: {run._attempt.folder}")
+        print(_farewell(run._attempt.folder))
     return 0
 
 
@@ -137,6 +145,13 @@ def _greeting(run: Run) -> str:
     if attempt.resumed_from:
         return f"Resuming {attempt.folder} from {attempt.resumed_from}, at step {run.step}"
     return f"Resuming {attempt.folder} from the start: it has no checkpoint"
+
+
+def _farewell(folder: RunFolder) -> str:
+    if (nan := first_nan(folder)) is None:
+        return f"Done: {folder}"
+    command = f"toolkit replay {shlex.quote(str(folder))} --isolate"
+    return printable(f"Done, but {nan}: {folder}\nTo find the cause: {command}")
 
 
 def _exit_status(error: BaseException) -> int:

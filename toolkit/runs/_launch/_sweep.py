@@ -21,9 +21,10 @@ from toolkit._errors import (
 )
 from toolkit._extras import require
 from toolkit._secrets import MaskedArguments
-from toolkit.params._api import split_config
+from toolkit.params._api import output_overrides, split_config
 from toolkit.runs._launch._commands import checked_tree
 from toolkit.runs._live._opening import fresh_folder
+from toolkit.runs._participants._trackers import check_trackers
 from toolkit.runs._report._summary import summarize
 from toolkit.runs._store._folder import RunFolder, find_runs
 
@@ -62,6 +63,7 @@ def plan_sweep(
     if faults:
         lines = (f"With {' '.join(MaskedArguments(o).shown)}: {text}" for text, o in faults.items())
         raise ToolkitValueError("\n".join(["Nothing was run.", *lines]))
+    check_trackers(tuple(o.partition("=")[2] for o in options if o.startswith("--tracker=")))
     if dir is not None and find_runs(dir, depth=1):
         raise ToolkitFileExistsError(f"{dir} already holds runs. Choose another folder.")
 
@@ -74,6 +76,7 @@ def plan_sweep(
         folder = RunFolder(root / name)
         # With --resume, the same command serves a job that the scheduler has requeued.
         run = ["run", "--dir", str(folder.path), "--resume", *options, "--", config, *overrides]
+        run += output_overrides(config, overrides, folder.path / "outputs")
         members.append(Member(folder, [sys.executable, "-m", "toolkit", *run]))
     return root, members
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from toolkit._errors import contextmanager
+from toolkit._errors import ToolkitRuntimeError, contextmanager
 from toolkit.runs._live._run import Run
 from toolkit.runs._participants._metrics_file import MetricsFile
 from toolkit.runs._participants._participant import Attempt
@@ -45,6 +45,17 @@ def as_current(run: Run) -> Iterator[None]:
         os.environ.pop(_VARIABLE, None)
         if outer is not None:
             os.environ[_VARIABLE] = outer
+
+
+def run_of_parent(rank: int) -> RunFolder | None:
+    """Return the run from inside which another rank started this one, as Lightning's do."""
+    if _VARIABLE not in os.environ or _active:
+        return None
+    path, _, facts = json.loads(os.environ[_VARIABLE])
+    if facts["replaying"]:
+        raise ToolkitRuntimeError("A replay runs one rank alone, but the program started others.")
+    is_sibling = facts["rank"] < rank and facts["process"] == os.getppid()
+    return RunFolder(path) if is_sibling else None
 
 
 class _Throwaway(Run):

@@ -1,20 +1,21 @@
 """Starting and ending an attempt."""
 
 import contextlib
+import functools
 import os
+import re
 import shlex
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 
 from toolkit import diagnostics
 from toolkit._errors import contextmanager
-from toolkit.datasets._api import rank_from_environment, supervised_by
+from toolkit.datasets._api import rank_from_environment, set_run_seed, supervised_by
 from toolkit.diagnostics._api import is_installed, print_report
 from toolkit.params import Params
 from toolkit.runs._live._current import as_current
-from toolkit.runs._live._opening import opened
+from toolkit.runs._live._lookout._lookout import Lookout, patience_from_environment
+from toolkit.runs._live._opening import opened, ranks_that_joined
 from toolkit.runs._live._output import recorded_output
 from toolkit.runs._live._request import Request
 from toolkit.runs._live._run import Run
@@ -23,17 +24,22 @@ from toolkit.runs._participants._ending import CrashReport, FinalStatus
 from toolkit.runs._participants._loaders import Loaders
 from toolkit.runs._participants._metrics_file import MetricsFile
 from toolkit.runs._participants._nan import NanWatch
+from toolkit.runs._participants._pace import Pace
 from toolkit.runs._participants._participant import Attempt, EndEvent, Participant
 from toolkit.runs._participants._positions import Positions
 from toolkit.runs._participants._progress import ProgressBar
-from toolkit.runs._participants._trackers import Trackers
+from toolkit.runs._participants._stopping._stopping import STOPPED, Stopped, Stopping
+from toolkit.runs._participants._trackers import Trackers, check_trackers
 from toolkit.runs._participants._watched._watched import Watched
-from toolkit.runs._store._checkpoints import read_checkpoint
+from toolkit.runs._store._checkpoints import latest_checkpoint, read_checkpoint
+from toolkit.runs._store._crash import speaks_of_lost_peer
 from toolkit.runs._store._positions import read_position
 
 # Who takes part in a live or resumed run. Each may rely on what those before it have done.
 PARTICIPANTS: tuple[type[Participant], ...] = (
     Loaders,
+    Stopping,  # Before a batch is noted, since it may end the run in place of fetching it.
+    Pace,
     Positions,
     Continuity,
     MetricsFile,
@@ -53,6 +59,8 @@ def recording(tree: Params, request: Request, *, fatal: bool = False) -> Iterato
     `fatal` says that an exception in the block will end the process.
     """
     request.check()
+    check_trackers(request.trackers)
+    patience_from_environment()
     rank, world_size = rank_from_environment()
     with opened(tree, request, rank, world_size) as folder, recorded_output(folder.output(rank)):
         record = folder.read()
@@ -62,16 +70,43 @@ def recording(tree: Params, request: Request, *, fatal: bool = False) -> Iterato
         attempt = Attempt(folder, record, checkpoint, rank, world_size)
         attempt.participants = [kind(attempt) for kind in PARTICIPANTS]
         run = Run(attempt)
-        with activated(run):
-            try:
-                start_participants(attempt)
-                yield run
-                run._logbook.flush()
-            except BaseException as error:
-                if os.getpid() == attempt.process:  # Not a forked child on its way out.
-                    finish(run, _end_by(error, fatal))
-                raise
-            finish(run, EndEvent("done"))
+        with activated(run), _ended_on_exit(run, fatal=fatal):
+            yield run
+            run._logbook.flush()
+
+
+@contextmanager
+def _ended_on_exit(run: Run, *, fatal: bool) -> Iterator[None]:
+    attempt, pace, stopping = run._attempt, run._pace, run._stopping
+    if pace is None or stopping is None:
+        raise TypeError("A live run needs the participants Pace and Stopping.")
+    count_ranks = functools.partial(_count_ranks, run)
+    lookout = Lookout(attempt, pace, stopping, functools.partial(finish, run), count_ranks)
+
+    def end(error: BaseException | None) -> None:
+        lookout.claim_end()
+        count_ranks()
+        event = _end_by(error, stopping, fatal=fatal)
+        if event.error is not None:
+            lookout.note_failure(event.error, "stop" if event.status == "stopped" else "crash")
+        finish(run, event)
+        stopping.points.close()
+        stopping.leave()
+        if event.status == "stopped":
+            _announce_stop(run)
+            # Code after the block must not take the work for done. A handler's program may know.
+            if (error is None or is_clean_exit(error)) and (stopping.is_told or fatal):
+                raise Stopped
+
+    with contextlib.closing(lookout):
+        try:
+            start_participants(attempt)
+            yield
+        except BaseException as error:
+            if os.getpid() == attempt.process:  # Not a forked child on its way out.
+                end(error)
+            raise
+        end(None)
 
 
 @contextmanager
@@ -84,6 +119,8 @@ def activated(run: Run) -> Iterator[None]:
         if loaders := run._attempt.find(Loaders):
             stack.enter_context(supervised_by(loaders))
         stack.enter_context(as_current(run))
+        set_run_seed(run.seed)
+        stack.callback(set_run_seed, None)
         yield
 
 
@@ -96,17 +133,15 @@ def finish(run: Run, event: EndEvent) -> None:
     """Tell every participant of the end. None can replace the user's own exception."""
     attempt = run._attempt
     run._end = event
-    with _sigterm_held() if attempt.world_size > 1 else contextlib.nullcontext():
-        if event.error is not None:
-            with contextlib.suppress(OSError):
-                attempt.folder.reserve.unlink()
-        run._logbook.salvage()
-        for hear in attempt.hearing("end"):
-            try:
-                hear(event)
-            except Exception as trouble:
-                message = f"toolkit: cannot record the end of {attempt.folder}: {trouble}"
-                print(message, file=sys.stderr)
+    if event.error is not None:
+        with contextlib.suppress(OSError):
+            attempt.folder.reserve.unlink()
+    run._logbook.salvage()
+    for hear in attempt.hearing("end"):
+        try:
+            hear(event)
+        except Exception as trouble:
+            print(f"toolkit: cannot record the end of {attempt.folder}: {trouble}", file=sys.stderr)
 
 
 def is_clean_exit(error: BaseException) -> bool:
@@ -127,26 +162,43 @@ def print_crash(run: Run, report: diagnostics.Report, error: BaseException) -> N
     print(f"\n{advice}", file=sys.stderr)
 
 
-def _end_by(error: BaseException, fatal: bool) -> EndEvent:
-    if is_clean_exit(error):
-        return EndEvent("done")
-    return EndEvent(
-        "interrupted" if isinstance(error, KeyboardInterrupt) else "crashed", error, fatal
-    )
+def _end_by(error: BaseException | None, stopping: Stopping, *, fatal: bool) -> EndEvent:
+    if isinstance(error, SystemExit):
+        is_lightnings = any(kind.__name__ == "SIGTERMException" for kind in type(error).__mro__)
+        stopping.is_told |= is_lightnings
+        if error.code == STOPPED or is_lightnings or stopping.is_asked:
+            return EndEvent("stopped")
+    if error is None or is_clean_exit(error):
+        # A loop that came to its own end before it learnt of the request is done.
+        is_cut_short = stopping.is_told or (stopping.is_asked and not stopping.can_stop)
+        return EndEvent("stopped" if is_cut_short else "done")
+    if stopping.is_asked and isinstance(error, RuntimeError) and _follows_from_stop(error):
+        return EndEvent("stopped", error, fatal, is_abrupt=True)
+    is_interrupt = isinstance(error, KeyboardInterrupt)
+    return EndEvent("interrupted" if is_interrupt else "crashed", error, fatal)
 
 
-@contextmanager
-def _sigterm_held() -> Iterator[None]:
-    """torchrun stops all ranks when one fails. The others are about to end, and to say why."""
-    handler = signal.getsignal(signal.SIGTERM)
-    if handler is None or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    arrived: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: arrived.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-        if arrived:
-            signal.raise_signal(signal.SIGTERM)
+def _follows_from_stop(error: RuntimeError) -> bool:
+    """The same signal has ended a peer, or a worker of PyTorch's. Only torch's wording tells."""
+    message = str(next(iter(error.args), ""))
+    is_worker = re.match(r"DataLoader worker .*(Terminated|User defined|unexpectedly)", message)
+    return bool(is_worker) or speaks_of_lost_peer(message)
+
+
+def _announce_stop(run: Run) -> None:
+    if run.rank == 0:
+        folder = run._attempt.folder
+        saved = latest_checkpoint(folder)
+        origin = f"{saved}, at step {saved.step}" if saved else "the start"
+        command = f"toolkit resume {shlex.quote(str(folder))}"
+        print(f"Stopped at step {run.step}. To go on from {origin}: {command}", file=sys.stderr)
+
+
+def _count_ranks(run: Run) -> None:
+    """Lightning's launcher starts the other ranks from inside the run of the first."""
+    attempt = run._attempt
+    if attempt.world_size == 1 and (world_size := ranks_that_joined(attempt.folder)):
+        attempt.world_size = run._checkpoints.world_size = world_size
+        record = attempt.folder.read()
+        record["attempts"][-1]["world_size"] = world_size
+        attempt.folder.write(record)

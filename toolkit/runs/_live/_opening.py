@@ -23,8 +23,9 @@ from toolkit._secrets import MaskedArguments, hide_known, remember
 from toolkit.params import Params
 from toolkit.params._api import save_what_can_be, secrets_of
 from toolkit.runs._live import _ranks
+from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._request import Request, Skipping
-from toolkit.runs._store import _metrics, _provenance
+from toolkit.runs._store import _metrics, _notices, _provenance
 from toolkit.runs._store._checkpoints import (
     latest_checkpoint,
     read_checkpoint,
@@ -38,6 +39,7 @@ from toolkit.runs._store._nan_note import forget_nan_after
 RUNS = Path("runs")
 # Freed when the run ends, so that a full disk has room for the crash that it caused.
 _RESERVE_BYTES = 128 << 10
+_JOINED = "joined"
 
 
 @contextmanager
@@ -49,22 +51,29 @@ def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterat
     wanted = None if request.dir is None else RunFolder(request.dir).path
     parent, name = (wanted.parent, wanted.name) if wanted else (RUNS.absolute(), "")
     place = _ranks.meeting_place(parent, name)
+    if rank > 0 and (folder := run_of_parent(rank)):
+        _notices.RollCall(folder, _JOINED).answer(0, str(world_size))
+        yield folder
+        return
     if rank > 0:
         answer = _ranks.ask(place, rank)
         if "error" in answer:
             raise ToolkitRuntimeError(f"Rank 0 could not open the run: {answer['error']}")
         os.environ.update(answer["environment"])
+        _ranks.note_agent(RunFolder(answer["path"]))
         yield RunFolder(answer["path"])
         return
     with contextlib.ExitStack() as stack:
         try:
-            folder = _open(tree, request, world_size, stack)
+            restarted = _restarted_run(request, place, world_size)
+            folder = _open(tree, request, restarted, world_size, stack)
+            _ranks.note_agent(folder)
         except ToolkitError as error:
             if world_size > 1:
                 stack.enter_context(_ranks.answering(place, {"error": str(error)}, world_size))
             raise
         if world_size > 1:
-            environment = _ranks.store_environment(folder.read())
+            environment = _ranks.store_environment(is_again=restarted is not None)
             answer = {"path": str(folder.path), "environment": environment}
             stack.enter_context(_ranks.answering(place, answer, world_size))
             os.environ.update(environment)
@@ -72,6 +81,14 @@ def opened(tree: Params, request: Request, rank: int, world_size: int) -> Iterat
         with contextlib.suppress(OSError):
             write_atomically(folder.reserve, os.urandom(_RESERVE_BYTES))
         yield folder
+
+
+def ranks_that_joined(folder: RunFolder) -> int | None:
+    """Return the world size, if ranks that rank 0 has started by itself have entered its run."""
+    if "WORLD_SIZE" not in os.environ and "LOCAL_RANK" not in os.environ:
+        return None  # Spares a lone run a look at the disk.
+    told = _notices.RollCall(folder, _JOINED).answers().get(0)
+    return int(told) if told else None
 
 
 def fresh_folder(title: str) -> Path:
@@ -87,19 +104,24 @@ def fresh_folder(title: str) -> Path:
 
 
 def _open(
-    tree: Params, request: Request, world_size: int, stack: contextlib.ExitStack
+    tree: Params,
+    request: Request,
+    restarted: RunFolder | None,
+    world_size: int,
+    stack: contextlib.ExitStack,
 ) -> RunFolder:
     source = request.config or own_script()
     try:
-        restarted = _restarted_run(request)
         folder = restarted or RunFolder(
             request.dir or fresh_folder(source.stem if source else "run")
         )
         may_resume = request.resume or restarted is not None
         _check_free(folder, may_resume)
-        stack.enter_context(locked(folder))
+        stack.enter_context(locked(folder, is_restart=restarted is not None))
         _check_free(folder, may_resume)  # Another process may have come and gone meanwhile.
         resumed = folder.holds_run()
+        if restarted is None:
+            shutil.rmtree(folder.agents, ignore_errors=True)
         record = _reopen(folder, request) if resumed else _new_record(folder, request, source)
         if not resumed or (request.resume and (request.overrides or request.config is None)):
             for path in folder.params:
@@ -129,13 +151,14 @@ def _check_free(folder: RunFolder, may_resume: bool) -> None:
             )
 
 
-def _restarted_run(request: Request) -> RunFolder | None:
+def _restarted_run(request: Request, place: Path, world_size: int) -> RunFolder | None:
+    """Return the run that torchrun has stopped, if it has started this process in its place."""
     if _ranks.launch_id() is None:
         return None
     candidates = find_runs(Path(request.dir), depth=0) if request.dir else find_runs(RUNS, depth=1)
     for folder in reversed(candidates):
         with contextlib.suppress(ToolkitError):
-            if _ranks.is_restart_of(folder.read()):
+            if _ranks.is_restart_of(folder, place, world_size):
                 return folder
     return None
 
@@ -191,7 +214,7 @@ def _reopen(folder: RunFolder, request: Request) -> dict[str, Any]:
     for path in [*folder.crash_files(), folder.config_copy, folder.git_diff]:
         if path.exists() and not (earlier / path.name).exists():
             path.rename(earlier / path.name)
-    for outdated in (folder.positions, folder.at_failure):
+    for outdated in (folder.positions, folder.at_failure, folder.live):
         shutil.rmtree(outdated, ignore_errors=True)
     return record
 
@@ -228,6 +251,7 @@ def _record_attempt(
         "overrides": MaskedArguments(request.overrides).shown,
         "skipped": request.skipping.tags if request.skipping else {},
         "checkpoint": checkpoint.path.name if checkpoint else None,
+        "step": checkpoint.step if checkpoint else 0,
         "world_size": ranks,
         "distributed": ranks > 1 or "MASTER_ADDR" in os.environ,
         "launch": _ranks.launch_id(),

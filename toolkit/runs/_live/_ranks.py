@@ -15,18 +15,30 @@ from typing import Any
 from toolkit._errors import ToolkitRuntimeError, contextmanager
 from toolkit._files import write_atomically
 from toolkit._run_record import read_json
+from toolkit.runs._store._folder import RunFolder
 
 _POLL_SECONDS = 0.02
 _NOTICE_SECONDS = 30
 _JOIN_SECONDS = 600
 _LINGER_SECONDS = 30
-_SAME_ON_EVERY_RANK = ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+# What tells one launch from another, for each launcher. An inner one comes before those it runs in.
+_LAUNCH_VARIABLES = (
+    ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "MASTER_ADDR"),
+    ("PMIX_NAMESPACE",),
+    ("OMPI_MCA_ess_base_jobid",),
+    ("PMI_KVSNAME",),
+    ("MASTER_PORT", "MASTER_ADDR"),
+    ("SLURM_STEP_ID",),
+)
 
 
 def meeting_place(parent: Path, name: str) -> Path:
     """Return a folder that all ranks of this launch can name without having talked."""
-    facts = [name, os.getenv("SLURM_STEP_ID"), *map(os.getenv, _SAME_ON_EVERY_RANK)]
-    return parent / f".ranks-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
+    variables = next((names for names in _LAUNCH_VARIABLES if names[0] in os.environ), ())
+    if "RANK" not in os.environ:  # Steps of one job may share an address that the script exported.
+        variables += ("SLURM_STEP_ID",)
+    facts = [name, os.getenv("SLURM_JOB_ID"), *map(os.getenv, variables)]
+    return parent / f".ranks-{_digest(json.dumps(facts))}"
 
 
 @contextmanager
@@ -67,7 +79,7 @@ def answering(place: Path, answer: dict[str, Any], world_size: int) -> Iterator[
 
 def ask(place: Path, rank: int) -> dict[str, Any]:
     """As another rank, wait for rank 0's answer."""
-    question = place / f"{rank}-{os.urandom(8).hex()}.question"
+    question = place / f"{rank}-{_digest(agent_id() or '')}-{os.urandom(8).hex()}.question"
     answer = question.with_suffix(".answer")
     started, noticed = time.monotonic(), False
     # Listing the folder, unlike a test for one name, is not answered from an NFS client's cache.
@@ -110,24 +122,50 @@ def is_restart() -> bool:
     return os.getenv("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
-def is_restart_of(record: dict[str, Any]) -> bool:
-    """Tell whether torchrun has stopped the recorded run, and started this process in its place."""
+def note_agent(folder: RunFolder) -> None:
+    """Record that this machine's torchrun takes part in the run."""
+    if (agent := agent_id()) and os.getenv("LOCAL_RANK", "0") == "0":
+        folder.agents.mkdir(parents=True, exist_ok=True)
+        (folder.agents / _digest(agent)).touch()
+
+
+def is_restart_of(folder: RunFolder, place: Path, world_size: int) -> bool:
+    """An id may be used again for a new launch, but only a restart has agents of the old one."""
+    record = folder.read()
     last = record["attempts"][-1]
-    if is_restart():
-        return bool(last["launch"] == launch_id())
-    # An agent does not count the restarts that a failure on another machine has caused.
-    same_agent = agent_id() is not None and last.get("agent") == agent_id()
-    return same_agent and record["status"] != "done" and last["pid"] != os.getpid()
+    if record["status"] == "done" or last["pid"] == os.getpid():
+        return False
+    is_same_id = last["launch"] == launch_id()
+    if is_restart() and is_same_id:
+        return True
+    # An agent does not count the restarts that a change on another machine has caused.
+    earlier = {path.name for path in folder.agents.glob("*")} | {_digest(last.get("agent") or "?")}
+    if _digest(agent_id() or "") in earlier:
+        return True
+    return is_same_id and not earlier.isdisjoint(_agents_of_others(place, world_size))
 
 
-def store_environment(record: dict[str, Any]) -> dict[str, str]:
+def _agents_of_others(place: Path, world_size: int) -> set[str]:
+    """Rank 0 may be on a machine that has just joined. The others name theirs when they ask."""
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while True:
+        asking = [question.stem.split("-") for question in place.glob("*-*-*.question")]
+        if len({rank for rank, *_ in asking}) >= world_size - 1 or time.monotonic() > deadline:
+            return {agent for _, agent, _ in asking}
+        time.sleep(_POLL_SECONDS + world_size / 2000)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def store_environment(*, is_again: bool) -> dict[str, str]:
     """After a restart, return the variables with which the ranks meet in a store of rank 0's own.
 
     torchrun's store outlives a restart. `init_process_group` may then read the address of a rank
     that is gone, and wait for it until it times out.
     """
-    is_used = is_restart() or agent_id() in [a.get("agent") for a in record["attempts"][:-1]]
-    if not is_used or os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if not (is_again or is_restart()) or os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return {}
     return {"TORCHELASTIC_USE_AGENT_STORE": "False", "MASTER_PORT": _free_port()}
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitValueError
-from toolkit.runs._participants._trackers import check_trackers
 
 _MAX_SEED = 2**32 - 1
 
@@ -45,7 +44,6 @@ class Request:
             raise ToolkitValueError(f"The seed must be from 0 to {_MAX_SEED}; found {seed!r}.")
         if stall is not None and not (isinstance(stall, int | float) and 0 <= stall < math.inf):
             raise ToolkitValueError(f"stall must be seconds, or 0 for no limit; found {stall!r}.")
-        check_trackers(self.trackers)
 
     def remembered(self, record: dict[str, Any]) -> dict[str, Any]:
         """Return the options of `run.json`: those given now, and otherwise those given before."""

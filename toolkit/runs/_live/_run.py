@@ -13,8 +13,10 @@ from toolkit.diagnostics._api import mark_progress
 from toolkit.runs._live._attaching import attach
 from toolkit.runs._live._logbook import Logbook
 from toolkit.runs._participants._continuity import Continuity
+from toolkit.runs._participants._pace import Pace
 from toolkit.runs._participants._participant import Attempt, CheckpointEvent, EndEvent
 from toolkit.runs._participants._progress import ProgressBar
+from toolkit.runs._participants._stopping._stopping import Stopping
 from toolkit.runs._participants._watched._watched import Watched
 from toolkit.runs._store._checkpoints import CheckpointWriter, check_request, latest_checkpoint
 from toolkit.runs._store._metrics import as_number
@@ -40,6 +42,11 @@ class Run:
         self.replaying: bool = attempt.replaying
         self._attempt = attempt
         self._logbook = Logbook(attempt)
+        self._pace = attempt.find(Pace)
+        self._stopping = attempt.find(Stopping)
+        if self._stopping is not None:
+            self._stopping.save = self._save_watched
+        self._keep = sys.maxsize  # A stop prunes only once the program has said how many to keep.
         self._end: EndEvent | None = None
         resumed_from = attempt.resumed_from
         self._last_checkpoint = (
@@ -65,7 +72,17 @@ class Run:
     def last_checkpoint(self) -> Path | None:
         """The folder of the checkpoint to go on from, or None to start afresh."""
         self._restore_generators()
+        if self._stopping is not None:
+            self._stopping.reads_checkpoints = True
         return self._last_checkpoint
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the scheduler has asked the job to stop: save a checkpoint, and leave the loop.
+
+        It turns True in the same step on all ranks, so read it on all of them.
+        """
+        return self._stopping is not None and self._stopping.read()
 
     def log(self, step: int | None = None, **metrics: SupportsFloat) -> None:
         """Add a row to `metrics.jsonl`. Only rank 0's rows are written.
@@ -79,14 +96,16 @@ class Run:
         if not float(number).is_integer():
             raise ToolkitTypeError(f"The step must be a whole number; found {step!r}.")
         mark_progress()
+        if self._stopping is not None:
+            self._stopping.logged()
         self._logbook.add(int(number), metrics)
 
     def track(self, iterable: Iterable[Item]) -> Iterator[Item]:
         """Iterate, with a progress bar if this is rank 0 and on a terminal."""
         bar = self._attempt.find(ProgressBar)
-        return (
-            bar.track(iterable) if bar and not self.rank and sys.stderr.isatty() else iter(iterable)
-        )
+        if bar and not self.rank and sys.stderr.isatty():
+            iterable = bar.track(iterable)
+        return _marking_progress(iterable) if self._pace and self._pace.limit else iter(iterable)
 
     def watch(self, **objects: Any) -> None:
         """Restore these objects now, if the run is resumed or replayed, and save them from now on.
@@ -96,7 +115,10 @@ class Run:
         """
         self._check_process("watch")
         if watched := self._attempt.find(Watched):
-            watched.add(objects)
+            with self._excused():
+                watched.add(objects)
+        if self._stopping is not None:
+            self._stopping.watch()
         self._restore_generators()
 
     def attach(self, thing: Item) -> Item:
@@ -126,6 +148,7 @@ class Run:
         """
         self._check_process("checkpoint")
         check_request(name, keep)
+        self._keep = keep if name is None else self._keep
         watched = self._attempt.find(Watched)
         all_ranks = all_ranks or (watched is not None and watched.is_sharded)
         is_kept = not self.replaying and (self.rank == 0 or all_ranks)
@@ -136,7 +159,7 @@ class Run:
             if is_kept
             else tempfile.TemporaryDirectory(prefix="toolkit-checkpoint-")
         )
-        with draft as files:
+        with self._excused(), draft as files:
             yield Path(files)
             if self.replaying:
                 return
@@ -149,6 +172,14 @@ class Run:
             latest = latest_checkpoint(self._attempt.folder)
             self._last_checkpoint = latest.path if latest else None
 
+    def _save_watched(self) -> None:
+        # On all ranks, so that none exits, and has the others killed, before it is complete.
+        with self.checkpoint(keep=self._keep, all_ranks=self._attempt.world_size > 1):
+            pass
+
+    def _excused(self) -> contextlib.AbstractContextManager[None]:
+        return self._pace.excused() if self._pace else contextlib.nullcontext()
+
     def _restore_generators(self) -> None:
         if continuity := self._attempt.find(Continuity):
             continuity.checkpoint_read()
@@ -160,6 +191,12 @@ class Run:
                 "such as a loader's worker, where the run can only be read. Return the values to "
                 "the training loop and call it there. To start several ranks, use torchrun."
             )
+
+
+def _marking_progress(iterable: Iterable[Item]) -> Iterator[Item]:
+    for item in iterable:
+        mark_progress()
+        yield item
 
 
 def attempt_of(run: Run) -> Attempt:

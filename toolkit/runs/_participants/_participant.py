@@ -55,12 +55,19 @@ class CheckpointEvent:
 
 @dataclass
 class EndEvent:
-    """`is_fatal` says that the error will end the process. `CrashReport` fills in `report`."""
+    """How an attempt ends. `CrashReport` fills in `report`.
+
+    Attributes:
+        is_fatal: The error will end the process.
+        is_abrupt: It was ended in the middle of a step, by a stall or a stop. The event may then
+            come on another thread, with only seconds left, and a device may be hung.
+    """
 
     status: Status
     error: BaseException | None = None
     is_fatal: bool = False
     report: Report | None = None
+    is_abrupt: bool = False
 
 
 @dataclass

@@ -62,9 +62,10 @@ class Positions(Participant):
             if facts := next((f for f in failed_in if _describes(f, position)), None):
                 stage = self._open_stages[position.loader]
                 self._put(position._replace(stage=stage, tags=facts.get("tags")))
-            elif position.stage != "finished":
+            elif position.stage != "finished" and (event.error or not event.is_abrupt):
                 self._put(position._replace(stage="abandoned"))
-        self._file.close(self.attempt.step)
+        # A rank that was stopped in a step has not ended by itself, and can be replayed.
+        self._file.close(self.attempt.step, ended=not (event.is_abrupt and event.report is None))
 
     def _put(self, position: LoaderPosition) -> None:
         self._file.put(position, self.attempt.step)

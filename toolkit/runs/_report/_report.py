@@ -8,14 +8,19 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from toolkit.diagnostics import Report
+from toolkit.runs._report._ranks import LiveRanks, grouped_stacks, progress_rows
 from toolkit.runs._report._summary import RunSummary, format_duration
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._checkpoints import latest_checkpoint
 from toolkit.runs._store._crash import Ending
+from toolkit.runs._store._hang import Hang, name_ranks
+from toolkit.runs._store._positions import LoaderPosition
+from toolkit.runs._store._sightings import Sighting
 
 _STATUS_WORDS = {"died": "died without a word"}
+_MOST_OTHER_FAILURES = 10
 _DEATHS = {
-    "SIGTERM": "The process was stopped, most likely by SIGTERM: a time limit or a cancellation.",
+    "SIGTERM": "The process was stopped by a signal: a time limit, a preemption or a cancellation.",
     "fatal signal": "The process ended on a fatal signal, such as a segfault in native code.",
     "unknown": "The process left no exception. SIGKILL and the out-of-memory killer do that.",
 }
@@ -37,8 +42,13 @@ def status_words(summary: RunSummary) -> str:
 
 def title(summary: RunSummary) -> str:
     words = f"{summary.folder}: {status_words(summary)}, {format_duration(summary.seconds)}"
-    if summary.endings and summary.record["attempts"][-1]["world_size"] > 1:
+    if summary.hang is not None:
+        awaited = summary.hang.awaited
+        words += f"; the others waited for {name_ranks(awaited)}" if awaited else "; it hung"
+    elif summary.endings and _has_ranks(summary) and summary.status != "stopped":
         words += f"; rank {summary.endings[0].rank} failed first"
+    if summary.nan is not None:
+        words += f"; {summary.nan.metric} was {summary.nan.value} at step {summary.nan.step}"
     return words
 
 
@@ -53,48 +63,104 @@ def background(summary: RunSummary) -> Iterator[Section]:
 
 
 def failure(summary: RunSummary) -> Iterator[Section]:
-    """Yield how the run failed, and what to do next. Yields nothing if it did not fail."""
-    if not summary.endings:
-        return
-    first, *others = summary.endings
-    of_rank = f" of rank {first.rank}" if summary.record["attempts"][-1]["world_size"] > 1 else ""
-    if first.report is not None:
-        yield Section(f"Crash{of_rank}", report=first.report)
-    else:
-        yield Section(f"Death{of_rank}", text=_explain_death(first))
-    if others:
-        yield Section("Other ranks", list(_other_ranks(others)))
-    if batch := first.position.batch:
-        stage = "was being fetched" if batch.stage == "fetching" else "was in use"
-        tags = (
-            " ".join(batch.tags) if batch.tags else "not noted; a replay with --isolate finds them"
-        )
-        yield Section("Batch", text=f"{batch} {stage}\ntags: {tags}")
-    yield Section("Next", _next_steps(summary))
+    """Yield how the run failed, and what to do next. Yields nothing if all went well."""
+    if (nan := summary.nan) is not None:
+        batch = nan.position.batch
+        yield Section("Not finite", text=f"{nan}\n{_tags(batch)}" if batch else str(nan))
+    if summary.endings:
+        yield from _ending_sections(summary)
+    if steps := _next_steps(summary):
+        yield Section("Next", steps)
 
 
-def as_json(summary: RunSummary) -> dict[str, Any]:
-    return {
+def live_sections(live: LiveRanks) -> Iterator[Section]:
+    """Yield where the ranks of a running run are."""
+    yield Section("Progress", list(progress_rows(live)))
+    if live.hang is not None:
+        yield Section("Waiting", text=_explain_hang(live.hang, "are"))
+    sightings = {rank: one.sighting for rank, one in live.ranks.items()}
+    yield Section("Stacks", text=grouped_stacks(sightings, live.laggards))
+    shown = live.laggards[0] if live.laggards else 0
+    if batch := live.ranks[shown].position.batch:
+        yield Section("Batch", text=f"{batch}\n{_tags(batch)}")
+
+
+def as_json(summary: RunSummary, live: LiveRanks | None = None) -> dict[str, Any]:
+    nan, hang = summary.nan, live.hang if live else summary.hang
+    facts = {
         "run": str(summary.folder),
         "status": summary.status,
         "seconds": summary.seconds,
         "metrics": {k: _metrics.to_json_value(v) for k, v in summary.metrics.items()},
         "settings": {key: asdict(setting) for key, setting in summary.settings.items()},
         "failures": [_ending_as_json(ending) for ending in summary.endings],
+        "hang": hang and hang._asdict(),
+        "nan": nan
+        and {"rank": nan.rank, "step": nan.step, "metric": nan.metric, "value": nan.value}
+        | _batch_as_json(nan.position.batch),
+        "skipped": summary.record["skipped"],
+        "next": [command for _, command in _next_steps(summary)],
     }
+    if live is not None:
+        facts["laggards"] = live.laggards
+        facts["ranks"] = [
+            {"rank": rank, "step": one.step, "seconds_since_progress": one.idle}
+            | _batch_as_json(one.position.batch)
+            | {"stack": _stack_as_json(one.sighting)}
+            for rank, one in live.ranks.items()
+        ]
+    return facts
+
+
+def _ending_sections(summary: RunSummary) -> Iterator[Section]:
+    first, *others = summary.endings
+    hang = summary.hang
+    if hang is not None:
+        yield Section("Hang", text=_explain_hang(hang, "were"))
+        sightings = {ending.rank: ending.sighting for ending in summary.endings}
+        yield Section("Stacks", text=grouped_stacks(sightings, hang.awaited))
+    of_rank = f" of rank {first.rank}" if _has_ranks(summary) else ""
+    if first.report is not None:
+        yield Section(f"Crash{of_rank}", report=first.report)
+    elif hang is None:
+        yield Section(f"{'Stop' if first.was_stopped else 'Death'}{of_rank}", text=_explain(first))
+    if others and hang is None:
+        yield Section("Other ranks", list(_other_ranks(others, summary)))
+    # Where no rank stands out, any one's batch would look guilty.
+    if (batch := first.position.batch) and (hang is None or first.is_awaited):
+        stage = "was being fetched" if batch.stage == "fetching" else "was in use"
+        yield Section("Batch", text=f"{batch} {stage}\n{_tags(batch)}")
+
+
+def _has_ranks(summary: RunSummary) -> bool:
+    return bool(summary.record["attempts"][-1]["world_size"] > 1)
+
+
+def _tags(batch: LoaderPosition) -> str:
+    return f"tags: {' '.join(batch.tags or ()) or 'not noted; a replay with --isolate finds them'}"
 
 
 def _ending_as_json(ending: Ending) -> dict[str, Any]:
-    batch = ending.position.batch
     return {
         "rank": ending.rank,
         "headline": ending.headline,
+        **_batch_as_json(ending.position.batch),
+        "stack": _stack_as_json(ending.sighting),
+        "report": json.loads(ending.report.to_json()) if ending.report else None,
+    }
+
+
+def _batch_as_json(batch: LoaderPosition | None) -> dict[str, Any]:
+    return {
         "loader": batch.loader if batch else None,
         "epoch": batch.address.epoch if batch else None,
         "batch": batch.address.batch if batch else None,
         "tags": batch.tags if batch else None,
-        "report": json.loads(ending.report.to_json()) if ending.report else None,
     }
+
+
+def _stack_as_json(sighting: Sighting | None) -> list[dict[str, Any]] | None:
+    return [line._asdict() for line in sighting.stack] if sighting else None
 
 
 def _facts(summary: RunSummary) -> Iterator[tuple[str, ...]]:
@@ -104,7 +170,11 @@ def _facts(summary: RunSummary) -> Iterator[tuple[str, ...]]:
     for attempt in later:
         origin = f"checkpoint {attempt['checkpoint']}" if attempt["checkpoint"] else "the start"
         changes = f", with {shlex.join(attempt['overrides'])}" if attempt["overrides"] else ""
+        skips = [tag for tags in attempt.get("skipped", {}).values() for tag in tags]
+        changes += f", skipping {shlex.join(dict.fromkeys(skips))}" if skips else ""
         yield "resumed", f"{_moment(attempt['started'])} from {origin}{changes}"
+    for loader, tags in summary.record["skipped"].items():
+        yield "skipped", f"{shlex.join(tags)}, in the loader {loader!r}"
     if git := summary.record["attempts"][-1]["git"]:
         changes = ", and the changes in git.diff" if git["dirty"] else ""
         yield "git", f"{git['commit'][:12]} on {git['branch']}{changes}"
@@ -116,25 +186,50 @@ def _moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
-def _explain_death(ending: Ending) -> str:
-    cause, words = _DEATHS[ending.last_words.cause], ending.last_words.text
+def _explain_hang(hang: Hang, were: str) -> str:
+    if not hang.awaited:
+        return hang.evidence
+    return f"The others {were} waiting for {name_ranks(hang.awaited)}.\n{hang.evidence}"
+
+
+def _explain(ending: Ending) -> str:
+    """Describe an end that left no exception."""
+    cause = _DEATHS["SIGTERM" if ending.was_stopped else ending.last_words.cause]
+    if (seen := ending.sighting) is not None and ending.last_words.cause != "fatal signal":
+        idle = f", with no progress for {seen.idle:.0f} s" if seen.stood_still else ""
+        stack = grouped_stacks({ending.rank: seen}, []).partition("\n")[2]
+        return f"{cause}\nIt stood here{idle}:\n{stack}"
+    words = ending.last_words.text
     return f"{cause}\nIts last output:\n\n{words}" if words else cause
 
 
-def _other_ranks(endings: list[Ending]) -> Iterator[tuple[str, ...]]:
-    groups: dict[str, list[str]] = {}
+def _other_ranks(endings: list[Ending], summary: RunSummary) -> Iterator[tuple[str, ...]]:
+    follows = "stopped too" if summary.status == "stopped" else "ended because of it"
+    groups: dict[str, list[int]] = {}
     for ending in endings:
-        what = "ended because of it" if ending.is_consequence else ending.headline
-        groups.setdefault(what, []).append(str(ending.rank))
-    for what, ranks in groups.items():
-        yield f"rank{'s' if len(ranks) > 1 else ''} {', '.join(ranks)}", what
+        what = follows if ending.is_consequence else ending.headline
+        groups.setdefault(what, []).append(ending.rank)
+    for what, ranks in list(groups.items())[:_MOST_OTHER_FAILURES]:
+        yield name_ranks(ranks), what
+    if rest := [rank for ranks in list(groups.values())[_MOST_OTHER_FAILURES:] for rank in ranks]:
+        yield name_ranks(rest), "failed in other words; see crashes/"
 
 
 def _next_steps(summary: RunSummary) -> list[tuple[str, ...]]:
     folder = shlex.quote(str(summary.folder))
+    first, nan = next(iter(summary.endings), None), summary.nan
+    stood_still = any(e.sighting and e.sighting.stood_still for e in summary.endings)
+    has_failed = summary.status != "interrupted" and (summary.status != "stopped" or stood_still)
+    culprit = first if first is not None and has_failed else nan
     steps: list[tuple[str, ...]] = []
-    if summary.status != "interrupted":
+    if culprit is not None:
         steps.append(("make it happen again", f"toolkit replay {folder}"))
-        if summary.endings[0].position.batch:
+        if culprit.position.batch:
             steps.append(("find the guilty sequence", f"toolkit replay {folder} --isolate"))
-    return [*steps, ("go on from the last checkpoint", f"toolkit resume {folder}")]
+    elif first is not None and summary.status == "stopped":
+        steps.append(("see whether it was hanging", f"toolkit replay {folder}"))
+    if nan is not None and nan.position.loaders and nan.rank == 0:
+        steps.append(("see that step's batch", f"toolkit data show {folder} --step {nan.step}"))
+    if first is not None or summary.status == "stopped":
+        steps.append(("go on from the last checkpoint", f"toolkit resume {folder}"))
+    return steps

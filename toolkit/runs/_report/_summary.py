@@ -9,8 +9,9 @@ from typing import Any
 from toolkit import ToolkitError, params
 from toolkit.params._api import list_settings
 from toolkit.runs._store import _metrics
-from toolkit.runs._store._crash import Ending, endings
+from toolkit.runs._store._crash import Ending, failures
 from toolkit.runs._store._folder import RunFolder, Status, last_sign_of_life
+from toolkit.runs._store._hang import Hang
 from toolkit.runs._store._lock import is_alive
 from toolkit.runs._store._nan_note import NanNote, first_nan
 
@@ -32,6 +33,7 @@ class RunSummary:
     settings: dict[str, ShownSetting]
     endings: list[Ending]
     nan: NanNote | None
+    hang: Hang | None = None
 
     @property
     def last_sign_of_life(self) -> float:
@@ -42,17 +44,20 @@ def summarize(folder: RunFolder) -> RunSummary:
     # In this order, a run that ends in between is not taken for dead.
     alive = is_alive(folder)
     record = folder.read()
-    failed = endings(folder, record, alive=alive)
+    failed, hang = failures(folder, record, alive=alive)
     status: Status = record["status"]
-    if status in ("running", "done") and any(ending.report for ending in failed):
+    if status in ("running", "done", "stopped") and any(ending.report for ending in failed):
         status = "crashed"
-    elif status == "running" and not alive:
-        status = "died"
+    elif status in ("running", "stopped") and not alive and (failed or status == "running"):
+        # When one rank is killed, its launcher stops the others.
+        status = "stopped" if failed and all(ending.was_stopped for ending in failed) else "died"
     now = time.time() if status == "running" else last_sign_of_life(folder, record["attempts"][-1])
     seconds = sum(a.get("ended", now) - a["started"] for a in record["attempts"])
     metrics = _metrics.last_values(folder.metrics)
     settings = _settings(folder)
-    return RunSummary(folder, record, status, seconds, metrics, settings, failed, first_nan(folder))
+    return RunSummary(
+        folder, record, status, seconds, metrics, settings, failed, first_nan(folder), hang
+    )
 
 
 def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, str]]:

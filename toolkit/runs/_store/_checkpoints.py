@@ -102,7 +102,7 @@ class CheckpointWriter:
     ) -> None:
         self._folder = folder
         self._rank = rank
-        self._world_size = world_size
+        self.world_size = world_size
         name = resumed_from.path.name if resumed_from else ""
         self._last_number = int(name) if name.isdigit() else 0
         # Every rank counts alike, and so finds the same draft without asking.
@@ -143,7 +143,7 @@ class CheckpointWriter:
             (draft / f"rank{self._rank}").touch()
         deadline = time.monotonic() + _RANKS_SECONDS
         while draft.exists():
-            if self._rank == 0 and len(list(draft.glob("rank*"))) == self._world_size:
+            if self._rank == 0 and len(list(draft.glob("rank*"))) == self.world_size:
                 return
             if self._folder.crash_files():
                 raise ToolkitRuntimeError("A checkpoint was given up, because another rank failed.")

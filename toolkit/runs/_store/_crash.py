@@ -4,52 +4,89 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit._files import write_atomically
 from toolkit._secrets import hide_known
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._api import failure_of
 from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._store._hang import Hang, find_hang
 from toolkit.runs._store._last_words import LastWords, last_words
 from toolkit.runs._store._positions import RankPosition, read_position
+from toolkit.runs._store._sightings import Sighting, read_sighting
 
 # What gloo, NCCL, torch's store and a joint checkpoint say when it is another rank that is gone.
 _PEER_LOST = re.compile(
     r"connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
-    r"|gloo.*(broken pipe|timed out|read error|connection)|failed to recv|another rank failed",
+    r"|gloo.*(broken pipe|timed out|read error|connection)|failed to recv|another rank failed"
+    r"|collective operation timeout|failed to pass monitoredBarrier"
+    r"|waited \d+ s for the other ranks",
     re.IGNORECASE | re.DOTALL,
 )
 
 
 @dataclass(frozen=True)
 class Ending:
-    """How one rank failed. Without a `report`, it died without a word."""
+    """How one rank failed. Without a `report`, it was stopped, or died without a word.
+
+    Attributes:
+        sighting: Where it stood, if it was seen at its end or while it stood still.
+        is_awaited: Whether the other ranks were waiting for it; None unless that is known.
+    """
 
     rank: int
     report: Report | None
     position: RankPosition
     last_words: LastWords
+    sighting: Sighting | None = None
+    is_awaited: bool | None = None
+
+    @property
+    def was_stopped(self) -> bool:
+        is_seen = self.sighting is not None and self.sighting.occasion == "stop"
+        return self.report is None and (is_seen or self.last_words.cause == "SIGTERM")
 
     @property
     def is_consequence(self) -> bool:
-        """Whether the rank only lost a peer, or was stopped from outside."""
-        if self.report is None:
-            return self.last_words.cause == "SIGTERM"
-        return lost_a_peer(self.report)
+        """Whether the rank only waited for a peer or lost it, or was stopped from outside."""
+        if self.is_awaited is not None:
+            return not self.is_awaited
+        return lost_a_peer(self.report) if self.report else self.was_stopped
+
+    @property
+    def may_have_hung(self) -> bool:
+        """Whether it has no failure of its own, other than standing still."""
+        seen = self.sighting
+        if self.report is not None:
+            return lost_a_peer(self.report) or failure_of(self.report).type == "StallError"
+        return self.was_stopped or (seen is not None and seen.stood_still)
 
     @property
     def headline(self) -> str:
         if self.report is not None:
             return headline(self.report)
-        return "stopped by SIGTERM" if self.is_consequence else "died without a word"
+        if self.sighting is not None and self.sighting.stood_still:
+            return f"no progress for {self.sighting.idle:.0f} s, at {self.sighting.own_line}"
+        return "stopped by a signal" if self.was_stopped else "died without a word"
+
+
+class Failures(NamedTuple):
+    """The ranks that failed, the one to blame first, and the hang if they stood still."""
+
+    endings: list[Ending]
+    hang: Hang | None
 
 
 def lost_a_peer(report: Report) -> bool:
-    return _PEER_LOST.search(failure_of(report).message) is not None
+    return speaks_of_lost_peer(failure_of(report).message)
+
+
+def speaks_of_lost_peer(message: str) -> bool:
+    """torch raises a plain `RuntimeError` for it, so only the wording tells."""
+    return _PEER_LOST.search(message) is not None
 
 
 def headline(report: Report) -> str:
@@ -74,24 +111,34 @@ def _tell_torchrun(headline: str, report: str, *, follows_another: bool) -> None
         write_atomically(Path(path), json.dumps(message))
 
 
-def endings(folder: RunFolder, record: dict[str, Any], *, alive: bool) -> list[Ending]:
-    """Return the ranks that failed in the last attempt, the one to blame first."""
-
-    def blame(ending: Ending) -> tuple[bool, float]:
-        # Time alone misleads: a rank's clean-up can fail its peers before it has made its report.
-        return ending.is_consequence, ending.position.ended or float("inf")
-
-    return sorted(_failed_ranks(folder, record, alive), key=blame)
-
-
-def _failed_ranks(folder: RunFolder, record: dict[str, Any], alive: bool) -> Iterator[Ending]:
+def failures(folder: RunFolder, record: dict[str, Any], *, alive: bool) -> Failures:
+    """Read how the ranks of the last attempt failed."""
+    if record["status"] == "done" and not folder.crash_files():
+        return Failures([], None)
     world_size = record["attempts"][-1]["world_size"]
-    for rank in range(world_size):
+    positions = {rank: read_position(folder, rank) for rank in range(world_size)}
+    found = []
+    for rank, position in positions.items():
         file = folder.crash(rank, world_size, ".json")
-        position = read_position(folder, rank)
         if file.exists():
-            yield Ending(
-                rank, Report.from_json(file.read_text(encoding="utf-8")), position, LastWords()
-            )
+            report = Report.from_json(file.read_text(encoding="utf-8"))
+            found.append(Ending(rank, report, position, LastWords(), _at_end(folder, rank)))
         elif not alive and position.ended is None and record["status"] != "done":
-            yield Ending(rank, None, position, last_words(folder.output(rank)))
+            words = last_words(folder.output(rank))
+            found.append(Ending(rank, None, position, words, _at_end(folder, rank)))
+    hang = None
+    if all(ending.may_have_hung for ending in found):
+        hang = find_hang({e.rank: e.sighting for e in found if e.sighting}, positions)
+    if hang is not None and (awaited := set(hang.awaited)):
+        found = [replace(ending, is_awaited=ending.rank in awaited) for ending in found]
+
+    def blame(ending: Ending) -> tuple[bool, bool, float]:
+        # Time alone misleads: a rank's clean-up can fail its peers before it has made its report.
+        return ending.is_consequence, ending.may_have_hung, ending.position.ended or float("inf")
+
+    return Failures(sorted(found, key=blame), hang)
+
+
+def _at_end(folder: RunFolder, rank: int) -> Sighting | None:
+    seen = read_sighting(folder, rank)
+    return seen if seen and (seen.occasion != "look" or seen.stood_still) else None

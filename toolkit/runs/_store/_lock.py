@@ -11,18 +11,20 @@ from toolkit.runs._store._folder import RunFolder
 
 # `is_alive` takes the lock for an instant, which must not turn a resume away.
 _PATIENCE_SECONDS = 0.5
+# After an elastic restart, the old rank 0 may still be ending on another machine.
+_RESTART_SECONDS = 60
 
 _held: set[int] = set()
 
 
 @contextmanager
-def locked(folder: RunFolder) -> Iterator[None]:
+def locked(folder: RunFolder, *, is_restart: bool = False) -> Iterator[None]:
     """Be the only process that runs in this folder."""
     folder.state.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
     _held.add(descriptor)
     try:
-        _acquire(descriptor, folder)
+        _acquire(descriptor, folder, _RESTART_SECONDS if is_restart else _PATIENCE_SECONDS)
         yield
     finally:
         if descriptor in _held:
@@ -42,8 +44,8 @@ def is_alive(folder: RunFolder) -> bool:
     return False
 
 
-def _acquire(descriptor: int, folder: RunFolder) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _acquire(descriptor: int, folder: RunFolder, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while True:
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

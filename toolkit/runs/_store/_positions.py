@@ -95,8 +95,8 @@ class PositionFile:
         self.loaders[key], self._encoded[key] = position, (head, stage, tail)
         self._write("null", step)
 
-    def close(self, step: int) -> None:
-        self._write(repr(time.time()), step)
+    def close(self, step: int, *, ended: bool) -> None:
+        self._write(repr(time.time()) if ended else "null", step)
         self._file.close()
 
     def _write(self, ended: str, step: int) -> None:
@@ -115,6 +115,13 @@ def read_position(folder: RunFolder, rank: int) -> RankPosition:
     except (OSError, ValueError):  # Nothing was written, or the disk was full.
         return RankPosition([])
     return RankPosition([LoaderPosition.from_json(fields) for fields in loaders], *rest)
+
+
+def last_moved(folder: RunFolder, rank: int) -> float | None:
+    try:
+        return _path(folder, rank).stat().st_mtime
+    except OSError:
+        return None
 
 
 def _path(folder: RunFolder, rank: int) -> Path:

@@ -75,6 +75,8 @@ class Watched(Participant):
 
     def end(self, event: EndEvent) -> None:
         """Save what a replay needs to begin at the failing batch. Shards would need all ranks."""
+        if event.is_abrupt:
+            return
         if event.status != "crashed" or self._before_batch is None or self.is_sharded:
             return
         if event.report is not None and lost_a_peer(event.report):

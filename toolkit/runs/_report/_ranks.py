@@ -1,0 +1,99 @@
+"""The ranks of a run as a few rows: those that stand at the same place share one."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from toolkit.runs._report._summary import RunSummary
+from toolkit.runs._store import _notices
+from toolkit.runs._store._hang import Hang, find_hang, laggards, name_ranks
+from toolkit.runs._store._positions import RankPosition, last_moved, read_position
+from toolkit.runs._store._sightings import Sighting, StackLine, read_sighting, sighting_versions
+
+_MOST_GROUPS = 12
+_MOST_LINES = 8
+# A rank in which no Python runs answers after some seconds. Among many, one is too often silent.
+_FEW_RANKS = 64
+_SECONDS_FOR_FEW, _SECONDS_FOR_MANY = 10.0, 1.0
+
+
+class LiveRank(NamedTuple):
+    """`sighting` is None for a rank that has not answered."""
+
+    position: RankPosition
+    step: int | None
+    idle: float | None
+    sighting: Sighting | None
+
+
+class LiveRanks(NamedTuple):
+    ranks: dict[int, LiveRank]
+    hang: Hang | None
+    laggards: list[int]
+
+
+def look_at(summary: RunSummary) -> LiveRanks:
+    """Ask each rank of a running run where it stands. That does not hold its loop up."""
+    folder, world_size = summary.folder, summary.record["attempts"][-1]["world_size"]
+    before, answered = sighting_versions(folder), set[str]()
+    if os.access(folder.notices, os.W_OK):
+        notice = _notices.SHOW_STACKS + os.urandom(4).hex()
+        _notices.post(folder, notice)
+        seconds = _SECONDS_FOR_FEW if world_size <= _FEW_RANKS else _SECONDS_FOR_MANY
+        deadline = time.monotonic() + seconds
+        try:
+            while len(answered) < world_size and time.monotonic() < deadline:
+                time.sleep(0.05)
+                answered |= {n for n, v in sighting_versions(folder).items() if v != before.get(n)}
+        finally:
+            _notices.withdraw(folder, notice)
+    ranks, now = {}, time.time()
+    for rank in range(world_size):
+        position, seen = read_position(folder, rank), read_sighting(folder, rank)
+        # One that stood still is removed at the next progress, so it is still true.
+        if seen is not None and (f"rank{rank}.json" in answered or seen.stood_still):
+            ranks[rank] = LiveRank(position, seen.step, seen.idle + max(now - seen.time, 0), seen)
+        else:
+            moved = last_moved(folder, rank)
+            ranks[rank] = LiveRank(position, position.step, moved and max(now - moved, 0), None)
+    positions = {rank: live.position for rank, live in ranks.items()}
+    hang = find_hang({r: live.sighting for r, live in ranks.items() if live.sighting}, positions)
+    return LiveRanks(ranks, hang, hang.awaited if hang else laggards(positions))
+
+
+def progress_rows(live: LiveRanks) -> Iterator[tuple[str, ...]]:
+    groups: dict[tuple[str, str, str], list[int]] = {}
+    behind = set(live.laggards)
+    for rank, one in sorted(live.ranks.items(), key=lambda item: item[0] not in behind):
+        batch = one.position.batch
+        place = f"epoch {batch.address.epoch}, batch {batch.address.batch}" if batch else ""
+        remark = "has ended" if one.position.ended else "the laggard" if rank in behind else ""
+        groups.setdefault((f"step {one.step or 0}", place, remark), []).append(rank)
+    for (step, place, remark), ranks in list(groups.items())[:_MOST_GROUPS]:
+        idle = max(live.ranks[rank].idle or 0 for rank in ranks)
+        yield name_ranks(ranks), step, place, f"{idle:.0f} s since progress", remark
+    if rest := [rank for ranks in list(groups.values())[_MOST_GROUPS:] for rank in ranks]:
+        yield name_ranks(rest), "elsewhere", "", "", ""
+
+
+def grouped_stacks(sightings: Mapping[int, Sighting | None], first: list[int]) -> str:
+    """Write each stack once, innermost line last. The ranks in `first` lead, then the fewest."""
+    groups: dict[tuple[StackLine, ...], list[int]] = {}
+    for rank, seen in sightings.items():
+        groups.setdefault(_shown(seen.stack) if seen else (), []).append(rank)
+    leading = set(first)
+    ordered = sorted(groups.items(), key=lambda g: (leading.isdisjoint(g[1]), not g[0], len(g[1])))
+    lines = []
+    for stack, ranks in ordered[:_MOST_GROUPS]:
+        lines.append(name_ranks(ranks) + (":" if stack else ": gave no stack"))
+        lines += [f"  {line}" for line in stack]
+    if rest := [rank for _, ranks in ordered[_MOST_GROUPS:] for rank in ranks]:
+        lines.append(f"{name_ranks(rest)}: elsewhere; --json has each stack")
+    return "\n".join(lines)
+
+
+def _shown(stack: list[StackLine]) -> tuple[StackLine, ...]:
+    """Keep the user's own lines, which have their source, and the innermost."""
+    own = [line for line in stack[:-1] if line.source]
+    return (*own[1 - _MOST_LINES :], *stack[-1:])
