@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from toolkit.datasets import OggZipDataset
+from toolkit.datasets import AudioFeatures, OggZipDataset
 
 
 @pytest.fixture
@@ -39,3 +39,14 @@ def test_the_first_mfcc_is_the_energy(features):
     mfcc = features(num_feature_filters=13, with_delta=2, feature_options=options)
     assert mfcc.shape == (19, 39)
     assert mfcc[:, 0] == pytest.approx(0.5**0.5, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:Empty filters")
+@pytest.mark.parametrize(("rate", "filters"), [(8000, 128), (16000, 80), (22050, 23), (44100, 1)])
+def test_log_mel_features_equal_librosas_for_a_loud_tone_and_for_noise(rate, filters):
+    ours = AudioFeatures(features="log_mel_filterbank", num_feature_filters=filters)
+    for audio in (np.sin(np.arange(rate) / 7), np.random.default_rng(0).uniform(-1, 1, rate)):
+        framing = {"n_fft": int(0.025 * rate), "hop_length": int(0.01 * rate)}
+        scaled = audio / np.abs(audio).max()
+        mel = librosa.feature.melspectrogram(y=scaled, sr=rate, n_mels=filters, **framing)
+        assert np.abs(ours(audio, rate) - np.log(mel.clip(min=1e-3)).T).max() < 1e-4

@@ -16,7 +16,8 @@ from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array
 
 _NOISE_FLOOR = 1e-3
-_FRAMES_PER_BLOCK = 200  # Not a power of two, whose columns would compete for the same cache lines.
+# Products of this size stay in the cache, and BLAS starts no threads for them.
+_FRAMES_PER_BLOCK, _FILTERS_PER_BAND = 80, 16
 # Slaney's mel scale is linear up to 1 kHz, which is 15 mel, and logarithmic from there on.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
@@ -28,6 +29,14 @@ class Framing(NamedTuple):
     window: int
     step: int
     filters: int
+
+
+class _Band(NamedTuple):
+    """Some neighbouring filters, and their weights in the only bins where those are not 0."""
+
+    filters: slice
+    bins: slice
+    weights: Array
 
 
 def librosa() -> Any:
@@ -122,24 +131,25 @@ def _mel(
     padded = np.pad(audio, framing.window // 2) if center else audio
     if len(padded) < framing.window:
         raise too_short(f"it has {len(audio)} samples, and a window has {framing.window}")
-    window, filters = _analysis(framing, fmin, fmax or framing.rate / 2, audio.dtype)
+    window, bands = _analysis(framing, fmin, fmax or framing.rate / 2, audio.dtype)
     frames = sliding_window_view(padded, framing.window)[:: framing.step]
-    mel = np.empty((framing.filters, len(frames)), audio.dtype)
+    mel = np.empty((len(frames), framing.filters), audio.dtype)
     for at in range(0, len(frames), _FRAMES_PER_BLOCK):
         block = slice(at, at + _FRAMES_PER_BLOCK)
-        spectrum = rfft(frames[block] * window, overwrite_x=True)
-        mel[:, block] = filters @ np.square(spectrum.T, order="C")
+        power = rfft(frames[block] * window, overwrite_x=True)
+        power *= power
+        for band in bands:
+            np.matmul(power[:, band.bins], band.weights, out=mel[block, band.filters])
     if not np.isfinite(mel.max()):
         raise DataError("its features cannot be computed: some of its samples are not finite.")
-    return mel
+    return mel.T
 
 
 @functools.lru_cache(maxsize=16)
 def _analysis(
     framing: Framing, fmin: float, fmax: float, dtype: np.dtype[Any]
-) -> tuple[Array, Any]:
+) -> tuple[Array, list[_Band]]:
     """Return a Hann window, and triangles of equal area that are evenly spaced in mel."""
-    sparse = require("scipy.sparse", purpose="Computing audio features")
     window = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(framing.window) / framing.window)
     mels = np.linspace(_to_mel(fmin), _to_mel(fmax), framing.filters + 2)
     above_knee = _KNEE_HZ * np.exp(_LOG_STEP * (mels - _KNEE_MEL))
@@ -150,8 +160,13 @@ def _analysis(
         np.interp(bins, three, [0, 2 / (three[2] - three[0]), 0])
         for three in sliding_window_view(corners, 3)
     ]
-    # A sparse product also keeps BLAS from starting threads, which would spin in every worker.
-    return window.astype(dtype), sparse.csr_array(np.array(triangles, np.float32).astype(dtype))
+    weights, bands = np.array(triangles, np.float32).T.astype(dtype), []
+    for at in range(0, framing.filters, _FILTERS_PER_BAND):
+        filters = slice(at, at + _FILTERS_PER_BAND)
+        used = np.flatnonzero(weights[:, filters].any(axis=1))
+        span = slice(used[0], used[-1] + 1) if len(used) else slice(1)
+        bands.append(_Band(filters, span, weights[span, filters].copy()))
+    return window.astype(dtype), bands
 
 
 def _to_mel(hertz: float) -> float:
