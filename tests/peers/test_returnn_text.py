@@ -18,8 +18,9 @@ from returnn.datasets import init_dataset
 from returnn.datasets.basic import get_dataset_class
 from returnn.datasets.util import vocabulary as their_vocabularies
 from returnn.sprint.cache import FileArchive
+from returnn.util.file_cache import CachedFile
 
-from toolkit.datasets import BytePairEncoding
+from toolkit.datasets import BytePairEncoding, Loader
 from toolkit.registry import DATASETS, VOCABULARIES
 
 WORDS = ["a", "ab", "Bab", "café", "baab", "[noise]", "(ab)", "a[x y]b", "$n"]
@@ -213,6 +214,14 @@ def test_librispeech_corpus(options):
 def test_sprint_cache_dataset():
     data = {"data": {"filename": "features.cache"}, "again": {"filename": "features.cache"}}
     assert_same({"class": "SprintCacheDataset", "data": data, **ORDER})
+
+
+def test_a_cached_file_stands_for_its_path():
+    targets = {"vocab_file": CachedFile("words.vocab")}
+    clips = {"class": "OggZipDataset", "path": CachedFile("clips.zip"), "audio": None}
+    cache = {"data": {"filename": CachedFile("features.cache")}}
+    assert len(Loader({**clips, "targets": targets}, batch_size=1)) == 12
+    assert len(DATASETS.build({"class": "SprintCacheDataset", "data": cache})) == 12
 
 
 def options_of(cls):

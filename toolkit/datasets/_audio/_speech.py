@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._adapters import with_plain_paths
 from toolkit.datasets._audio._clips import Store
 from toolkit.datasets._audio._features import AudioFeatures, as_features
 from toolkit.datasets._audio._recordings import Recordings, Signals
@@ -221,6 +222,7 @@ class SegmentList:
     """The option `segment_file`: the tags to keep, or with no file, all."""
 
     def __init__(self, file: FilePath | None, *, dataset: str) -> None:
+        file = with_plain_paths(file)
         self._place: dict[str, Any] = {"dataset": dataset, "file": file}
         self._listed = read_tag_list(file, dataset=dataset) if file else None
         self._wanted = set(self._listed or ())

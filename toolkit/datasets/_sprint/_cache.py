@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._adapters import with_plain_paths
 from toolkit.datasets._bytes import (
     FilePath,
     beside,
@@ -53,6 +54,7 @@ class SprintCacheDataset(Dataset):
                 f"Dataset {self.name!r}: data needs the key 'data', as in "
                 f"{{'data': {{'filename': 'features.cache'}}}}; found {data!r}."
             )
+        data = with_plain_paths(data)
         caches = {key: self._open(key, entry) for key, entry in data.items()}
         self.files = {key: entry["filename"] for key, entry in data.items()}
         self._corpus = _CacheRows(caches)

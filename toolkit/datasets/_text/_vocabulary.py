@@ -10,6 +10,7 @@ import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._adapters import with_plain_paths
 from toolkit.datasets._bytes import FilePath, read_literal
 from toolkit.datasets._errors import DataError
 from toolkit.datasets._spec import Array
@@ -205,7 +206,7 @@ def as_vocabulary(vocabulary: Vocabulary | Mapping[str, Any], *, option: str) ->
     built: Any = vocabulary
     if isinstance(vocabulary, Mapping):
         default = "BytePairEncoding" if "bpe_file" in vocabulary else "Vocabulary"
-        built = VOCABULARIES.build({"class": default, **vocabulary})
+        built = VOCABULARIES.build({"class": default, **with_plain_paths(dict(vocabulary))})
     if isinstance(built, Vocabulary):
         return built
     if not hasattr(built, "encode") or not (
