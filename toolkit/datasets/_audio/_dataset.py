@@ -11,28 +11,24 @@ from toolkit.datasets._audio._indexes._kaldi import Table, is_kaldi_folder, read
 from toolkit.datasets._audio._indexes._manifests import kind_of, read_manifests
 from toolkit.datasets._audio._indexes._matrices import Matrices
 from toolkit.datasets._audio._indexes._sources import Sources, base_folder, is_command
+from toolkit.datasets._audio._listed import ListedSpeech
 from toolkit.datasets._audio._recordings import Segments
 from toolkit.datasets._audio._speech import (
-    Outputs,
     SegmentList,
     SpeechRows,
     Utterance,
     chain,
-    random_subset,
 )
 from toolkit.datasets._bytes import FilePath, find_files, is_file, is_folder, open_unzipped, shown
 from toolkit.datasets._errors import DataError, MissingFileError, blaming
 from toolkit.datasets._options import warn
-from toolkit.datasets._order._epoch_filter import EpochWiseFilter
-from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
-from toolkit.datasets._text._sampling._drawing import DrawingDataset
+from toolkit.datasets._text._cleaning import Cleaning
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Selected
 
 _LONGEST_FIRST_LINE = 1 << 20
 
 
-class AudioDataset(DrawingDataset):
+class AudioDataset(ListedSpeech):
     """Audio files with transcriptions, as Kaldi, NeMo or Lhotse list them. Needs the `audio` extra.
 
     The keys are "data" (audio features), "classes" (the text's ids), "orth" (its UTF-8 bytes) and
@@ -54,9 +50,6 @@ class AudioDataset(DrawingDataset):
         epoch_wise_filter: Keeps the shortest sequences in some epochs, as in
             `{(1, 5): {"max_mean_len": 200}}`. Lengths are in hundredths of a second.
     """
-
-    targets: Vocabulary | None
-    vocabularies: Mapping[str, Vocabulary]
 
     @classmethod
     def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
@@ -82,22 +75,10 @@ class AudioDataset(DrawingDataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if targets_post_process and targets is None:
-            self._warn_no_effect("targets_post_process", "targets is None")
-        if fixed_random_subset_seed != 42 and not fixed_random_subset:
-            self._warn_no_effect("fixed_random_subset_seed", "there is no fixed_random_subset")
-        self._outputs = Outputs.from_options(
-            audio,
-            targets,
-            dataset=self.name,
-            ignore_labels=self._ignore_labels,
-            clean=as_cleaner(targets_post_process, option="targets_post_process"),
-            text_keys=("orth", "raw", "speaker") if with_speaker else ("orth", "raw"),
-        )
-        self.targets, self.vocabularies = self._outputs.vocabulary, self._outputs.vocabularies
+        speaker = ["speaker"] if with_speaker else []
+        self._outputs = self._choose_outputs(audio, targets, targets_post_process, speaker)
         # Only True itself, since "no" in a config file would be true as well.
         self._allows_commands = allow_commands is True
-        self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
 
         listed = SegmentList(segment_file, dataset=self.name)
         paths = [os.fspath(path) for path in find_files(source, "source", dataset=self.name)]
@@ -105,14 +86,8 @@ class AudioDataset(DrawingDataset):
             parts = [self._rows(*each, listed) for each in self._indexes(paths)]
         listed.require_some(kept := [part for part in parts if part is not None])
         self._require_equal_keys(kept)
-        rows, seed = chain(kept, self._outputs), fixed_random_subset_seed
-        self._corpus = random_subset(rows, fixed_random_subset, seed, dataset=self.name)
-
-    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
-        return self._epoch_filter.apply(rows, epoch)
-
-    def _data_fingerprint(self) -> dict[str, Any]:
-        return {**super()._data_fingerprint(), "epoch_wise_filter": repr(self._epoch_filter)}
+        rows = chain(kept, self._outputs)
+        self._choose_corpus(rows, fixed_random_subset, fixed_random_subset_seed, epoch_wise_filter)
 
     def _indexes(self, paths: list[str]) -> Iterator[tuple[Index, Table | None]]:
         """Yield each index. One of stored features comes with its table of their lengths."""

@@ -9,13 +9,12 @@ from typing import Any
 from toolkit._errors import ToolkitValueError
 from toolkit.datasets._audio._clips import Archive, Folder, Store
 from toolkit.datasets._audio._features import AudioFeatures
+from toolkit.datasets._audio._listed import ListedSpeech
 from toolkit.datasets._audio._speech import (
-    Outputs,
     SegmentList,
     SpeechRows,
     Utterance,
     chain,
-    random_subset,
 )
 from toolkit.datasets._bytes import (
     FilePath,
@@ -28,17 +27,14 @@ from toolkit.datasets._bytes import (
     shown,
 )
 from toolkit.datasets._errors import DataError
-from toolkit.datasets._order._epoch_filter import EpochWiseFilter
 from toolkit.datasets._tags import sample_tags
-from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
-from toolkit.datasets._text._sampling._drawing import DrawingDataset
+from toolkit.datasets._text._cleaning import Cleaning
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Selected
 
 _SEPARATE_INDEX = ".txt.gz"
 
 
-class OggZipDataset(DrawingDataset):
+class OggZipDataset(ListedSpeech):
     """Audio with transcriptions, in zip archives. Needs the `audio` extra.
 
     `NAME.zip` holds the audio as `NAME/FILE`, and `NAME.txt`: a list of dicts with `text`,
@@ -63,8 +59,6 @@ class OggZipDataset(DrawingDataset):
     """
 
     paths: list[FilePath]
-    targets: Vocabulary | None
-    vocabularies: Mapping[str, Vocabulary]
 
     @classmethod
     def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
@@ -87,26 +81,12 @@ class OggZipDataset(DrawingDataset):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if targets_post_process and targets is None:
-            self._warn_no_effect("targets_post_process", "targets is None")
-        if fixed_random_subset_seed != 42 and not fixed_random_subset:
-            self._warn_no_effect("fixed_random_subset_seed", "there is no fixed_random_subset")
         if resolve_symlink_for_name and content_name:
             self._warn_no_effect("resolve_symlink_for_name", "content_name gives the name")
-        clean = as_cleaner(targets_post_process, option="targets_post_process")
-        outputs = Outputs.from_options(
-            audio,
-            targets,
-            dataset=self.name,
-            ignore_labels=self._ignore_labels,
-            clean=clean,
-            text_keys=("orth", "raw"),
-        )
+        outputs = self._choose_outputs(audio, targets, targets_post_process)
         self.paths = [
             os.path.expanduser(one) for one in find_files(path, "path", dataset=self.name)
         ]
-        self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
-        self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
 
         listed, parts = SegmentList(segment_file, dataset=self.name), []
         names = self._content_names(content_name, resolve_symlink_for_name)
@@ -117,14 +97,7 @@ class OggZipDataset(DrawingDataset):
             parts.append(SpeechRows(kept, outputs.whole_files(store, kept), outputs, shown(file)))
         rows = chain(parts, outputs)
         listed.require_some(rows)
-        seed = fixed_random_subset_seed
-        self._corpus = random_subset(rows, fixed_random_subset, seed, dataset=self.name)
-
-    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
-        return self._epoch_filter.apply(rows, epoch)
-
-    def _data_fingerprint(self) -> dict[str, Any]:
-        return {**super()._data_fingerprint(), "epoch_wise_filter": repr(self._epoch_filter)}
+        self._choose_corpus(rows, fixed_random_subset, fixed_random_subset_seed, epoch_wise_filter)
 
     def _content_names(self, given: str | Sequence[str] | None, resolve: bool) -> list[str]:
         if given is None:

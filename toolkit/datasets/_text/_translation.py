@@ -13,7 +13,7 @@ from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._text._columns import Column
 from toolkit.datasets._text._folders import inside
 from toolkit.datasets._text._label_files import labels_from_dict
-from toolkit.datasets._text._lines import TextLines
+from toolkit.datasets._text._reading._lines import TextLines
 from toolkit.datasets._text._rows import TextRows
 from toolkit.datasets._text._vocabulary import Vocabulary
 from toolkit.datasets._views import Selected

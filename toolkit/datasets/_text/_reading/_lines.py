@@ -20,9 +20,14 @@ from toolkit.datasets._bytes import (
 )
 from toolkit.datasets._options import warn
 from toolkit.datasets._spec import Indices
-from toolkit.datasets._text._bliss import HEAD_BYTES, is_bliss, read_bliss_blocks
-from toolkit.datasets._text._blocks import BLOCK_BYTES, count_words, find_lines, read_blocks
-from toolkit.datasets._text._spool import Spool
+from toolkit.datasets._text._reading._bliss import HEAD_BYTES, is_bliss, read_bliss_blocks
+from toolkit.datasets._text._reading._blocks import (
+    BLOCK_BYTES,
+    count_words,
+    find_lines,
+    read_blocks,
+)
+from toolkit.datasets._text._reading._spool import Spool
 
 
 @dataclass(frozen=True)

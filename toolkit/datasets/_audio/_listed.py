@@ -1,0 +1,58 @@
+"""The options that `AudioDataset` and `OggZipDataset` share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from toolkit.datasets._audio._features import AudioFeatures
+from toolkit.datasets._audio._speech import Outputs, random_subset
+from toolkit.datasets._order._epoch_filter import EpochWiseFilter
+from toolkit.datasets._rows import Rows
+from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
+from toolkit.datasets._text._sampling._drawing import DrawingDataset
+from toolkit.datasets._text._vocabulary import Vocabulary
+from toolkit.datasets._views import Selected
+
+
+class ListedSpeech(DrawingDataset):
+    """Utterances that an index lists with their durations."""
+
+    targets: Vocabulary | None
+    vocabularies: Mapping[str, Vocabulary]
+
+    def _choose_outputs(
+        self,
+        audio: AudioFeatures | Mapping[str, Any] | None,
+        targets: Vocabulary | Mapping[str, Any] | None,
+        cleaning: Cleaning,
+        more_keys: Sequence[str] = (),
+    ) -> Outputs:
+        if cleaning and targets is None:
+            self._warn_no_effect("targets_post_process", "targets is None")
+        outputs = Outputs.from_options(
+            audio,
+            targets,
+            dataset=self.name,
+            ignore_labels=self._ignore_labels,
+            clean=as_cleaner(cleaning, option="targets_post_process"),
+            text_keys=("orth", "raw", *more_keys),
+        )
+        self.targets, self.vocabularies = outputs.vocabulary, outputs.vocabularies
+        return outputs
+
+    def _choose_corpus(
+        self,
+        rows: Rows,
+        subset: float | None,
+        seed: int,
+        epoch_wise_filter: Mapping[Any, Mapping[str, Any]] | None,
+    ) -> None:
+        if seed != 42 and not subset:
+            self._warn_no_effect("fixed_random_subset_seed", "there is no fixed_random_subset")
+        self._corpus = random_subset(rows, subset, seed, dataset=self.name)
+        self._epoch_filter = EpochWiseFilter(epoch_wise_filter, dataset=self.name)
+
+    def _filter_epoch(self, rows: Selected, epoch: int) -> Selected:
+        return self._epoch_filter.apply(rows, epoch)
+
+    def _data_fingerprint(self) -> dict[str, Any]:
+        return {**super()._data_fingerprint(), "epoch_wise_filter": repr(self._epoch_filter)}

@@ -1,0 +1,1 @@
+"""Finding the lines of text files, and reading them at their offsets."""
