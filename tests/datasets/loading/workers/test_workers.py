@@ -11,7 +11,7 @@ import time
 import numpy as np
 import pytest
 
-from toolkit import ToolkitError, diagnostics
+from toolkit import ToolkitError, diagnostics, runs
 from toolkit.datasets import Loader, MapDataset, PostprocessingDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -275,3 +275,16 @@ if __name__ == "__main__":
     )
     result = python(script)
     assert result.stdout.splitlines() == ["[[3, 3]]"] * 2, result.stderr
+
+
+def test_the_runs_seed_reaches_the_workers_and_seed_0_draws_as_without_a_run(tmp_path):
+    def draw(seq, **_):
+        return {"data": np.array([np.random.randint(999), random.randrange(999)], float)}
+
+    loader = forked(mapped(draw, count=1), fixed_epoch=1)
+    drawn = {None: next(iter(loader))["data"].tolist()}
+    for seed in range(3):
+        with runs.start({}, dir=tmp_path / str(seed), seed=seed):
+            drawn[seed] = next(iter(loader))["data"].tolist()
+    assert drawn[None] == drawn[0] == [[844, 684]]
+    assert drawn[0] != drawn[1] != drawn[2]
