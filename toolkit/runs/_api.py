@@ -6,7 +6,9 @@ from toolkit.runs._live._opening import RUNS
 from toolkit.runs._live._request import Request
 from toolkit.runs._live._run import attempt_of
 from toolkit.runs._participants._loaders import Loaders
+from toolkit.runs._participants._pace import Pace
 from toolkit.runs._participants._participant import Attempt, CheckpointEvent, Participant
+from toolkit.runs._participants._stopping._stopping import Stopped, Stopping
 from toolkit.runs._replay._asking import show_data
 from toolkit.runs._replay._replay import ReplayOptions, replay
 from toolkit.runs._report import _page, _report
@@ -25,11 +27,14 @@ __all__ = [
     "Attempt",
     "CheckpointEvent",
     "Loaders",
+    "Pace",
     "Participant",
     "ReplayOptions",
     "Request",
     "RunFolder",
     "RunSummary",
+    "Stopped",
+    "Stopping",
     "_metrics",
     "_page",
     "_report",

@@ -61,8 +61,8 @@ class AttachedLoader(DataLoader[Any]):
             raise AttributeError(name)
         if name == "_is_accelerate_prepared" and not is_prepared(self.handle.loader):
             raise ToolkitTypeError(
-                "accelerate was imported after run.attach, so preparing this loader would detach it. "
-                "Attach the loader that accelerator.prepare returns."
+                "accelerate was imported after run.attach, so preparing this loader would detach "
+                "it. Attach the loader that accelerator.prepare returns."
             )
         found = getattr(self.handle.loader, name)
         return functools.partial(self._set_epoch, found) if name == "set_epoch" else found

@@ -217,7 +217,7 @@ class TorchHandle(LoaderHandle):
                     yield from self._epoch(progress)
         except BaseException as error:
             if self._leave(progress) and isinstance(error, GeneratorExit):
-                if not self._has_looped:
+                if not (self._has_looped or self.has_trainer):
                     self._position = replace(self._position, looks=self._position.looks + 1)
                 self._report(progress, "abandoned")
             raise

@@ -148,7 +148,7 @@ class Indexed(Source):
         return iter(loader)
 
     def is_taken_from(self, epoch: int) -> bool:
-        """Tell whether a loop inside that epoch's loop has set its persistent workers other tasks."""
+        """Tell whether an inner loop has given that epoch's persistent workers other tasks."""
         return self._persistent is not None and self._tasks.epoch != epoch
 
     def count(self, address: BatchAddress) -> int | None:
@@ -208,7 +208,8 @@ class Indexed(Source):
         keys = plan.get(number)
         if keys is None:
             return None
-        return [Member(f"{self.prefix}seq-{_spelled(key)}", key) for key in keys]
+        stem, spell = f"{self.prefix}seq-", str if isinstance(plan, Order) else _spelled
+        return [Member(stem + spell(key), key) for key in keys]
 
     def _index_of(self, tag: str) -> int | None:
         found = re.fullmatch(f"{re.escape(self.prefix)}seq-(0|[1-9][0-9]{{0,17}})", tag)

@@ -18,7 +18,7 @@ from toolkit.datasets._api import OwnGenerators
 def with_workers_of(
     loader: DataLoader[Any], reader: Any, seed: int, **options: Any
 ) -> DataLoader[Any]:
-    """Return a loader with the workers of `loader`, over a dataset whose items are whole batches."""
+    """Return a loader with the workers of `loader`, over a reader of whole batches."""
     if loader.num_workers:
         options |= {
             "num_workers": loader.num_workers,
@@ -84,7 +84,7 @@ def _set_up_worker(users_own: Callable[[int], None] | None, number: int) -> None
 
 
 def _obey_only_parent(requests: set[signal.Signals]) -> None:
-    """A scheduler asks all of a job's processes to stop. A worker's death would make that a crash."""
+    """A scheduler asks all of a job's processes to stop. A worker's death would be a crash."""
     while True:
         sent = signal.sigwaitinfo(requests)
         if sent.si_signo == signal.SIGTERM and sent.si_pid == os.getppid():

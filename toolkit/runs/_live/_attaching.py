@@ -8,10 +8,10 @@ from toolkit.datasets import Loader
 
 # By the top-level package and name of a class or a base. Each module has `attach(run, thing)`.
 _INTEGRATIONS = {
-    "lightning.Trainer": "_lightning",
-    "pytorch_lightning.Trainer": "_lightning",
+    "lightning.Trainer": "_trainers._lightning",
+    "pytorch_lightning.Trainer": "_trainers._lightning",
     "torch.DataLoader": "_torch_loader",
-    "transformers.Trainer": "_hf_trainer",
+    "transformers.Trainer": "_trainers._hf",
 }
 
 

@@ -1,0 +1,223 @@
+import importlib
+import json
+import math
+import signal
+
+import numpy as np
+import pytest
+
+from toolkit import runs
+from toolkit.datasets import Loader, StaticDataset
+
+torch = pytest.importorskip("torch")
+lightning = pytest.importorskip("lightning.pytorch")
+data = torch.utils.data
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*does not have many workers",
+    "ignore:Checkpoint directory",
+    "ignore:The number of training batches",
+    "ignore:.*LeafSpec",
+)
+
+ROWS = np.random.default_rng(0).random((22, 3), dtype=np.float32)
+ITEMS = [{"x": row} for row in ROWS]
+
+
+class Crash(Exception):
+    pass
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return (ITEMS[index] for index in torch.randperm(22))
+
+
+DATA = {
+    "DataLoader": lambda: data.DataLoader(ITEMS, 4, shuffle=True),
+    "stream": lambda: data.DataLoader(Stream(), 4),
+    "our loader": lambda: Loader(StaticDataset(ITEMS, seq_ordering="random"), batch_size=4),
+}
+
+
+def crash():
+    raise Crash
+
+
+def stop():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def fit(folder, kind="DataLoader", at=None, saving=None, package=lightning, **options):
+    """Three epochs of six batches. `at` has what to do in which batch. Returns the batches run."""
+    ran = []
+
+    class Model(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(
+                torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
+            )
+
+        def training_step(self, batch, index):
+            ran.append(6 * self.current_epoch + index + 1)
+            spoilt = (at or {}).get(ran[-1], lambda: None)()
+            loss = self.net(batch["x"]).square().mean() + (spoilt or 0)
+            self.log("loss", loss)
+            return loss
+
+        def validation_step(self, batch, index):
+            self.log("val", self.net(batch["x"]).square().mean(), batch_size=len(batch["x"]))
+
+        def on_train_epoch_end(self):
+            self.log("rate", self.optimizers().param_groups[0]["lr"])
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), 0.01)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=1)
+            return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val"}
+
+    class Data(package.LightningDataModule):
+        def train_dataloader(self):
+            return DATA[kind]()
+
+        def val_dataloader(self):
+            return data.DataLoader(ITEMS[:5], 4)
+
+    with runs.start({}, dir=folder, resume=True) as run:
+        usual = {"max_epochs": 3, "log_every_n_steps": 1, "logger": False}
+        trainer = package.Trainer(
+            accelerator="cpu",
+            default_root_dir=f"{folder}-output",
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            callbacks=[package.callbacks.ModelCheckpoint(**saving)] if saving else [],
+            **usual | options,
+        )
+        run.attach(trainer).fit(Model(), Data())
+    return ran
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+EVERY_OTHER = {"saving": {"every_n_train_steps": 2}}
+CASES = {
+    "between epochs": ({}, 9, 7),
+    "in mid-epoch": (EVERY_OTHER, 9, 9),
+    "at an epoch's last step": (EVERY_OTHER, 8, 7),
+    "by steps": ({"max_epochs": -1, "max_steps": 16}, 9, 7),
+    "after a validation": ({"val_check_interval": 2, "log_every_n_steps": 3}, 10, 9),
+    "with accumulation": ({**EVERY_OTHER, "accumulate_grad_batches": 2}, 10, 9),
+    "with short epochs": ({"limit_train_batches": 4}, 9, 7),
+    "with loaders made anew": ({**EVERY_OTHER, "reload_dataloaders_every_n_epochs": 1}, 9, 9),
+    "with weights alone": ({"saving": {"save_weights_only": True}}, 9, 7),
+    "of a stream": ({**EVERY_OTHER, "kind": "stream"}, 9, 9),
+    "of a stream before its last batch": (
+        {"saving": {"every_n_train_steps": 1}, "kind": "stream"},
+        12,
+        12,
+    ),
+    "of a stream between epochs": ({"kind": "stream"}, 9, 7),
+    "of our loader": ({**EVERY_OTHER, "kind": "our loader"}, 9, 9),
+    "of our loader between epochs": ({"kind": "our loader"}, 9, 7),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resume_gives_every_row_of_an_undisturbed_run(tmp_path, case):
+    options, crash_at, goes_on_at = CASES[case]
+    fit(tmp_path / "whole", **options)
+    with pytest.raises(Crash):
+        fit(tmp_path / "cut", at={crash_at: crash}, **options)
+    assert fit(tmp_path / "cut", **options)[0] == goes_on_at
+    assert rows(tmp_path / "cut") == rows(tmp_path / "whole")
+    assert {"loss", "val", "rate"} <= {name for row in rows(tmp_path / "cut") for name in row}
+
+
+@pytest.mark.parametrize(("stop_at", "goes_on_at"), [(7, 9), (12, 13)])
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_a_stop_saves_after_a_whole_step(tmp_path, name, stop_at, goes_on_at):
+    pytest.importorskip(name)
+    package = importlib.import_module(name)
+    options = {"package": package, "enable_checkpointing": False, "accumulate_grad_batches": 2}
+    fit(tmp_path / "whole", **options)
+    with pytest.raises(SystemExit) as caught:
+        fit(tmp_path / "cut", at={stop_at: stop}, **options)
+    assert caught.value.code == 143
+    assert json.loads((tmp_path / "cut/run.json").read_text())["status"] == "stopped"
+    assert fit(tmp_path / "cut", **options)[0] == goes_on_at
+    assert rows(tmp_path / "cut") == rows(tmp_path / "whole")
+
+
+def test_lightnings_file_is_the_runs_and_its_own_logger_still_writes(tmp_path):
+    fit(tmp_path / "run", logger=lightning.loggers.CSVLogger(tmp_path / "csv"))
+    (ours,) = (tmp_path / "run/checkpoints").rglob("*.ckpt")
+    (theirs,) = (tmp_path / "csv").rglob("*.ckpt")
+    assert ours.samefile(theirs)
+    assert "loss" in next((tmp_path / "csv").rglob("metrics.csv")).read_text()
+
+
+def test_lightnings_own_checkpoint_holds_nothing_of_ours(tmp_path):
+    fit(tmp_path / "run", max_epochs=1, **EVERY_OTHER)
+    saved = torch.load(next((tmp_path / "run-output").rglob("*.ckpt")))
+    assert "combined_loader" not in saved["loops"]["fit_loop"]
+    assert all(key.startswith("ModelCheckpoint") for key in saved["callbacks"])
+
+
+def test_a_nan_is_noted_at_its_step_though_lightning_logs_seldom(tmp_path):
+    fit(tmp_path / "run", at={3: lambda: math.nan}, log_every_n_steps=50, max_epochs=1)
+    assert [row["step"] for row in rows(tmp_path / "run") if "loss" in row] == [3]
+
+
+def test_a_trainer_that_spawns_is_refused(tmp_path):
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn")
+    with (
+        runs.start({}, dir=tmp_path / "run") as run,
+        pytest.raises(ValueError, match="strategy='ddp'"),
+    ):
+        run.attach(trainer)
+
+
+EXPERIMENT = """
+    import lightning, torch
+    from toolkit import params, runs
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.head = torch.nn.Linear(2, 3)
+
+        def training_step(self, batch, index):
+            loss = torch.nn.functional.cross_entropy(self.head(batch[0]), batch[1])
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def train(devices: int = 1):
+        items = [(torch.rand(2), 7 if index == 29 else index % 3) for index in range(40)]
+        saver = lightning.pytorch.callbacks.ModelCheckpoint("output", every_n_train_steps=2)
+        trainer = lightning.Trainer(
+            max_epochs=1, accelerator="cpu", devices=devices, callbacks=[saver], log_every_n_steps=1
+        )
+        runs.current().attach(trainer).fit(Model(), torch.utils.data.DataLoader(items, 4))
+
+    def config():
+        return params.of(train)
+"""
+
+
+def test_a_replay_names_the_item_and_writes_nothing(tmp_path, write, cli):
+    def files():
+        found = (file for file in tmp_path.rglob("*") if "__pycache__" not in file.parts)
+        return {file: file.stat().st_mtime_ns for file in found if file.is_file()}
+
+    assert cli("run", write("e.py", EXPERIMENT), "--dir", "r").returncode == 1
+    before = files()
+    replay = cli("replay", "r", "--isolate")
+    assert replay.stdout.splitlines()[-1] == "seq-29", replay.stdout + replay.stderr
+    assert files() == before
+    assert cli("resume", "r", "--skip", "seq-29").returncode == 0
+    assert [row["step"] for row in rows(tmp_path / "r")] == list(range(1, 11))

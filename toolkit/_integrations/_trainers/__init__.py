@@ -1,0 +1,1 @@
+"""Trainers whose loops join a run: Hugging Face's and Lightning's."""

@@ -1,0 +1,207 @@
+"""A Lightning `Trainer` as a part of a run, under either of its import names."""
+
+import functools
+import importlib
+import inspect
+import os
+import signal
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from toolkit._errors import ToolkitValueError
+from toolkit._integrations._torch_loader import AttachedLoader, why_not_attachable
+from toolkit._integrations._trainers._lightning_feeds import Feed
+from toolkit._integrations._trainers._lightning_saving import Saving
+from toolkit._integrations._trainers._training import Training, log_numbers, override
+from toolkit.datasets import Loader
+from toolkit.diagnostics._api import mark_progress
+from toolkit.runs import Run
+from toolkit.runs._api import Loaders, Stopped, attempt_of
+
+Method = Callable[..., Any]
+
+
+def attach(run: Run, trainer: Any) -> Any:
+    if attempt_of(run).find(Loaders) is None:  # Outside a run, nothing is kept.
+        return trainer
+    if any(isinstance(callback, _Hooks) for callback in trainer.callbacks):
+        return trainer
+    if hasattr(trainer.strategy.launcher, "_start_method"):
+        raise ToolkitValueError(
+            "run.attach cannot follow a Lightning Trainer that trains in spawned or forked "
+            "processes. Use strategy='ddp'."
+        )
+    old_name = any(
+        base.__module__.startswith("pytorch_lightning") for base in type(trainer).__mro__
+    )
+    callback, logger = _classes("pytorch_lightning" if old_name else "lightning.pytorch")
+    hooks = callback(run, trainer)
+    trainer.callbacks.insert(0, hooks)
+    trainer.loggers = [
+        *([] if run.replaying else trainer.loggers),
+        logger(hooks.log, trainer.default_root_dir),
+    ]
+    return trainer
+
+
+@functools.cache
+def _classes(package: str) -> tuple[Any, Any]:
+    """Each of the two packages takes only subclasses of its own classes."""
+    callback = importlib.import_module(package).Callback
+    logger = importlib.import_module(f"{package}.loggers.logger").DummyLogger
+    return type("RunCallback", (_Hooks, callback), {}), type("RunLogger", (_Rows, logger), {})
+
+
+class _Rows:
+    """A logger. Where it is the only one, what a model sends to its `experiment` is dropped."""
+
+    def __init__(self, log: Callable[[Mapping[str, float]], None], folder: str) -> None:
+        super().__init__()
+        self._log, self._folder = log, folder
+
+    @property
+    def save_dir(self) -> str:
+        """The first logger's is the trainer's `log_dir`, which must stay as it was without one."""
+        return self._folder
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._log(metrics)
+
+
+class _Hooks:
+    """A callback, which also overrides the methods for which there is no hook."""
+
+    def __init__(self, run: Run, trainer: Any) -> None:
+        self._run, self._attempt, self._trainer = run, attempt_of(run), trainer
+        self._training: Training | None = None
+        self._saving = Saving(run, trainer)
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._numbers: dict[str, int] = {}  # How many loaders each stage has asked for.
+        self._sigterm_handler: Any = None
+        self._has_begun = False
+        override(trainer, "fit", self._fit)
+        override(trainer.strategy, "process_dataloader", self._process_dataloader)
+        override(trainer.fit_loop.epoch_loop, "advance", self._before_batch)
+        override(trainer.fit_loop.epoch_loop, "reset", self._reset)
+        override(trainer.fit_loop, "on_advance_end", self._after_epoch)
+        if run.replaying:
+            _train_alone(trainer.strategy)
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        if self._training is None or not self._training.is_repeated:
+            log_numbers(self._run, self._trainer.global_step, metrics)
+
+    # Lightning's methods.
+
+    def _fit(self, fit: Method, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(fit).bind(*args, **kwargs)
+        training = self._training = Training(self._run, self._trainer, call.arguments["model"])
+        given = call.arguments.get("ckpt_path")
+        call.arguments["ckpt_path"] = self._saving.begin(
+            training, given and os.fspath(given), call.arguments.get("weights_only")
+        )
+        self._sigterm_handler, self._has_begun = signal.getsignal(signal.SIGTERM), False
+        try:
+            return fit(*call.args, **call.kwargs)
+        finally:
+            self._training = self._saving.training = None
+
+    def _process_dataloader(self, process: Method, loader: Any) -> Any:
+        """Lightning has put in its own sampler by now, if there are several ranks."""
+        trainer, training = self._trainer, self._training
+        if isinstance(loader, Loader) or trainer.predicting or (training and training.is_repeated):
+            return process(loader)
+        is_for_training = trainer.training and training is not None
+        if not isinstance(loader, AttachedLoader):
+            name = self._name_for_loader()
+            if reason := why_not_attachable(self._attempt, loader):
+                warnings.warn(f"The run cannot see the batches of {name!r}: {reason}", stacklevel=1)
+                return process(loader)
+            loader = AttachedLoader(
+                self._attempt, loader, name, resumes=is_for_training, has_trainer=True
+            )
+        if is_for_training:
+            if training and training.files is None and trainer.ckpt_path and not self._has_begun:
+                first = loader.handle.next_address()  # The checkpoint is from outside the run.
+                loader.handle.go_to(first._replace(epoch=trainer.current_epoch + 1, batch=0))
+            loader = Feed(loader)
+            self._feeds.add(loader)
+        return process(loader)
+
+    def _name_for_loader(self) -> str:
+        trainer = self._trainer
+        stem = "train" if trainer.training else "test" if trainer.testing else "val"
+        number = self._numbers[stem] = self._numbers.get(stem, 0) + 1
+        stem = stem if number == 1 else f"{stem}_{number}"
+        return self._training.loader_name(stem) if self._training else stem
+
+    def _reset(self, reset: Method) -> None:
+        with warnings.catch_warnings():
+            if self._feeds and self._training is not None and self._training.files is not None:
+                warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended")
+            reset()
+
+    def _before_batch(self, advance: Method, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        self._saving.forget_restart()
+        done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        if done and done % trainer.accumulate_grad_batches == 0:
+            self._at_rest()
+        return advance(*args, **kwargs)
+
+    def _after_epoch(self, end_epoch: Method) -> None:
+        end_epoch()
+        for feed in self._feeds:
+            feed.end_epoch()
+        self._at_rest(is_between_epochs=True)
+
+    def _at_rest(self, *, is_between_epochs: bool = False) -> None:
+        """All that belongs to the last batch is done and logged, and no gradient is waiting."""
+        if (training := self._training) is None or self._run.replaying:
+            return
+        is_stopping = self._run.stopping
+        if not training.is_repeated:
+            self._saving.commit(must=is_stopping, is_between_epochs=is_between_epochs)
+        if is_stopping:
+            raise Stopped
+
+    # Lightning's hooks.
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self._numbers.clear()
+        if self._run.replaying:
+            self._saving.redirect_savers()
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saving.complete(checkpoint)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._has_begun = True
+        self._saving.forget_restart(only_between_epochs=True)
+        # Lightning's own handler would end the training in mid-step, and without saving.
+        if threading.current_thread() is threading.main_thread() and self._sigterm_handler:
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._numbers.clear()  # Loaders that are asked for from now on replace the earlier ones.
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if self._training is not None and hasattr(loss, "device"):
+            self._training.tell_of_nan(trainer.global_step, self._training.late_nan(loss))
+
+    def on_predict_batch_end(self, *_: Any, **__: Any) -> None:
+        mark_progress()
+
+
+def _train_alone(strategy: Any) -> None:
+    """A replay is one process, whichever rank's batches it has."""
+    if (
+        len(getattr(strategy, "parallel_devices", None) or ()) * getattr(strategy, "num_nodes", 1)
+        > 1
+    ):
+        strategy.parallel_devices, strategy.num_nodes = strategy.parallel_devices[:1], 1
+        strategy._launcher = None
