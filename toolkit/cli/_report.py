@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from toolkit import ToolkitError
-from toolkit._errors import ToolkitFileNotFoundError
+from toolkit._errors import ToolkitFileNotFoundError, ToolkitValueError
 from toolkit.cli._arguments import JsonFlag, RunArgument
 from toolkit.cli._output import console, print_json, print_table, printable
 
@@ -22,20 +22,28 @@ def runs(
     dir: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="Where to look; by default runs/.")
     ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write one self-contained page, with curves overlaid."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List runs, with the settings that differ between them."""
-    from toolkit.runs._api import RUNS, find_runs, summarize
+    from toolkit.runs._api import RUNS, _page, find_runs, summarize
 
     if dir is not None and not dir.is_dir():
         raise ToolkitFileNotFoundError(f"There is no folder {str(dir)!r}.")
-    summaries = []
-    for folder in find_runs(dir or RUNS):
+    root, summaries = dir or RUNS, []
+    for folder in find_runs(root):
         try:
             summaries.append(summarize(folder))
         except (ToolkitError, OSError) as error:
             print(f"warning: skipping {printable(f'{folder}: {error}')}", file=sys.stderr)
-    print_runs(summaries, dir or RUNS, as_json=as_json)
+    if html is not None:
+        names = [_name(summary, root) for summary in summaries]
+        _write_page(html, _page.render_comparison(f"Runs in {root}", summaries, names), as_json)
+    if html is None or as_json:
+        print_runs(summaries, root, as_json=as_json)
 
 
 def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) -> None:
@@ -49,8 +57,8 @@ def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) 
         return
     rows = [
         (
-            os.path.relpath(summary.folder.path, root).strip(".") or summary.folder.path.name,
-            summary.status,
+            _name(summary, root),
+            summary.status + (f", {nan.value} at step {nan.step}" if (nan := summary.nan) else ""),
             format_duration(summary.seconds),
             " ".join(f"{key}={text}" for key, text in settings.items()),
             _metrics.format_row(summary.metrics),
@@ -58,6 +66,22 @@ def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) 
         for summary, settings in zip(summaries, distinguishing_settings(summaries), strict=True)
     ]
     print_table(["run", "status", "duration", "settings", "last metrics"], rows)
+
+
+def _name(summary: "RunSummary", root: Path) -> str:
+    relative = os.path.relpath(summary.folder.path, root)
+    return summary.folder.path.name if relative == os.curdir else relative
+
+
+def _write_page(path: Path, page: str, quietly: bool) -> None:
+    from toolkit._files import write_atomically
+
+    if path.is_dir():
+        raise ToolkitValueError(f"--html takes a file, such as runs.html; {str(path)!r} is a folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, page)
+    if not quietly:
+        print(f"Wrote {printable(path)}")
 
 
 def report(
@@ -69,20 +93,16 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a run was, how far it came, and how it failed."""
-    from toolkit._files import write_atomically
     from toolkit.runs._api import RunFolder, _page, _report, look_at, summarize
 
     summary = summarize(RunFolder.existing(run))
     if html is not None:
-        html.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(html, _page.render_page(summary))
+        _write_page(html, _page.render_page(summary), as_json)
     is_live = summary.status == "running" and (as_json or html is None)
     live = look_at(summary) if is_live else None
     if as_json:
         print_json(_report.as_json(summary, live))
-    elif html is not None:
-        print(f"Wrote {printable(html)}")
-    else:
+    elif html is None:
         _print_report(summary, _report.live_sections(live) if live else ())
 
 

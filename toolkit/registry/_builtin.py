@@ -16,3 +16,10 @@ MODELS = built_in("models")
 # Lets a config say `class: Loader`.
 _LOADERS = built_in("loaders", {"Loader": "toolkit.datasets:Loader"})
 VOCABULARIES = _of_rows("vocabularies", _catalog.VOCABULARIES, {})
+
+_TRACKERS = {
+    "mlflow": "toolkit._integrations._mlflow:MLflow",
+    "tensorboard": "toolkit._integrations._tensorboard:TensorBoard",
+    "wandb": "toolkit._integrations._wandb:WeightsAndBiases",
+}
+TRACKERS = built_in("trackers", _TRACKERS, replaceable=_TRACKERS)

@@ -1,50 +1,59 @@
-"""A run as one self-contained HTML page, with no script."""
+"""One run, or several, as one self-contained HTML page with no script."""
 
-import math
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from html import escape
 
-import numpy as np
-
+from toolkit import ToolkitError
 from toolkit.diagnostics._api import page, render_fragment
-from toolkit.runs._report import _report
+from toolkit.runs._report import _chart, _report
+from toolkit.runs._report._curves import read_curves
 from toolkit.runs._report._report import Section
-from toolkit.runs._report._summary import RunSummary
-from toolkit.runs._store import _metrics
+from toolkit.runs._report._summary import RunSummary, distinguishing_settings, format_duration
+from toolkit.runs._store._checkpoints import read_checkpoint
+from toolkit.runs._store._metrics import read_rows
 
-_WIDTH, _HEIGHT = 420, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 410, 10, 168
-_MAX_POINTS = 700
-_MAX_DOTS = 40
-
+# No red, which marks a NaN.
+_COLORS = ("#3b82f6", "#e08600", "#16a34a", "#a855f7", "#0891b2", "#db61a2", "#8a8f1c", "#a1724f")
 _STYLE = """
-.run h2 { margin: 1.6em 0 .5em; font-size: 1.1em; }
-.run .rows td { padding: .1em 1.5em .1em 0; vertical-align: top; overflow-wrap: anywhere;
-  font-family: ui-monospace, monospace; font-size: .9em; }
-.run .rows td:first-child { overflow-wrap: normal; }
-.run .rows td:nth-child(3) { opacity: .65; }
+.run > h1 { font-size: 1.5em; overflow-wrap: anywhere; }
+.run > h2 { margin: 1.6em 0 .5em; font-size: 1.1em; }
+.run .wide { overflow-x: auto; }
+.run .rows td, .run .rows th { padding: .1em 1.5em .1em 0; vertical-align: top; text-align: left;
+  overflow-wrap: anywhere; font-family: ui-monospace, monospace; font-size: .9em; }
+.run .rows td:first-child, .run .wide td, .run .wide th { overflow-wrap: normal; }
+.run .rows label { white-space: nowrap; cursor: pointer; }
+.run > .rows td:nth-child(3), .run > details td:nth-child(3) { opacity: .65; }
 .run .words { white-space: pre-wrap; overflow-wrap: anywhere; }
-.curves { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1em; }
-.curves figure { margin: 0; }
-.curves figcaption { overflow-wrap: anywhere; }
-.curves text { fill: currentColor; font-size: 11px; opacity: .7; }
-.curves .grid { stroke: currentColor; opacity: .15; }
-.curves polyline { fill: none; stroke: #3b82f6; stroke-width: 1.4; stroke-linejoin: round; }
-.curves circle { fill: #3b82f6; }
-.curves .broken { stroke: #e5484d; stroke-dasharray: 3 3; }
+.run { padding-bottom: 4em; }
 """
 
 
 def render_page(summary: RunSummary) -> str:
     settings = [(key, s.text, s.where) for key, s in summary.settings.items()]
     body = [
-        f"<h1>{escape(_report.title(summary))}</h1>",
         *map(_section, _report.failure(summary)),
-        _curves(summary),
+        _charts([summary], [""]),
         *map(_section, _report.background(summary)),
         f"<details><summary>All settings</summary>{_table(settings)}</details>",
     ]
-    return page(_report.title(summary), f'<div class="run">{"".join(body)}</div>', _STYLE)
+    return _page(_report.title(summary), body, 1)
+
+
+def render_comparison(title: str, summaries: Sequence[RunSummary], names: Sequence[str]) -> str:
+    labels = [_chart.chip(number) + escape(name) for number, name in enumerate(names, 1)]
+    body = [_overview(summaries, labels), _charts(summaries, labels)]
+    return _page(title, body if summaries else ["<p>No runs.</p>"], len(summaries))
+
+
+def _page(title: str, body: Sequence[str], runs: int) -> str:
+    rules = (
+        f".r{number} {{ --run: {_COLORS[(number - 1) % len(_COLORS)]}; }}"
+        f".run:has(#r{number}:not(:checked)) .charts .r{number} {{ display: none; }}\n"
+        for number in range(1, runs + 1)
+    )
+    content = f'<div class="run"><h1>{escape(title)}</h1>{"".join(body)}</div>'
+    return page(title, content, _STYLE + _chart.STYLE + "".join(rules))
 
 
 def _section(section: Section) -> str:
@@ -54,62 +63,59 @@ def _section(section: Section) -> str:
 
 
 def _table(rows: Sequence[tuple[str, ...]]) -> str:
-    cells = ("".join(f"<td>{escape(cell)}</td>" for cell in row) for row in rows)
-    return f'<table class="rows">{"".join(f"<tr>{row}</tr>" for row in cells)}</table>'
+    return f'<table class="rows">{"".join(f"<tr>{_cells(row)}</tr>" for row in rows)}</table>'
 
 
-def _curves(summary: RunSummary) -> str:
-    series: dict[str, list[tuple[float, float]]] = {}
-    for row in _metrics.read_rows(summary.folder.metrics):
-        step = row.pop("step", 0)
-        for name, value in row.items():
-            series.setdefault(name, []).append((step, value))
-    figures = "".join(_figure(name, points) for name, points in series.items())
-    return f'<h2>Metrics</h2><div class="curves">{figures}</div>' if figures else ""
+def _cells(texts: Sequence[str], tag: str = "td") -> str:
+    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
 
 
-def _figure(name: str, points: list[tuple[float, float]]) -> str:
-    first, last = min(step for step, _ in points), max(step for step, _ in points)
-    finite = _thinned([point for point in points if math.isfinite(point[1])])
-    broken = [step for step, value in points if not math.isfinite(value)]
-    low = min((value for _, value in finite), default=0.0)
-    high = max((value for _, value in finite), default=0.0)
-
-    def x(step: float) -> str:
-        return f"{_LEFT + (_RIGHT - _LEFT) * _share(step, first, last):.1f}"
-
-    def y(value: float) -> str:
-        return f"{_BOTTOM + (_TOP - _BOTTOM) * _share(value, low, high):.1f}"
-
-    shapes = []
-    for level in sorted({low, low / 2 + high / 2, high}):
-        shapes.append(f'<path class="grid" d="M{_LEFT} {y(level)}H{_RIGHT}"/>')
-        shapes.append(
-            f'<text x="{_LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{level:.4g}</text>'
-        )
-    shapes.append(f'<text x="{_LEFT}" y="{_HEIGHT - 4}">step {first}</text>')
-    shapes.append(f'<text x="{_RIGHT}" y="{_HEIGHT - 4}" text-anchor="end">{last}</text>')
-    shapes.append(f'<polyline points="{" ".join(f"{x(s)},{y(v)}" for s, v in finite)}"/>')
-    if len(finite) <= _MAX_DOTS:
-        shapes += [f'<circle cx="{x(s)}" cy="{y(v)}" r="2.5"/>' for s, v in finite]
-    caption = f"<b>{escape(name)}</b> {_metrics.format_number(points[-1][1])}"
-    if broken:
-        shapes.append(f'<path class="broken" d="M{x(broken[0])} {_TOP}V{_BOTTOM}"/>')
-        caption += f" ({len(broken)} not finite, the first at step {broken[0]})"
-    drawing = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img">{"".join(shapes)}</svg>'
-    return f"<figure><figcaption>{caption}</figcaption>{drawing}</figure>"
+def _overview(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
+    keys = list(dict.fromkeys(key for own in distinguishing_settings(summaries) for key in own))
+    rows = [f"<tr>{_cells(['run', 'status', 'duration', *keys, 'events'], 'th')}</tr>"]
+    for number, (summary, label) in enumerate(zip(summaries, labels, strict=True), 1):
+        switch = f'<label><input type="checkbox" id="r{number}" checked> {label}</label>'
+        settings = (summary.settings[key].text if key in summary.settings else "" for key in keys)
+        texts = [_report.status_words(summary), format_duration(summary.seconds), *settings]
+        cells = _cells([*texts, "; ".join(_events(summary))])
+        rows.append(f'<tr class="r{number}"><td>{switch}</td>{cells}</tr>')
+    return f'<div class="wide"><table class="rows">{"".join(rows)}</table></div>'
 
 
-def _share(value: float, low: float, high: float) -> float:
-    return (value - low) / (high - low) if high > low else 0.5
+def _events(summary: RunSummary) -> Iterator[str]:
+    if steps := _resume_steps(summary):
+        yield f"resumed at step {', '.join(map(str, steps))}"
+    if nan := summary.nan:
+        yield f"{nan.metric} is {nan.value} at step {nan.step}"
+    if summary.endings:
+        yield summary.endings[0].headline
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Keep each stretch's lowest and highest point, so that a single spike still shows."""
-    if len(points) <= _MAX_POINTS:
-        return points
-    values = np.array([value for _, value in points], float)
-    kept = set()
-    for stretch in np.array_split(np.arange(len(points)), _MAX_POINTS // 2):
-        kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
-    return [points[index] for index in sorted(kept)]
+def _charts(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
+    # With many runs each gets less detail, so that a browser can still open the page.
+    stretches = min(max(6000 // max(len(summaries), 1), 50), 500)
+    lines: dict[str, list[_chart.Line]] = {}
+    for number, (summary, label) in enumerate(zip(summaries, labels, strict=True), 1):
+        resumes = _resume_steps(summary)
+        for name, curve in read_curves(summary.folder.metrics, stretches).items():
+            lines.setdefault(name, []).append(_chart.Line(number, label, curve, resumes))
+    charts = "".join(_chart.render_chart(name, own, stretches // 6) for name, own in lines.items())
+    return f'<h2>Metrics</h2><div class="charts">{charts}</div>' if charts else ""
+
+
+def _resume_steps(summary: RunSummary) -> list[int]:
+    steps = (_resume_step(summary, index) for index in range(1, len(summary.record["attempts"])))
+    return sorted({step for step in steps if step is not None})
+
+
+def _resume_step(summary: RunSummary, index: int) -> int | None:
+    folder, attempt = summary.folder, summary.record["attempts"][index]
+    if "step" in attempt or attempt["checkpoint"] is None:
+        return int(attempt.get("step", 0))
+    # Version 1 did not record it. The checkpoint may be pruned, or replaced by one of its name.
+    with contextlib.suppress(ToolkitError, OSError):
+        checkpoint = read_checkpoint(folder.checkpoints / attempt["checkpoint"])
+        if checkpoint.time <= attempt["started"]:
+            return checkpoint.step
+    repeated = next(read_rows(folder.earlier / str(index) / folder.metrics.name), None)
+    return int(repeated["step"]) - 1 if repeated else None

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ Row = dict[str, float]
 
 # Enough for the last 20,000 rows or so, and quick for a table of many long runs.
 _TAIL_BYTES = 2_000_000
+_NAME = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+":')
 # JSON has no such numbers. `float()` reads these strings, as JavaScript's `Number()` does.
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
@@ -68,26 +70,46 @@ class LineFile:
             raise
 
 
+def parse_row(line: bytes) -> Row | None:
+    """Return None for a line that was cut, as by a power failure."""
+    try:
+        return {k: v if isinstance(v, int) else float(v) for k, v in json.loads(line).items()}
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
 def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
     """Yield the whole rows from byte `start` on."""
     if not path.exists():
         return
     with path.open("rb") as file:
         file.seek(start)
-        for line in file:
-            try:
-                row = json.loads(line)
-                yield {k: float(v) if isinstance(v, str) else v for k, v in row.items()}
-            except (ValueError, AttributeError):  # Cut by `start`, or by a power failure.
-                continue
+        yield from filter(None, map(parse_row, file))
 
 
 def last_values(path: Path) -> Row:
-    """Return the latest value of each metric near the end of the file."""
-    latest: Row = {}
-    for row in read_rows(path, max(0, size_of(path) - _TAIL_BYTES)):
-        latest.update(row)
-    return latest
+    """Return the latest value of each metric near the end of the file.
+
+    To find the names is far quicker than to parse the rows, so only each name's last row is parsed.
+    """
+    if not (size := size_of(path)):
+        return {}
+    with path.open("rb") as file:
+        file.seek(max(0, size - _TAIL_BYTES))
+        tail = file.read(_TAIL_BYTES)
+    rows: dict[int, Row | None] = {}  # By where their lines start.
+    for name in set(_NAME.findall(tail)):
+        start = len(tail)
+        while (found := tail.rfind(name, 0, start)) >= 0:
+            start = tail.rfind(b"\n", 0, found) + 1
+            if start not in rows:
+                end = tail.find(b"\n", found)
+                rows[start] = parse_row(tail[start : end if end >= 0 else None])
+            if rows[start]:
+                break
+    latest = {name: value for start in sorted(rows) for name, value in (rows[start] or {}).items()}
+    # In the order of first mention, which stays the same while a run goes on.
+    return dict(sorted(latest.items(), key=lambda item: tail.find(json.dumps(item[0]).encode())))
 
 
 def size_of(path: Path) -> int:

@@ -1,0 +1,81 @@
+"""MLflow, at the store and in the experiment that its own environment variables name."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
+
+_STATUS = {"done": "FINISHED", "interrupted": "KILLED", "stopped": "KILLED"}
+_MAX_NAME_LENGTH = 250
+_MAX_VALUE_LENGTH = 5000
+# By itself the client retries for minutes. A failed call is made again anyway.
+_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+
+
+class MLflow(Tracker):
+    requires = ("mlflow",)
+    own_process = True
+    _id: str | None = None
+
+    def start(self, run: TrackedRun) -> str | None:
+        os.environ.update(_DEFAULTS | dict(os.environ))
+        from mlflow import MlflowClient
+        from mlflow.entities import Param, RunTag
+
+        client = self._client = MlflowClient()
+        self._id = self._id or run.id or self._create(run)
+        known = client.get_run(self._id).data
+        client.update_run(self._id, status="RUNNING")
+        settings = {_name(key): _text(value) for key, value in run.settings.items()}
+        params = [Param(key, text) for key, text in settings.items() if key not in known.params]
+        tags = {"toolkit.dir": str(run.dir), "toolkit.status": "running"}
+        for key, text in settings.items():
+            # MLflow lets no parameter change.
+            tag = _name(f"resumed.{key}")
+            if known.params.get(key, text) != text or tag in known.tags:
+                tags[tag] = text
+        client.log_batch(self._id, params=params, tags=[RunTag(*tag) for tag in tags.items()])
+        return self._id
+
+    def log(self, rows: Sequence[TrackedRow]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(_name(name), float(value), round(row.time * 1000), row.step)
+            for row in rows
+            for name, value in row.values.items()
+        ]
+        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+
+    def finish(self, status: str, report: str | None) -> None:
+        self._client.set_tag(self._id, "toolkit.status", status)
+        self._client.set_terminated(self._id, _STATUS.get(status, "FAILED"))
+        if report:
+            self._client.log_text(self._id, report, "crash.txt")
+
+    def _create(self, run: TrackedRun) -> str:
+        experiment = os.getenv("MLFLOW_EXPERIMENT_ID") or "0"
+        if name := os.getenv("MLFLOW_EXPERIMENT_NAME"):
+            found = self._client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else self._client.create_experiment(name)
+        return str(self._client.create_run(experiment, run_name=run.dir.name).info.run_id)
+
+
+def _name(name: str) -> str:
+    """One name that MLflow refuses would cost the whole batch. Different names stay different."""
+    parts = re.sub(r"[^\w.\- :/]", "_", name).split("/")
+    allowed = "/".join(part if part.strip(".") else "_" for part in parts)
+    allowed = re.sub(r"^\.\.", "_", allowed)
+    if allowed == name and len(name) <= _MAX_NAME_LENGTH:
+        return name
+    digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:6]
+    return f"{allowed[: _MAX_NAME_LENGTH - 7]}-{digest}"
+
+
+def _text(value: Any) -> str:
+    text = json.dumps(value) if isinstance(value, list | dict) else str(value)
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[: _MAX_VALUE_LENGTH - 3]}..."

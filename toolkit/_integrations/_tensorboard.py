@@ -1,0 +1,72 @@
+"""TensorBoard's event files, in the run's own folder."""
+
+import json
+import socket
+import textwrap
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
+from toolkit.runs._api import RunFolder
+
+
+class TensorBoard(Tracker):
+    """Writes the records itself: `SummaryWriter.flush` leaves out what is still in its queue."""
+
+    requires = ("tensorboardX",)
+    is_local = True
+
+    def start(self, run: TrackedRun) -> None:
+        from tensorboardX import RecordWriter, summary
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        folder = RunFolder(run.dir).tensorboard
+        folder.mkdir(exist_ok=True)
+        self._file = RecordWriter(str(_next_file(folder)))
+        self._step = run.step
+        self._write(0, time.time(), file_version="brain.Event:2")
+        # Readers drop what earlier files have from this step on.
+        restart = SessionLog(status=SessionLog.START)
+        self._write(run.step + 1 if run.step else 0, time.time(), session_log=restart)
+        columns = {
+            key: value if isinstance(value, str | int | float) else json.dumps(value)
+            for key, value in run.settings.items()
+        }
+        _, session, _ = summary.hparams(columns, {})
+        self._about_the_run(session)
+        self._file.flush()
+
+    def log(self, rows: Sequence[TrackedRow]) -> None:
+        from tensorboardX import summary
+
+        for row in rows:
+            self._step = row.step
+            for name, value in row.values.items():
+                self._write(row.step, row.time, summary=summary.scalar(name, float(value)))
+        self._file.flush()
+
+    def finish(self, status: str, report: str | None) -> None:
+        from tensorboardX import summary
+
+        self._about_the_run(summary.text("status", status))
+        if report:  # Indented, it is a block of code to the Markdown reader.
+            self._about_the_run(summary.text("crash", textwrap.indent(report, "    ")))
+        self._file.close()
+
+    def _about_the_run(self, summary: object) -> None:
+        self._write(self._step, time.time(), summary=summary)
+
+    def _write(self, step: int, moment: float, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._file.write(Event(step=step, wall_time=moment, **content).SerializeToString())
+
+
+def _next_file(folder: Path) -> Path:
+    """TensorBoard reads files in the order of their names, so no two may be of the same second."""
+    stem = "events.out.tfevents"
+    taken = (path.name.split(".")[3] for path in folder.glob(f"{stem}.*"))
+    second = max([int(time.time()), *(int(text) + 1 for text in taken if text.isdecimal())])
+    return folder / f"{stem}.{second}.{socket.gethostname()}"

@@ -1,0 +1,1 @@
+"""Getting a run to a tracker, apart from the training loop."""

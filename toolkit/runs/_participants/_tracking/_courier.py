@@ -1,0 +1,161 @@
+"""A thread that carries a run to one tracker.
+
+It reads the rows from `metrics.jsonl` and notes on disk how far it came. So a backlog takes next to
+no memory, and what a kill or an outage kept from the tracker is sent after a resume.
+"""
+
+import contextlib
+import json
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+from urllib.parse import quote
+
+from toolkit._files import write_atomically
+from toolkit._run_record import read_json
+from toolkit._secrets import hide_known, hide_secrets
+from toolkit.diagnostics._api import printable
+from toolkit.runs._participants._participant import Attempt
+from toolkit.runs._participants._tracking._process import TrackerProcess, describe
+from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
+from toolkit.runs._store._metrics import parse_row, size_of
+
+_ROWS_AT_ONCE = 1000
+_PAUSE_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 60
+
+
+class Courier:
+    def __init__(
+        self, name: str, kind: type[Tracker], attempt: Attempt, settings: dict[str, Any]
+    ) -> None:
+        self.name = name
+        self.is_local = kind.is_local
+        self._metrics = attempt.folder.metrics
+        self._note = attempt.folder.state / "trackers" / f"{quote(name, safe='')}.json"
+        self._note.parent.mkdir(exist_ok=True)
+        noted = read_json(self._note) if self._note.exists() else {"id": None, "sent_bytes": 0}
+        self._earlier_bytes = size_of(self._metrics)
+        # A resume has cut the file back to the checkpoint.
+        self._sent_bytes: int = min(noted["sent_bytes"], self._earlier_bytes)
+        step = attempt.step if self._sent_bytes else 0
+        self._run = TrackedRun(attempt.folder.path, settings, noted["id"], step)
+        self._save_note()
+        self._times: deque[float] = deque()  # Of this attempt's unsent rows. The file has none.
+        self._rows: list[TrackedRow] = []
+        self._read_bytes = self._sent_bytes
+        self._is_started = False
+        self._trouble: str | None = None
+        self._ending: tuple[str, str | None] | None = None
+        self._wake = threading.Event()
+        self._progress = threading.Condition()
+        self._tracker = TrackerProcess(kind) if kind.own_process else kind()
+        self._thread = threading.Thread(target=self._work, name=f"tracker {name}", daemon=True)
+        self._is_dismissed = False
+        self._thread.start()
+
+    def add_row(self, moment: float) -> None:
+        self._times.append(moment)
+
+    def flush(self, seconds: float) -> None:
+        """Wait until the tracker has every row, or fails."""
+        size = size_of(self._metrics)
+        self._wake.set()
+        with self._progress:
+            self._progress.wait_for(lambda: self._sent_bytes >= size or self._trouble, seconds)
+
+    def finish(self, status: str, report: str | None) -> None:
+        self._ending = status, report
+        self._wake.set()
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether there is nothing more to wait for."""
+        self._thread.join(max(seconds, 0))
+        return not self._thread.is_alive()
+
+    def dismiss(self) -> None:
+        """Stop for good, and say if the tracker lacks something."""
+        with self._progress:
+            self._is_dismissed = True
+        is_over = not self._thread.is_alive()
+        trouble = self._trouble if is_over else self._trouble or "it did not answer in time"
+        if isinstance(self._tracker, TrackerProcess):
+            self._tracker.close(gently=is_over)
+        if trouble:
+            warn(self.name, f"did not get the whole run: {trouble}. A resume sends what it lacks.")
+
+    def _work(self) -> None:
+        pause, has_warned = _PAUSE_SECONDS, False
+        while self._ending is None:
+            self._try_to_deliver()
+            if self._trouble and not (has_warned or self._ending):
+                has_warned = True
+                warn(self.name, f"failed: {self._trouble}. The run goes on, and keeps trying.")
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if self._trouble else _PAUSE_SECONDS
+            self._wake.wait(pause)
+            self._wake.clear()
+        self._try_to_deliver()
+        if self._is_started and not self._is_dismissed:
+            try:
+                self._tracker.finish(*self._ending)
+            except BaseException as error:
+                self._trouble = describe(error)
+
+    def _try_to_deliver(self) -> None:
+        try:
+            self._deliver()
+            self._trouble = None
+        except BaseException as error:  # Also a library's `sys.exit`.
+            self._trouble = describe(error)
+        with self._progress:
+            self._progress.notify_all()
+
+    def _deliver(self) -> None:
+        if not (self._is_started or self._is_dismissed):
+            tracked_id = self._tracker.start(self._run)
+            if tracked_id is not None:
+                self._run = self._run._replace(id=str(tracked_id))
+            self._is_started = True
+            self._note_progress()
+        is_behind = True
+        while is_behind and not self._is_dismissed:
+            is_behind = self._read_rows()
+            if self._rows:
+                self._tracker.log(self._rows)
+                self._rows = []
+                self._note_progress()
+
+    def _read_rows(self) -> bool:
+        """Fill up the rows to send, and return whether more may be waiting."""
+        with self._metrics.open("rb") as file:
+            file.seek(self._read_bytes)
+            while len(self._rows) < _ROWS_AT_ONCE:
+                is_new = self._read_bytes >= self._earlier_bytes
+                if is_new and not (self._times or self._ending):
+                    return False
+                if not (line := file.readline()).endswith(b"\n"):
+                    return False
+                self._read_bytes += len(line)
+                moment = self._times.popleft() if is_new and self._times else time.time()
+                if row := parse_row(line):
+                    self._rows.append(TrackedRow(int(row.pop("step", 0)), moment, row))
+        return True
+
+    def _note_progress(self) -> None:
+        with self._progress:
+            if not self._is_dismissed:  # The folder may belong to the next attempt by now.
+                self._sent_bytes = self._read_bytes
+                with contextlib.suppress(OSError):  # At worst, a resume sends rows twice.
+                    self._save_note()
+            self._progress.notify_all()
+
+    def _save_note(self) -> None:
+        note = {"id": self._run.id, "sent_bytes": self._sent_bytes}
+        write_atomically(self._note, json.dumps(note))
+
+
+def warn(name: str, text: str) -> None:
+    shown = printable(hide_known(hide_secrets(text)))
+    print(f"warning: the tracker {name!r} {shown}", file=sys.stderr)

@@ -1,0 +1,118 @@
+"""A run's metrics as curves of bounded size, read in one pass and in little memory."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from toolkit.runs._store._metrics import parse_row
+
+# Two rows: steps, and values.
+Points = NDArray[np.float64]
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+
+
+class Curve:
+    """One metric. However many points are added, every spike is among those that it keeps.
+
+    Attributes:
+        points: In the order of their steps.
+        broken: How many values were not finite.
+    """
+
+    last: Point
+
+    def __init__(self, max_stretches: int) -> None:
+        self._max_stretches = max_stretches
+        self.points: Points = np.empty((2, 0))
+        self.broken = 0
+        self.first_broken: Point | None = None
+
+    def add(self, points: Points) -> None:
+        self.last = point_at(points, -1)
+        broken = np.flatnonzero(~np.isfinite(points[1]))
+        self.broken += len(broken)
+        if self.first_broken is None and len(broken):
+            self.first_broken = point_at(points, broken[0])
+        joined = np.concatenate([self.points, points], axis=1)
+        self.points = _thinned(joined[:, joined[0].argsort(kind="stable")], self._max_stretches)
+
+    @property
+    def finite(self) -> Points:
+        return self.points[:, np.isfinite(self.points[1])]
+
+
+def point_at(points: Points, index: int | np.integer[Any]) -> Point:
+    return Point(int(points[0, index]), float(points[1, index]))
+
+
+def extremes(points: Points) -> tuple[Point, Point]:
+    """Return the lowest and the highest of finite points; of equal ones, the first."""
+    return point_at(points, points[1].argmin()), point_at(points, points[1].argmax())
+
+
+def read_curves(path: Path, max_stretches: int) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(lambda: Curve(max_stretches))
+    if path.exists():
+        with path.open("rb") as file:
+            while lines := file.readlines(_CHUNK_BYTES):
+                for name, points in _columns(lines).items():
+                    curves[name].add(points)
+    return dict(curves)
+
+
+def _columns(lines: list[bytes]) -> dict[str, Points]:
+    try:
+        return dict(_transposed(json.loads(b"[%b]" % b",".join(lines))))
+    except (ValueError, TypeError):  # A line is cut. One by one takes several times as long.
+        return dict(_transposed(list(filter(None, map(parse_row, lines)))))
+
+
+def _transposed(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Points]]:
+    alike = defaultdict(list)
+    for index, row in enumerate(rows):
+        alike[tuple(row)].append(index)
+    parts = defaultdict(list)
+    for names, indices in alike.items():
+        table = np.array([tuple(rows[index].values()) for index in indices], np.float64)
+        columns = dict(zip(names, table.T, strict=True))
+        steps = columns.pop("step", np.zeros(len(indices)))
+        for name, values in columns.items():
+            parts[name].append(np.stack([steps, values, np.array(indices)]))
+    for name, pieces in parts.items():
+        joined = np.concatenate(pieces, axis=1)
+        yield name, joined[:2, joined[2].argsort(kind="stable")]
+
+
+def _thinned(points: Points, max_stretches: int) -> Points:
+    """Keep both ends, and of each stretch the lowest, the highest and a point that is not finite.
+
+    A stretch is a power of two of steps, so thinning again later loses nothing more.
+    """
+    steps, values = points
+    if len(steps) <= 2 * max_stretches:
+        return points
+    width = 1 << int((steps[-1] - steps[0]) // max_stretches).bit_length()
+    starts = np.flatnonzero(np.diff(steps // width, prepend=-np.inf))
+    sizes = np.diff(starts, append=len(steps))
+    is_broken = ~np.isfinite(values)
+    finite = np.where(is_broken, np.nan, values)
+    kept = [np.array([0, len(steps) - 1])]
+    for is_wanted in (
+        finite == np.fmin.reduceat(finite, starts).repeat(sizes),
+        finite == np.fmax.reduceat(finite, starts).repeat(sizes),
+        is_broken,
+    ):
+        wanted = np.append(np.flatnonzero(is_wanted), len(steps) - 1)
+        kept.append(wanted[wanted.searchsorted(starts)])
+    return points[:, np.unique(np.concatenate(kept))]
