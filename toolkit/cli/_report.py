@@ -41,7 +41,7 @@ def runs(
             print(f"warning: skipping {printable(f'{folder}: {error}')}", file=sys.stderr)
     if html is not None:
         names = [_name(summary, root) for summary in summaries]
-        _write_page(html, _page.render_comparison(f"Runs in {root}", summaries, names), as_json)
+        _write_page(html, _page.render_comparison(f"Runs in {root}/", summaries, names), as_json)
     if html is None or as_json:
         print_runs(summaries, root, as_json=as_json)
 
@@ -58,7 +58,7 @@ def print_runs(summaries: Sequence["RunSummary"], root: Path, *, as_json: bool) 
     rows = [
         (
             _name(summary, root),
-            summary.status + (f", {nan.value} at step {nan.step}" if (nan := summary.nan) else ""),
+            summary.status + (f" ({nan.value} at step {nan.step})" if (nan := summary.nan) else ""),
             format_duration(summary.seconds),
             " ".join(f"{key}={text}" for key, text in settings.items()),
             _metrics.format_row(summary.metrics),
@@ -77,7 +77,9 @@ def _write_page(path: Path, page: str, quietly: bool) -> None:
     from toolkit._files import write_atomically
 
     if path.is_dir():
-        raise ToolkitValueError(f"--html takes a file, such as runs.html; {str(path)!r} is a folder.")
+        raise ToolkitValueError(
+            f"--html takes a file, such as runs.html; {str(path)!r} is a folder."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, page)
     if not quietly:

@@ -105,7 +105,7 @@ def _step_labels(x: Axis) -> Iterator[str]:
 
 
 def _marks(line: Line, x: Axis) -> Iterator[str]:
-    marks = [("resume", step, "resumed", _BOTTOM - 3) for step in line.resumes]
+    marks = [("resume", step, "resumed", _TOP + 12) for step in line.resumes]
     if broken := line.curve.first_broken:
         words = f"{_spelt(broken.value)} in {line.number}" if line.label else _spelt(broken.value)
         marks.append(("nan", broken.step, words, _TOP - 4))

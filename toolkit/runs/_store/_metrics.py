@@ -19,7 +19,7 @@ Row = dict[str, float]
 
 # Enough for the last 20,000 rows or so, and quick for a table of many long runs.
 _TAIL_BYTES = 2_000_000
-_NAME = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+":')
+_REST_OF_A_NAME = rb'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+":'
 # JSON has no such numbers. `float()` reads these strings, as JavaScript's `Number()` does.
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
@@ -98,7 +98,7 @@ def last_values(path: Path) -> Row:
         file.seek(max(0, size - _TAIL_BYTES))
         tail = file.read(_TAIL_BYTES)
     rows: dict[int, Row | None] = {}  # By where their lines start.
-    for name in set(_NAME.findall(tail)):
+    for name in _names(tail):
         start = len(tail)
         while (found := tail.rfind(name, 0, start)) >= 0:
             start = tail.rfind(b"\n", 0, found) + 1
@@ -110,6 +110,14 @@ def last_values(path: Path) -> Row:
     latest = {name: value for start in sorted(rows) for name, value in (rows[start] or {}).items()}
     # In the order of first mention, which stays the same while a run goes on.
     return dict(sorted(latest.items(), key=lambda item: tail.find(json.dumps(item[0]).encode())))
+
+
+def _names(text: bytes) -> set[bytes]:
+    """Return the keys in JSON text, each with its quotes and colon."""
+    usual = set(re.findall(b'"' + _REST_OF_A_NAME, text[-1000:].partition(b"\n")[2]))
+    # To pass over the usual ones takes a third of the time that collecting them does.
+    unusual = b"(?!%b)" % b"|".join(re.escape(name[1:]) for name in usual) if usual else b""
+    return usual | set(re.findall(rb'"(?<=[{, ]")' + unusual + _REST_OF_A_NAME, text))
 
 
 def size_of(path: Path) -> int:
