@@ -123,7 +123,7 @@ def test_too_many_rows_blame_the_size(world, verdict):
 
 def test_lengths_that_grow_past_the_memory_blame_the_size(world, verdict):
     plant = "for n, item in enumerate(data): item['x'] = np.ones((4 + n, 3)) / 9"
-    world(f"if batch['x'].size > 1500:\n    raise MemoryError\n{LOG}", plant)
+    world(f"if batch['x'].size > 200:\n    raise MemoryError\n{LOG}", plant, batch_size=2)
     found = verdict()
     assert (found["verdict"], found["tags"]) == ("size", [])
 

@@ -8,7 +8,7 @@ from toolkit.runs._replay._plan import EVERY_LOADER, GivenBatch, Outcome, Route,
 from toolkit.runs._replay._search import NEXT_BATCHES, Finding, Search
 from toolkit.runs._replay._verdict import Verdict
 
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 3
 _MOST_UNREADABLE = 8
 _NO_SEQUENCE = "No sequence is to blame"
 
@@ -117,8 +117,10 @@ class Isolation:
             return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")
         if why == "any data":
             words = "it fails whichever sequences it is given, so the cause is in the code"
-            unseen = "" if self._trial.route.position.batch else f" {_ATTACH}"
-            return Verdict("code", f"{_NO_SEQUENCE}: {words} or its state.{unseen}")
+            hint = "" if self._trial.route.position.batch else f" {_ATTACH}"
+            if self._trial.expected[0] == "not finite":
+                hint = f" Too high a learning rate can do that to the weights.{hint}"
+            return Verdict("code", f"{_NO_SEQUENCE}: {words} or its state.{hint}")
         if why == "returns":
             words = "other sequences only put the failure off, so it is the weights or other state"
             return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")

@@ -59,9 +59,8 @@ class Search:
 
     def find(self) -> Finding:
         finding = self._find()
-        first = self._baseline.batches[0].address
-        if finding.why_not == "any data" and self._end == 1 and first[:2] == (1, 0):
-            # No batch has come through yet, so the stand-ins may be as bad as the suspects.
+        if not finding.groups and self._baseline.batches[-1].address[:2] <= (1, 1):
+            # Few sequences have come through yet, so the stand-ins may be as bad as the suspects.
             self._stand_ins = "copies"
             if (again := self._find()).groups:
                 return again
