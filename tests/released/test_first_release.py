@@ -16,7 +16,6 @@ def test_the_crash_demo_fails_on_the_same_batch_and_is_isolated(cli):
     assert isolated.stdout.splitlines()[-2:] == ["This sequence alone fails:", "seq-137"]
 
 
-# The last rows are those that the first release logs for these commands.
 @pytest.mark.parametrize(
     ("config", "needs", "overrides", "last_row"),
     [
@@ -27,7 +26,7 @@ def test_the_crash_demo_fails_on_the_same_batch_and_is_isolated(cli):
             {"epoch": 1},
         ),
         ("own_data.py", "numpy", [], {"step": 24, "accuracy": 1.0}),
-        ("digits.yaml", "sklearn", ["epochs=1"], @DIGITS@),
+        ("digits.yaml", "sklearn", ["epochs=1"], {"step": 46, "dev_accuracy": 0.794}),
         ("jax_lm.py", "jax", ["epochs=1", "loader.dataset.partition_epoch=20"], {"step": 1}),
     ],
 )

@@ -81,6 +81,7 @@ def test_a_model_with_dropout_resumes_exactly_with_or_without_its_wrapper(tmp_pa
             schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: np.cos(n / 9))
             run.watch(model=wrap(model), optimizer=optimizer, schedule=schedule)
             while run.step < steps:
+                optimizer.zero_grad()
                 (loss := model(torch.randn(9)).square().sum()).backward()
                 optimizer.step()
                 schedule.step()

@@ -52,12 +52,17 @@ class LoaderNames:
         self._names[handle], self._holders[name] = name, new
         return name
 
-    def note_iteration(self, handle: LoaderHandle, *, is_under_way: bool) -> None:
+    def note_iteration(self, handle: LoaderHandle) -> None:
+        holder = self._holders[self._names[handle]]
+        # One with a name counts as used only from its first batch, as twins may be made in a row.
+        holder.was_iterated |= holder.handle() is handle and handle.name is None
+
+    def note_move(self, handle: LoaderHandle, *, has_batch: bool) -> None:
         name = self._names[handle]
         holder = self._holders[name]
         if holder.handle() is handle:
-            holder.was_iterated, holder.is_iterating = True, is_under_way
-        elif is_under_way and handle.name and handle.resumes:
+            holder.was_iterated, holder.is_iterating = True, has_batch
+        elif has_batch and handle.name and handle.resumes:
             if holder.handle() is not None and holder.was_iterated:
                 raise ToolkitValueError(
                     f"Two loaders named {name!r} are in use, so a resume could not tell which is "

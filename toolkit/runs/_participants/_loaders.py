@@ -82,7 +82,7 @@ class Loaders(Participant):
 
     def iteration_starts(self, handle: LoaderHandle) -> None:
         name = self.names[handle]
-        self.names.note_iteration(handle, is_under_way=True)
+        self.names.note_iteration(handle)
         # After a resume, the first iteration goes on with the loop that the checkpoint was in.
         if name in self._just_restored:
             self._just_restored.remove(name)
@@ -99,8 +99,8 @@ class Loaders(Participant):
         stage: Stage,
         tags: Callable[[], Sequence[str]],
     ) -> None:
-        if stage in ("finished", "abandoned"):
-            self.names.note_iteration(handle, is_under_way=False)
+        if stage != "in use":
+            self.names.note_move(handle, has_batch=stage == "fetching")
         event = BatchEvent(self.names[handle], address, stage, tags, handle.resumes)
         for hear in self._listeners:
             hear(event)
