@@ -149,3 +149,10 @@ def test_the_commands_take_groups(write, cli, tmp_path):
     assert json.loads(cli("diff", "conf/job.yaml", "run", "--json").stdout) == [
         {"key": "size", "a": "{'n': 1}", "b": "{'n': 9}"}
     ]
+
+
+def test_each_job_of_a_sweep_has_its_own_output_folder(write, cli, tmp_path):
+    write("a.yaml", "defaults: []\n_target_: builtins.dict\nn: 0\nout: ${hydra:runtime.output_dir}")
+    assert cli("sweep", "a.yaml", "n=1", "--dir", "sweep").returncode == 0
+    (run,) = (tmp_path / "sweep").glob("1*")
+    assert params.load(run).out == str(run / "outputs")

@@ -1,9 +1,22 @@
 """What the toolkit's other packages may use of `datasets`, beside its public names."""
 
+from toolkit.datasets._base._errors import note_tag, tag_being_read
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._progress import progress
+from toolkit.datasets._base._spec import Indices
 from toolkit.datasets._bytes._cache import cache_root, clear_cache, list_entries
-from toolkit.datasets._checks import infer_spec
+from toolkit.datasets._core._checks import infer_spec
+from toolkit.datasets._core._rows import (
+    Fingerprint,
+    Location,
+    Padded,
+    Rows,
+    count_of,
+    iterate,
+    tags_fingerprint,
+)
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._dataset import as_dataset, ignores_run_seed
-from toolkit.datasets._errors import note_tag, tag_being_read
 from toolkit.datasets._inspection import _check
 from toolkit.datasets._inspection._check import Findings
 from toolkit.datasets._inspection._dump import dump
@@ -31,23 +44,10 @@ from toolkit.datasets._loading._handle import (
 )
 from toolkit.datasets._loading._loader import handle_of
 from toolkit.datasets._loading._ranks import rank_from_environment
-from toolkit.datasets._options import warn
 from toolkit.datasets._order import Inherited, Order, set_run_seed
-from toolkit.datasets._progress import progress
-from toolkit.datasets._rows import (
-    Fingerprint,
-    Location,
-    Padded,
-    Rows,
-    count_of,
-    iterate,
-    tags_fingerprint,
-)
-from toolkit.datasets._spec import Indices
 from toolkit.datasets._stream_source import Items, StreamSource
 from toolkit.datasets._tables._arrow import kind_of
 from toolkit.datasets._tables._rows import Choice, TableRows
-from toolkit.datasets._views import Selected
 
 __all__ = [
     "BatchAddress",

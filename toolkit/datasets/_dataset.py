@@ -10,14 +10,9 @@ import numpy as np
 
 from toolkit._errors import ToolkitIndexError, ToolkitKeyError, ToolkitTypeError
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._adapters import DATASET_ADAPTERS, adapter_for, with_plain_paths
-from toolkit.datasets._bytes import FilePath
-from toolkit.datasets._items import BatchedItemRows, ItemRows
-from toolkit.datasets._options import warn_no_effect, whole_number
-from toolkit.datasets._order import Inherited, Order, OrderOption, SeedOffset, Shard
-from toolkit.datasets._order._tag_files import LengthTable, TagFilter
-from toolkit.datasets._rows import Fingerprint, Rows, Stream, iterate, measure
-from toolkit.datasets._spec import (
+from toolkit.datasets._base._adapters import DATASET_ADAPTERS, adapter_for, with_plain_paths
+from toolkit.datasets._base._options import warn_no_effect, whole_number
+from toolkit.datasets._base._spec import (
     Array,
     Indices,
     Seq,
@@ -27,8 +22,13 @@ from toolkit.datasets._spec import (
     as_specs,
     ignoring,
 )
-from toolkit.datasets._views import Selected
-from toolkit.datasets._window import Window
+from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, iterate, measure
+from toolkit.datasets._core._views import Selected
+from toolkit.datasets._core._window import Window
+from toolkit.datasets._items import BatchedItemRows, ItemRows
+from toolkit.datasets._order import Inherited, Order, OrderOption, SeedOffset, Shard
+from toolkit.datasets._order._tag_files import LengthTable, TagFilter
 from toolkit.registry import DATASETS
 from toolkit.registry._api import describe_unknown, full_signature, signature_of
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import DataError, is_excused
+from toolkit.datasets._base._spec import Seq
+from toolkit.datasets._core._rows import Rows, Stream
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError, is_excused
 from toolkit.datasets._items import check_item
 from toolkit.datasets._order import Order, Shard
-from toolkit.datasets._rows import Rows, Stream
-from toolkit.datasets._spec import Seq
 
 # The arrays are made on demand, so that a sequence that is not wanted cannot fail.
 Items = Generator[tuple[str, Callable[[], Mapping[str, Any]]], None, None]

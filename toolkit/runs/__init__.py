@@ -3,5 +3,6 @@
 from toolkit.runs._launch._start import start
 from toolkit.runs._live._current import current
 from toolkit.runs._live._run import Run
+from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
 
-__all__ = ["Run", "current", "start"]
+__all__ = ["Run", "TrackedRow", "TrackedRun", "Tracker", "current", "start"]

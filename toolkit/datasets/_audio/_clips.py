@@ -11,6 +11,8 @@ from typing import Any, BinaryIO, Protocol, cast
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError, MissingFileError
+from toolkit.datasets._base._spec import Indices
 from toolkit.datasets._bytes import (
     FilePath,
     PinnedFile,
@@ -21,9 +23,7 @@ from toolkit.datasets._bytes import (
     read_text,
     shown,
 )
-from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._spec import Indices
-from toolkit.datasets._strings import Strings
+from toolkit.datasets._core._strings import Strings
 
 # A member's local header ends with the sizes of the two fields between it and the data.
 _LOCAL_HEADER = struct.Struct("<26xHH")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Indices
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._order._epoch_filter import EpochWiseFilter, epoch_range
-from toolkit.datasets._spec import Indices
-from toolkit.datasets._views import Selected
 
 
 class _Rule(NamedTuple):

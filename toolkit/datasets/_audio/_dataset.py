@@ -19,9 +19,9 @@ from toolkit.datasets._audio._speech import (
     Utterance,
     chain,
 )
+from toolkit.datasets._base._errors import DataError, MissingFileError, blaming
+from toolkit.datasets._base._options import warn
 from toolkit.datasets._bytes import FilePath, find_files, is_file, is_folder, open_unzipped, shown
-from toolkit.datasets._errors import DataError, MissingFileError, blaming
-from toolkit.datasets._options import warn
 from toolkit.datasets._text._cleaning import Cleaning
 from toolkit.datasets._text._vocabulary import Vocabulary
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from toolkit._extras import require
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array
 
 # Times in an index are rounded, so a segment may end this many seconds after its file.
 _ROUNDING = 0.1

@@ -15,10 +15,10 @@ from toolkit._extras import require
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._audio._permuting import Permutation
 from toolkit.datasets._audio._spectra import SPECTRA, Framing, count_frames, librosa, too_short
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import warn_no_effect, whole_number
+from toolkit.datasets._base._spec import Array, Spec
 from toolkit.datasets._bytes import FilePath, read_text
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import warn_no_effect, whole_number
-from toolkit.datasets._spec import Array, Spec
 from toolkit.registry._api import check_arguments
 
 _Statistic: TypeAlias = float | Array | FilePath | None

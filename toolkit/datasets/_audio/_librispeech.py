@@ -12,13 +12,13 @@ from toolkit.datasets._audio._clips import Archive, Folder, Store
 from toolkit.datasets._audio._curriculum import Curriculum
 from toolkit.datasets._audio._features import AudioFeatures
 from toolkit.datasets._audio._speech import Outputs, SpeechRows, Utterance, chain, random_subset
+from toolkit.datasets._base._errors import DataError, MissingFileError
 from toolkit.datasets._bytes import FilePath, absolute, find_files, is_url
-from toolkit.datasets._errors import DataError, MissingFileError
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._folders import inside
 from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Selected
 
 _TRANSCRIPTION = re.compile(r"(\d+)-(\d+)-(\d+)(?:\s(.*))?")
 _SHORTHANDS = {"bpe": "BytePairEncoding", "chars": "CharacterTargets"}

@@ -5,12 +5,12 @@ from typing import Any
 
 from toolkit.datasets._audio._features import AudioFeatures
 from toolkit.datasets._audio._speech import Outputs, random_subset
+from toolkit.datasets._core._rows import Rows
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._order._epoch_filter import EpochWiseFilter
-from toolkit.datasets._rows import Rows
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Selected
 
 
 class ListedSpeech(DrawingDataset):

@@ -16,6 +16,7 @@ from toolkit.datasets._audio._speech import (
     Utterance,
     chain,
 )
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import (
     FilePath,
     absolute,
@@ -26,8 +27,7 @@ from toolkit.datasets._bytes import (
     read_literal,
     shown,
 )
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._tags import sample_tags
+from toolkit.datasets._core._tags import sample_tags
 from toolkit.datasets._text._cleaning import Cleaning
 from toolkit.datasets._text._vocabulary import Vocabulary
 

@@ -9,7 +9,7 @@ import numpy as np
 from toolkit._errors import ToolkitTypeError
 from toolkit._extras import require
 from toolkit.datasets._audio._spectra import librosa
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._spec import Array
 from toolkit.registry._api import check_arguments
 
 

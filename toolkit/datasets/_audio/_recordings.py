@@ -8,8 +8,8 @@ import numpy as np
 from toolkit.datasets._audio._clips import Clips
 from toolkit.datasets._audio._decoding import Span, decode_audio, read_header, to_samples
 from toolkit.datasets._audio._features import AudioFeatures
-from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._spec import Array, Spec
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._spec import Array, Spec
 
 _FILES_TRIED_FOR_RATE = 8
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from toolkit._extras import require
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array
 
 _NOISE_FLOOR = 1e-3
 # Products of this size stay in the cache, and BLAS starts no threads for them.

@@ -10,24 +10,24 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._adapters import with_plain_paths
 from toolkit.datasets._audio._clips import Store
 from toolkit.datasets._audio._features import AudioFeatures, as_features
 from toolkit.datasets._audio._recordings import Recordings, Signals
+from toolkit.datasets._base._adapters import with_plain_paths
+from toolkit.datasets._base._errors import DataError, blame, blaming
+from toolkit.datasets._base._spec import Array, Indices, Spec, ignoring
 from toolkit.datasets._bytes import FilePath, read_tag_list
-from toolkit.datasets._checks import check_seq
-from toolkit.datasets._errors import DataError, blame, blaming
-from toolkit.datasets._rows import Location, Padded, Rows, pad
-from toolkit.datasets._spec import Array, Indices, Spec, ignoring
-from toolkit.datasets._strings import Strings
-from toolkit.datasets._tags import sample_tags
+from toolkit.datasets._core._checks import check_seq
+from toolkit.datasets._core._rows import Location, Padded, Rows, pad
+from toolkit.datasets._core._strings import Strings
+from toolkit.datasets._core._tags import sample_tags
+from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._text._characters import BYTE_LABELS
 from toolkit.datasets._text._cleaning import Cleaner
 from toolkit.datasets._text._columns import label_spec
 from toolkit.datasets._text._counting import count_each
 from toolkit.datasets._text._sampling._drawing import DrawingRows
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
-from toolkit.datasets._views import Chained, Selected
 
 Result = TypeVar("Result")
 

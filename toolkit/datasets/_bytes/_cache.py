@@ -22,9 +22,9 @@ from typing import Any
 
 from toolkit._errors import ToolkitValueError, add_note, contextmanager
 from toolkit._files import sync
+from toolkit.datasets._base._options import warn
 from toolkit.datasets._bytes import _locks as locks
 from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, shown
-from toolkit.datasets._options import warn
 
 _MANIFEST = "entry.json"
 _MANIFEST_VERSION = 1

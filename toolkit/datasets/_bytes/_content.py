@@ -15,9 +15,9 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, cast
 
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes._paths import FilePath, has_suffix, is_url
 from toolkit.datasets._bytes._pinned import PinnedFile, explaining, require_path
-from toolkit.datasets._errors import DataError
 
 GZIP_MAGIC = b"\x1f\x8b"
 

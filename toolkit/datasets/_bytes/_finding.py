@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, overload
 
+from toolkit.datasets._base._errors import MissingFileError
 from toolkit.datasets._bytes import _remote as remote
 from toolkit.datasets._bytes._paths import FilePath, as_paths, is_url, is_web_url, shown
 from toolkit.datasets._bytes._pinned import PinnedFile
-from toolkit.datasets._errors import MissingFileError
 
 _File = TypeVar("_File", bound=PinnedFile)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias, cast
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._adapters import with_plain_paths
-from toolkit.datasets._errors import MissingFileError
+from toolkit.datasets._base._adapters import with_plain_paths
+from toolkit.datasets._base._errors import MissingFileError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import DataError, MissingFileError
 from toolkit.datasets._bytes import _remote as remote
 from toolkit.datasets._bytes._cache import CacheEntry
 from toolkit.datasets._bytes._paths import FilePath, absolute, is_url, no_such_file, shown
 from toolkit.datasets._bytes._retrying import note_answer
-from toolkit.datasets._errors import DataError, MissingFileError
 
 _DOWNLOAD_FORMAT = 1
 _TOO_LATE = (

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitImportError, ToolkitValueError
 from toolkit._extras import require
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes._paths import is_web_url, shown
 from toolkit.datasets._bytes._retrying import retrying
-from toolkit.datasets._errors import DataError
 
 _CLIENTS = {
     "s3": "s3fs",

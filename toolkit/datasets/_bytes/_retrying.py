@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from toolkit._errors import ToolkitError, ToolkitValueError
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes._cache import is_full_disk
 from toolkit.datasets._bytes._paths import no_such_file, shown
-from toolkit.datasets._errors import DataError
 
 T = TypeVar("T")
 

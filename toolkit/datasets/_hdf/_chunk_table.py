@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._hdf._handles import DataFile
-from toolkit.datasets._spec import Array, Indices
 
 if TYPE_CHECKING:
     import h5py

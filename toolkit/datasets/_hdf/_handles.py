@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from toolkit.datasets._base._errors import DataError, blame
 from toolkit.datasets._bytes import PinnedFile, open_file
-from toolkit.datasets._errors import DataError, blame
 
 if TYPE_CHECKING:
     import h5py

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._spec import Array, Indices, Spec, ignoring
 from toolkit.datasets._bytes import fetch_ahead, pin_files
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._core._strings import Strings
 from toolkit.datasets._hdf import _layout
 from toolkit.datasets._hdf._handles import DataFile
 from toolkit.datasets._hdf._presence import require_data
 from toolkit.datasets._hdf._storage import Storage, choose_storage
-from toolkit.datasets._options import warn
-from toolkit.datasets._spec import Array, Indices, Spec, ignoring
-from toolkit.datasets._strings import Strings
 
 if TYPE_CHECKING:
     import h5py

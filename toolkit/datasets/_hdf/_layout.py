@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Spec
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Spec
 
 if TYPE_CHECKING:
     import h5py

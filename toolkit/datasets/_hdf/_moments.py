@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._spec import Array
 
 # Merging costs a dozen NumPy calls, so short sequences are merged many at a time.
 _VALUES_PER_MERGE = 1 << 16

@@ -7,14 +7,14 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._bytes import FilePath, beside, is_file, read_lines
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
-from toolkit.datasets._errors import DataError, blaming
 from toolkit.datasets._hdf._draft import drafted, prepare_target
 from toolkit.datasets._hdf._handles import DataFile
 from toolkit.datasets._hdf._layout import check_version, stamp_version
 from toolkit.datasets._hdf._moments import Moments
-from toolkit.datasets._spec import Array
 
 if TYPE_CHECKING:
     import h5py

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._hdf._handles import Handle
 from toolkit.datasets._hdf._index import Index
 from toolkit.datasets._hdf._storage import Contiguous, largest
-from toolkit.datasets._spec import Array, Indices
 
 _MAX_BYTES = 2 << 30
 _MAX_SHARE_OF_FREE_SPACE = 0.25

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import warn
 from toolkit.datasets._bytes import PinnedFile
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._handles import missing_filter, open_hdf
-from toolkit.datasets._options import warn
 
 if TYPE_CHECKING:
     import h5py

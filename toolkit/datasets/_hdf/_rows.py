@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._checks import check_seq, labels_fit
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, ignoring
+from toolkit.datasets._core._checks import check_seq, labels_fit
+from toolkit.datasets._core._rows import Location, Padded, Rows, fill_padding, read_by_gathering
 from toolkit.datasets._hdf._index import Index, Part
 from toolkit.datasets._hdf._pool import Pool
 from toolkit.datasets._hdf._scattered import ScatteredBatch
 from toolkit.datasets._hdf._storage import largest
-from toolkit.datasets._rows import Location, Padded, Rows, fill_padding, read_by_gathering
-from toolkit.datasets._spec import Array, Indices, ignoring
 
 _FILES_WORTH_A_POOL = 9
 # The last two come from a file that was cut short just before it was mapped.

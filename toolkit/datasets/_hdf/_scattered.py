@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._hdf._handles import Handle
 from toolkit.datasets._hdf._storage import Storage, largest
-from toolkit.datasets._spec import Array, Indices
 
 
 class ScatteredBatch:

@@ -8,12 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._spec import Array, Spec
+from toolkit.datasets._core._rows import each_tag
 from toolkit.datasets._hdf._rows import HDFRows
 from toolkit.datasets._hdf._writer import HDFWriter
-from toolkit.datasets._options import warn
-from toolkit.datasets._rows import each_tag
-from toolkit.datasets._spec import Array, Spec
 
 if TYPE_CHECKING:
     import h5py

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._spec import Array
 
 if TYPE_CHECKING:
     import h5py

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._bytes import PinnedFile
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._hdf._chunk_table import list_chunks
 from toolkit.datasets._hdf._handles import DataFile, Handle, missing_filter
 from toolkit.datasets._hdf._presence import Backing, describe_missing_filter, require_data
-from toolkit.datasets._spec import Array, Indices, Spec
 
 if TYPE_CHECKING:
     import h5py

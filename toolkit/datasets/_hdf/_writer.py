@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from toolkit._errors import ToolkitRuntimeError, ToolkitValueError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Spec, SpecsLike, as_specs
 from toolkit.datasets._bytes._cache import is_full_disk
-from toolkit.datasets._checks import check_seq, empty_lists, infer_spec
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._core._checks import check_seq, empty_lists, infer_spec
 from toolkit.datasets._hdf import _layout
 from toolkit.datasets._hdf._draft import drafted, prepare_target
 from toolkit.datasets._hdf._spool import Spool, TextSpool
-from toolkit.datasets._spec import Array, Spec, SpecsLike, as_specs
 
 if TYPE_CHECKING:
     import h5py

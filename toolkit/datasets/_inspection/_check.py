@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Seq
+from toolkit.datasets._core._rows import Rows, Stream, each_tag
 from toolkit.datasets._inspection._selection import Selection, Tick
-from toolkit.datasets._rows import Rows, Stream, each_tag
-from toolkit.datasets._spec import Seq
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._spec import Indices, Seq
+from toolkit.datasets._core._rows import Rows, Stream, count_of
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._inspection._readable import readable
 from toolkit.datasets._inspection._selection import Selection, Tick, stored_rows
 from toolkit.datasets._loading._loader import Loader
-from toolkit.datasets._rows import Rows, Stream, count_of
-from toolkit.datasets._spec import Indices, Seq
 
 _BINS = 10
 _SAMPLE = 1000

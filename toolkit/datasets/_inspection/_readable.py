@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Array, describe
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._spec import Array, describe
 from toolkit.datasets._text._vocabulary import Vocabulary
 from toolkit.datasets._wrappers._wrapper import Wrapper
 

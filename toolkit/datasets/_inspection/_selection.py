@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit._errors import ToolkitError
+from toolkit.datasets._base._spec import Seq
+from toolkit.datasets._core._rows import Rows, Stream, count_of, iterate
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._rows import Rows, Stream, count_of, iterate
-from toolkit.datasets._spec import Seq
-from toolkit.datasets._views import Selected
 
 Tick = Callable[[], object]  # Called after each sequence, to show progress.
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from toolkit._errors import ToolkitKeyError
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._base._spec import Array, Seq
+from toolkit.datasets._core._rows import Location, Rows
+from toolkit.datasets._core._tags import encode_tags, sample_tags
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._inspection._readable import readable
 from toolkit.datasets._inspection._selection import Selection, stored_rows
-from toolkit.datasets._rows import Location, Rows
-from toolkit.datasets._spec import Array, Seq
-from toolkit.datasets._tags import encode_tags, sample_tags
 
 _MAX_SEQUENCES = 64
 _SEARCHED_IN_A_STREAM = 1_000_000  # It may never end.

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._hdf._moments import Moments
 from toolkit.datasets._inspection._selection import Selection, Tick
-from toolkit.datasets._spec import Array
 
 
 @dataclass

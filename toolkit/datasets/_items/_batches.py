@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import labels_fit
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, describe
+from toolkit.datasets._core._checks import labels_fit
+from toolkit.datasets._core._rows import Padded, fill_padding, pad
 from toolkit.datasets._items._one_by_one import ItemRows
-from toolkit.datasets._rows import Padded, fill_padding, pad
-from toolkit.datasets._spec import Array, Indices, describe
 
 
 class BatchedItemRows(ItemRows):

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import PlainCopier, check_seq, empty_lists, infer_spec, owned
-from toolkit.datasets._errors import DataError, note_tag
-from toolkit.datasets._rows import (
+from toolkit.datasets._base._errors import DataError, note_tag
+from toolkit.datasets._base._spec import Array, Indices, Spec, ignoring
+from toolkit.datasets._core._checks import PlainCopier, check_seq, empty_lists, infer_spec, owned
+from toolkit.datasets._core._rows import (
     Fingerprint,
     Rows,
     digest,
     measure,
     tags_fingerprint,
 )
-from toolkit.datasets._spec import Array, Indices, Spec, ignoring
 
 _ITEMS_ASKED_FOR_A_TYPE = 500
 

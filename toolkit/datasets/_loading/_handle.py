@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from toolkit._errors import contextmanager
+from toolkit.datasets._base._spec import Seq
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._spec import Seq
 
 
 class BatchAddress(NamedTuple):

@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from toolkit.datasets._options import warn
+from toolkit.datasets._base._options import warn
 
 _PACKAGES = ("lightning.pytorch.", "lightning.fabric.", "pytorch_lightning.", "lightning_fabric.")
 _TRAINER_PACKAGES = ("lightning.pytorch", "pytorch_lightning")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal, Never
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import excusing
 from toolkit.datasets._dataset import DatasetLike, as_dataset
-from toolkit.datasets._errors import excusing
 from toolkit.datasets._loading import _lightning_frames
 from toolkit.datasets._loading._batchers._options import (
     Batching,

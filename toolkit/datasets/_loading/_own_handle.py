@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitIndexError, ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._errors import excusing
+from toolkit.datasets._base._errors import excusing
+from toolkit.datasets._base._spec import Seq
+from toolkit.datasets._core._rows import read_noting_tag
 from toolkit.datasets._loading import _lightning_frames, _state
 from toolkit.datasets._loading._batches._batch import Batch
 from toolkit.datasets._loading._cursor import Cursor, Iteration
@@ -27,8 +29,6 @@ from toolkit.datasets._loading._replaying import Replaying, pick
 from toolkit.datasets._loading._state import Position
 from toolkit.datasets._loading._workers._prefetching import Prefetching
 from toolkit.datasets._order import run_seed
-from toolkit.datasets._rows import read_noting_tag
-from toolkit.datasets._spec import Seq
 from toolkit.diagnostics._api import loop_context
 
 

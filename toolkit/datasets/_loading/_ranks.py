@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._options import warn
+from toolkit.datasets._base._options import warn
 
 ALONE = (0, 1)
 # Slurm numbers the steps that `srun` did not start (a batch script, salloc's shell) from here on.

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from toolkit._errors import ToolkitIndexError
+from toolkit.datasets._core._rows import Rows
+from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._loading._epochs._dealing import last_change
 from toolkit.datasets._loading._epochs._epoch import Epoch, Slot, Steps
 from toolkit.datasets._loading._epochs._source import BatchSource
 from toolkit.datasets._loading._generators import OwnGenerators
 from toolkit.datasets._loading._handle import BatchAddress, SequenceAddress
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._views import Chained, Selected
 
 
 def pick(source: BatchSource, sequences: Sequence[SequenceAddress]) -> Rows:

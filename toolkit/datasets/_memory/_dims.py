@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._options import whole_number
-from toolkit.datasets._spec import Spec
+from toolkit.datasets._base._options import whole_number
+from toolkit.datasets._base._spec import Spec
 
 OutputDim = int | Mapping[str, int | Sequence[int]]
 

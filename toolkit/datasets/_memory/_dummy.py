@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._options import whole_number
+from toolkit.datasets._base._spec import Array
+from toolkit.datasets._core._rows import Fingerprint
 from toolkit.datasets._memory._dims import OutputDim, declared_dims
 from toolkit.datasets._memory._generating import GeneratingDataset
-from toolkit.datasets._options import whole_number
-from toolkit.datasets._rows import Fingerprint
-from toolkit.datasets._spec import Array
 
 
 class DummyDataset(GeneratingDataset):

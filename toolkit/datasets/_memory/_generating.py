@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._base._errors import is_excused
+from toolkit.datasets._base._options import accepted_keywords, whole_number
+from toolkit.datasets._base._spec import Array, Seq, Spec, SpecsLike
+from toolkit.datasets._core._rows import Fingerprint, Rows, Stream
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import is_excused
 from toolkit.datasets._items import ItemRows, check_item, fetch_item, infer_from_items
 from toolkit.datasets._memory._dims import OutputDim, declared_dims
-from toolkit.datasets._options import accepted_keywords, whole_number
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Fingerprint, Rows, Stream
-from toolkit.datasets._spec import Array, Seq, Spec, SpecsLike
 
 
 class GeneratingDataset(Dataset):

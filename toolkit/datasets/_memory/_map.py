@@ -6,12 +6,12 @@ from numbers import Integral
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._adapters import SOURCE_ADAPTERS, adapter_for
+from toolkit.datasets._base._adapters import SOURCE_ADAPTERS, adapter_for
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import SpecsLike
+from toolkit.datasets._core._rows import Rows
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows, fetch_item
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._spec import SpecsLike
 
 
 class MapDataset(Dataset):

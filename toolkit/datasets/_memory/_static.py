@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
-from toolkit.datasets._checks import empty_lists, infer_spec
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Indices, Spec, SpecsLike, as_specs
+from toolkit.datasets._core._checks import empty_lists, infer_spec
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._items import ItemRows
 from toolkit.datasets._memory._dims import Dims, OutputDim, declared_dims
-from toolkit.datasets._spec import Indices, Spec, SpecsLike, as_specs
 
 
 class StaticDataset(Dataset):

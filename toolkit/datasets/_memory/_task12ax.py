@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Array, Spec
 from toolkit.datasets._memory._generating import GeneratingDataset
 from toolkit.datasets._order import Order
-from toolkit.datasets._spec import Array, Spec
 
 _SYMBOLS = "123ABCXYZ"
 _TARGETS = ("1AX", "2BY")

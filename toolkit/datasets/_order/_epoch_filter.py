@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._spec import Array
-from toolkit.datasets._views import Selected
+from toolkit.datasets._base._spec import Array
+from toolkit.datasets._core._views import Selected
 
 _EXAMPLE = '{(1, 5): {"max_mean_len": 200}}'
 

@@ -9,15 +9,15 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import function_name, warn_no_effect, whole_number
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import function_name, warn_no_effect, whole_number
+from toolkit.datasets._base._spec import Array, Indices
+from toolkit.datasets._core._rows import Fingerprint, Rows, digest
+from toolkit.datasets._core._tags import TagIndex, sample_tags
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._order._orderings import Ordering
 from toolkit.datasets._order._run_seed import RunSeed
 from toolkit.datasets._order._tag_files import LengthTable, TagFilter
-from toolkit.datasets._rows import Fingerprint, Rows, digest
-from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._tags import TagIndex, sample_tags
-from toolkit.datasets._views import Selected
 
 _OFFSET_VARIABLE = "RETURNN_RANDOM_SEED_OFFSET"
 _SEEDS = 2**32

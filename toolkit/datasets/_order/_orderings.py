@@ -8,7 +8,7 @@ import numpy as np
 
 from toolkit._errors import ToolkitValueError
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._base._spec import Array, Indices
 
 _NUMBER = r"0*[1-9]\d*"
 _HOLD = rf"(:(?P<hold>{_NUMBER}))?"

@@ -4,10 +4,10 @@ from numbers import Real
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._bytes import FilePath, read_literal, read_tag_list
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array
-from toolkit.datasets._tags import MISSING, TagIndex, encode_tags
+from toolkit.datasets._core._tags import MISSING, TagIndex, encode_tags
 
 
 class TagFilter:

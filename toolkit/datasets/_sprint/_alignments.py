@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._bytes import FilePath, read_numbered_lines, shown
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._text._label_files import read_symbol_list
 
 _START = b"\x0e\0\0\0flow-alignment"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._bytes import PinnedFile
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array
 
 _MAGIC = b"SP_ARC1\0"
 _FIRST_ENTRY = len(_MAGIC) + 1  # After a byte that says whether there is a table.

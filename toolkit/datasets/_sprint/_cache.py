@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._adapters import with_plain_paths
+from toolkit.datasets._base._adapters import with_plain_paths
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._bytes import (
     FilePath,
     beside,
@@ -18,13 +20,11 @@ from toolkit.datasets._bytes import (
     read_lines,
     shown,
 )
+from toolkit.datasets._core._rows import Location, Rows
+from toolkit.datasets._core._tags import TagIndex, decode_tags, encode_tags
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._rows import Location, Rows
-from toolkit.datasets._spec import Array, Indices, Spec
 from toolkit.datasets._sprint import _archive as archive
 from toolkit.datasets._sprint._alignments import Labeling
-from toolkit.datasets._tags import TagIndex, decode_tags, encode_tags
 from toolkit.datasets._text._counting import count_each
 from toolkit.registry._api import check_arguments
 

@@ -12,16 +12,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._options import whole_number
+from toolkit.datasets._base._spec import Array, Spec
 from toolkit.datasets._bytes import FilePath, absolute
-from toolkit.datasets._checks import infer_spec
-from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._options import whole_number
+from toolkit.datasets._core._checks import infer_spec
+from toolkit.datasets._core._rows import Fingerprint, digest
+from toolkit.datasets._core._tags import decode_tags
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Fingerprint, digest
-from toolkit.datasets._spec import Array, Spec
 from toolkit.datasets._sprint._process import Message, Rasr
 from toolkit.datasets._stream_source import Items, StreamSource
-from toolkit.datasets._tags import decode_tags
 from toolkit.datasets._text._characters import BYTE_LABELS
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._columns import label_spec

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._errors import DataError, MissingFileError
+from toolkit.datasets._base._spec import Array
 
 _MODULE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_child")
 _MODULE = "toolkit_sprint"

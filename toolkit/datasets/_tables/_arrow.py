@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit._extras import require
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Indices
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Indices
 
 # JSON objects are stored as text, in a struct with this one field. Arrow's own structs would give
 # every object the keys of all the others.

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._base._errors import DataError, MissingFileError
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._spec import SpecsLike, as_specs
 from toolkit.datasets._bytes import (
     FilePath,
     as_paths,
@@ -19,9 +22,6 @@ from toolkit.datasets._bytes import (
     read_literal,
 )
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._options import warn
-from toolkit.datasets._spec import SpecsLike, as_specs
 from toolkit.datasets._tables._lines import Request
 from toolkit.datasets._tables._parts import COMPRESSIONS, TableFile, reader_of
 from toolkit.datasets._tables._rows import Choice, TableRows

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from toolkit.datasets._errors import is_excused
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._base._errors import is_excused
+from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._tables._columns import Column, Values
 from toolkit.datasets._text._vocabulary import Vocabulary
 

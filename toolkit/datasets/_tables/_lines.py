@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import PinnedFile
 from toolkit.datasets._bytes._compression import UNPACKING_ERRORS, unpacker_of
-from toolkit.datasets._errors import DataError
 
 Row = TypeVar("Row")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit._errors import ToolkitError
+from toolkit.datasets._base._errors import DataError, blame
 from toolkit.datasets._bytes import CacheEntry, PinnedFile, is_full_disk, shown
-from toolkit.datasets._errors import DataError, blame
 from toolkit.datasets._tables._arrow import arrow
 from toolkit.datasets._tables._csv import read_csv
 from toolkit.datasets._tables._jsonl import read_jsonl

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._base._errors import DataError, blame
+from toolkit.datasets._base._spec import Array, Indices, Spec, ignoring
 from toolkit.datasets._bytes import PinnedFile
-from toolkit.datasets._checks import check_seq, labels_fit
-from toolkit.datasets._errors import DataError, blame
-from toolkit.datasets._file_rows import EndToEndRows
-from toolkit.datasets._rows import Fingerprint, Location, Padded, digest, tags_fingerprint
-from toolkit.datasets._spec import Array, Indices, Spec, ignoring
+from toolkit.datasets._core._checks import check_seq, labels_fit
+from toolkit.datasets._core._file_rows import EndToEndRows
+from toolkit.datasets._core._rows import Fingerprint, Location, Padded, digest, tags_fingerprint
 from toolkit.datasets._tables._arrow import arrow
 from toolkit.datasets._tables._columns import Chunks, Column, Values, open_column
 from toolkit.datasets._tables._encoded import Encoded

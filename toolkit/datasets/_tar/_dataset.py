@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import MissingFileError
 from toolkit.datasets._bytes import FilePath, fetch_ahead, find_files, is_folder, pin_files
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import MissingFileError
 from toolkit.datasets._tar._index import Shard
 from toolkit.datasets._tar._rows import TarRows
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit._extras import require
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._bytes._npy import read_npy_header
-from toolkit.datasets._spec import Array
 
 
 class Form(NamedTuple):

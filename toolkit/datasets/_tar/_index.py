@@ -13,10 +13,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._bytes import CacheEntry, PinnedFile, is_full_disk, shown
 from toolkit.datasets._bytes._compression import UNPACKING_ERRORS, unpacker_of
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array
 from toolkit.datasets._tar._decoders import Form, decoder_of
 
 # An entry holds index.npz, and content.tar if the shard is compressed. The index has `members`,

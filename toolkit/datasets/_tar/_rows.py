@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._file_rows import FileRows
-from toolkit.datasets._python_values import PythonValues, as_objects
-from toolkit.datasets._spec import Array, Indices, Spec
-from toolkit.datasets._strings import Strings
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, Spec
+from toolkit.datasets._core._file_rows import FileRows
+from toolkit.datasets._core._python_values import PythonValues, as_objects
+from toolkit.datasets._core._strings import Strings
 from toolkit.datasets._tar._decoders import BYTES, IMAGE, Decoder, Form, decoder_of
 from toolkit.datasets._tar._index import FORM, LENGTH, NO_FORM, SAMPLE, SIZE, START, SUFFIX, Shard
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import FilePath, read_numbered_lines
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._text._vocabulary import Ids, Vocabulary
 
 _END = "</w>"

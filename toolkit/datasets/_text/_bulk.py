@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._text._reading._blocks import find_words
 
 BulkEncoder: TypeAlias = Callable[[list[str]], tuple[Array, Indices]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._text._bpe import BytePairEncoding
 from toolkit.datasets._text._bulk import BulkEncoder, CharacterTable, WordTable, encode_bytes
 from toolkit.datasets._text._characters import CharacterTargets, Utf8ByteTargets

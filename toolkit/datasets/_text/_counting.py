@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from toolkit.datasets._errors import is_excused
-from toolkit.datasets._spec import Indices
+from toolkit.datasets._base._errors import is_excused
+from toolkit.datasets._base._spec import Indices
 
 
 def count_each(size: int, count: Callable[[int], int]) -> Indices:

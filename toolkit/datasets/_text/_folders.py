@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from toolkit.datasets._adapters import with_plain_paths
+from toolkit.datasets._base._adapters import with_plain_paths
 from toolkit.datasets._bytes import FilePath, is_url
 
 

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import warn
 from toolkit.datasets._bytes import (
     FilePath,
     has_suffix,
@@ -12,8 +14,6 @@ from toolkit.datasets._bytes import (
     read_text,
     shown,
 )
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import warn
 
 _MOST_UNUSED_IDS = 1 << 20
 

@@ -8,11 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._spec import Array, Spec, ignoring
 from toolkit.datasets._bytes import FilePath, find_files, read_tag_list
-from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._options import warn
-from toolkit.datasets._spec import Array, Spec, ignoring
-from toolkit.datasets._tags import encode_tags
+from toolkit.datasets._core._tags import encode_tags
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._text._cleaning import Cleaning, as_cleaner
 from toolkit.datasets._text._columns import Column, DelayedColumn
 from toolkit.datasets._text._reading._lines import TextLines
@@ -20,7 +21,6 @@ from toolkit.datasets._text._rows import TextRows
 from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._symbols import SymbolOptions, SymbolVocabulary
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
-from toolkit.datasets._views import Selected
 
 _Paths: TypeAlias = FilePath | Sequence[FilePath]
 _LatePath: TypeAlias = FilePath | Callable[[], FilePath] | None

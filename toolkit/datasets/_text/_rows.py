@@ -7,11 +7,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from toolkit.datasets._checks import check_seq
-from toolkit.datasets._errors import blame, is_excused
-from toolkit.datasets._rows import Fingerprint, Location, Padded, digest, measure, tags_fingerprint
-from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._tags import decode_tags
+from toolkit.datasets._base._errors import blame, is_excused
+from toolkit.datasets._base._spec import Array, Indices
+from toolkit.datasets._core._checks import check_seq
+from toolkit.datasets._core._rows import (
+    Fingerprint,
+    Location,
+    Padded,
+    digest,
+    measure,
+    tags_fingerprint,
+)
+from toolkit.datasets._core._tags import decode_tags
 from toolkit.datasets._text._columns import Column, end_to_end
 from toolkit.datasets._text._counting import count_each
 from toolkit.datasets._text._reading._lines import TextLines

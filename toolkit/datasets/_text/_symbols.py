@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import FilePath, read_literal
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._text._label_files import read_symbol_list, read_symbol_map
 from toolkit.datasets._text._vocabulary import Ids, Vocabulary
 from toolkit.registry._api import check_arguments

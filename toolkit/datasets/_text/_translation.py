@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._bytes import FilePath, is_file, read_numbered_lines, read_plain_pickle
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._text._columns import Column
 from toolkit.datasets._text._folders import inside
 from toolkit.datasets._text._label_files import labels_from_dict
 from toolkit.datasets._text._reading._lines import TextLines
 from toolkit.datasets._text._rows import TextRows
 from toolkit.datasets._text._vocabulary import Vocabulary
-from toolkit.datasets._views import Selected
 
 _MAIN_KEYS = {"source": "data", "target": "classes"}
 

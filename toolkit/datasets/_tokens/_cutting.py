@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._spec import Indices
 from toolkit.datasets._bytes import CacheEntry, shown
-from toolkit.datasets._options import warn
-from toolkit.datasets._spec import Indices
 from toolkit.datasets._tokens._formats import Spans, TokenFile
 
 # An entry holds ends.i64: the number of tokens up to and including each separator.

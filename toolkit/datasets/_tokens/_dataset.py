@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError, MissingFileError
+from toolkit.datasets._base._options import whole_number
 from toolkit.datasets._bytes import (
     FilePath,
     PinnedFile,
@@ -20,8 +22,6 @@ from toolkit.datasets._bytes import (
     pin_files,
 )
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError, MissingFileError
-from toolkit.datasets._options import whole_number
 from toolkit.datasets._tokens import _cutting as cutting
 from toolkit.datasets._tokens._formats import Spans, TokenFile, open_tokens
 from toolkit.datasets._tokens._rows import TokenRows

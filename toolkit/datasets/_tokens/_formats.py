@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._bytes import PinnedFile
 from toolkit.datasets._bytes._npy import NPY_MAGIC, read_npy_header
-from toolkit.datasets._spec import Array, Indices
 
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 # The magic, the version, the dtype's code, and the numbers of sequences and of document bounds.

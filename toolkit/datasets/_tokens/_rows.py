@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Indices, Spec
 from toolkit.datasets._bytes import PinnedFile
-from toolkit.datasets._file_rows import EndToEndRows
-from toolkit.datasets._rows import Padded
-from toolkit.datasets._spec import Indices, Spec
+from toolkit.datasets._core._file_rows import EndToEndRows
+from toolkit.datasets._core._rows import Padded
 from toolkit.datasets._tokens._formats import Spans
 
 

@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import whole_number
 from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._core._rows import Rows, Stream
 from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import whole_number
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Rows, Stream
 from toolkit.datasets._wrappers._caching._disk import DiskStore
 from toolkit.datasets._wrappers._caching._memory import MemoryStore
 from toolkit.datasets._wrappers._wrapper import Wrapper

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import whole_number
+from toolkit.datasets._base._spec import Indices, Seq, Spec
+from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, count_of
+from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import whole_number
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Fingerprint, Rows, Stream, count_of
-from toolkit.datasets._spec import Indices, Seq, Spec
-from toolkit.datasets._views import Chained, Selected
 from toolkit.datasets._wrappers import _mixing as mixing
 from toolkit.datasets._wrappers._keys import Renamed, rename
 from toolkit.datasets._wrappers._mixing import Epoch

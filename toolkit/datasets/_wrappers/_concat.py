@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Spec
+from toolkit.datasets._core._rows import Rows, Stream
+from toolkit.datasets._core._views import Chained
 from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Rows, Stream
-from toolkit.datasets._spec import Spec
-from toolkit.datasets._views import Chained
 from toolkit.datasets._wrappers._mixing import chain
 from toolkit.datasets._wrappers._wrapper import Wrapper
 

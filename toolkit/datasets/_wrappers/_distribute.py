@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError, add_note
-from toolkit.datasets._adapters import with_plain_paths
+from toolkit.datasets._base._adapters import with_plain_paths
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import function_name, whole_number
+from toolkit.datasets._base._spec import Spec
 from toolkit.datasets._bytes import (
     FilePath,
     PinnedFile,
@@ -26,16 +29,13 @@ from toolkit.datasets._bytes import (
     read_literal,
     shown,
 )
-from toolkit.datasets._checks import spec_difference
+from toolkit.datasets._core._checks import spec_difference
+from toolkit.datasets._core._file_rows import among_files
+from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, digest
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._file_rows import among_files
 from toolkit.datasets._loading._ranks import choose_rank
-from toolkit.datasets._options import function_name, whole_number
 from toolkit.datasets._order import Inherited, Order, Shard
-from toolkit.datasets._rows import Fingerprint, Rows, Stream, digest
-from toolkit.datasets._spec import Spec
-from toolkit.datasets._views import Selected
 from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
 
 _STATES_AN_ORDER = {"seq_ordering", "seq_order_control_dataset", "map_seq_stream"}

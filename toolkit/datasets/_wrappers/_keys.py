@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._errors import note_tag, tag_being_read
-from toolkit.datasets._rows import Location, Padded, Rows
-from toolkit.datasets._spec import Array, Indices, Spec
-from toolkit.datasets._views import View
+from toolkit.datasets._base._errors import note_tag, tag_being_read
+from toolkit.datasets._base._spec import Array, Indices, Spec
+from toolkit.datasets._core._rows import Location, Padded, Rows
+from toolkit.datasets._core._views import View
 
 
 class Renamed(View):

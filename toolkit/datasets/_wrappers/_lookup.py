@@ -3,10 +3,10 @@
 import functools
 
 from toolkit._errors import ToolkitError, add_note
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._core._tags import TagIndex
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._tags import TagIndex
 
 
 class Lookup:

@@ -9,14 +9,14 @@ from typing import Any, cast
 import numpy as np
 
 from toolkit._errors import add_note
-from toolkit.datasets._checks import Origin, PlainCopier, check_seq, owned
-from toolkit.datasets._errors import DataError, blame, is_excused, note_tag, tag_being_read
-from toolkit.datasets._options import accepted_keywords
+from toolkit.datasets._base._errors import DataError, blame, is_excused, note_tag, tag_being_read
+from toolkit.datasets._base._options import accepted_keywords
+from toolkit.datasets._base._spec import TEXT_KINDS, Array, Indices, Seq, Spec
+from toolkit.datasets._core._checks import Origin, PlainCopier, check_seq, owned
+from toolkit.datasets._core._python_values import PythonValues, as_objects, for_function
+from toolkit.datasets._core._rows import Rows, Stream, count_of, iterate, measure
+from toolkit.datasets._core._views import View
 from toolkit.datasets._order import Order
-from toolkit.datasets._python_values import PythonValues, as_objects, for_function
-from toolkit.datasets._rows import Rows, Stream, count_of, iterate, measure
-from toolkit.datasets._spec import TEXT_KINDS, Array, Indices, Seq, Spec
-from toolkit.datasets._views import View
 from toolkit.datasets._wrappers._stages import KEYWORDS
 
 # A result may carry these beside its arrays, as RETURNN's items do.

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, Seq, Spec
 from toolkit.datasets._bytes import FilePath, has_suffix, read_plain_pickle, read_tag_list
-from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._order import Order
-from toolkit.datasets._order._tag_files import LengthTable
-from toolkit.datasets._rows import (
+from toolkit.datasets._core._rows import (
     Fingerprint,
     Rows,
     Stream,
@@ -23,9 +21,11 @@ from toolkit.datasets._rows import (
     iterate,
     read_unless_excused,
 )
-from toolkit.datasets._spec import Array, Indices, Seq, Spec
-from toolkit.datasets._tags import MISSING, decode_tags, encode_tags
-from toolkit.datasets._views import Selected
+from toolkit.datasets._core._tags import MISSING, decode_tags, encode_tags
+from toolkit.datasets._core._views import Selected
+from toolkit.datasets._dataset import Dataset, DatasetLike
+from toolkit.datasets._order import Order
+from toolkit.datasets._order._tag_files import LengthTable
 from toolkit.datasets._wrappers._keys import Joined, Renamed, rename
 from toolkit.datasets._wrappers._lookup import Lookup
 from toolkit.datasets._wrappers._wrapper import Wrapper

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Indices, Seq, Spec
+from toolkit.datasets._core._rows import Padded, Rows, Stream, count_of, iterate
+from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._order._orderings import stable_argsort
-from toolkit.datasets._rows import Padded, Rows, Stream, count_of, iterate
-from toolkit.datasets._spec import Indices, Seq, Spec
-from toolkit.datasets._views import Chained, Selected
 
 Epoch = Rows | Stream
 # The scale of Gumbel noise: a number, or "remaining" for one that fades over the epoch.

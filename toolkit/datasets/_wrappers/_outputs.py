@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._spec import Spec, SpecsLike, as_specs
+from toolkit.datasets._base._spec import Spec, SpecsLike, as_specs
 
 _TYPE_FIELDS = {"dims", "dim_tags", "shape", "dim", "sparse", "sparse_dim", "dtype"}
 # These name axes or say how a model uses the key, which changes no array.

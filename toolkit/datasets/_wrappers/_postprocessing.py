@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit.datasets._base._options import function_name
+from toolkit.datasets._base._spec import Spec, SpecsLike, ignoring
+from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, count_of
 from toolkit.datasets._dataset import Dataset, DatasetLike
-from toolkit.datasets._options import function_name
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Fingerprint, Rows, Stream, count_of
-from toolkit.datasets._spec import Spec, SpecsLike, ignoring
 from toolkit.datasets._wrappers._mapping import MapCall, MappedRows, map_each, map_stream
 from toolkit.datasets._wrappers._outputs import output_specs
 from toolkit.datasets._wrappers._stages import may_vary

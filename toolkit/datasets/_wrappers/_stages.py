@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from toolkit._errors import ToolkitTypeError
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._options import accepted_keywords, parameters_of, whole_number
-from toolkit.datasets._spec import Seq
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._options import accepted_keywords, parameters_of, whole_number
+from toolkit.datasets._base._spec import Seq
 
 Item = TypeVar("Item", bound=Mapping[str, Any])
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from toolkit._errors import ToolkitKeyError, ToolkitTypeError, ToolkitValueError, add_note
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._checks import spec_difference
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Spec, ignoring
+from toolkit.datasets._core._checks import spec_difference
+from toolkit.datasets._core._rows import Fingerprint, Rows
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._order import Inherited
-from toolkit.datasets._rows import Fingerprint, Rows
-from toolkit.datasets._spec import Spec, ignoring
 
 
 class Wrapper(Dataset):

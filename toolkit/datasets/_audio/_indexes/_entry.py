@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from toolkit.datasets._audio._decoding import Span
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
 
 _MOST_SECONDS = 1e7
 

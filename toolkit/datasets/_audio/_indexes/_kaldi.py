@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from toolkit.datasets._audio._decoding import Span
 from toolkit.datasets._audio._indexes._entry import Entry, Index, seconds
+from toolkit.datasets._base._errors import DataError, MissingFileError, blame
 from toolkit.datasets._bytes import absolute, is_file, read_numbered_lines, shown
-from toolkit.datasets._errors import DataError, MissingFileError, blame
-from toolkit.datasets._tags import sample_tags
+from toolkit.datasets._core._tags import sample_tags
 
 
 class Table:

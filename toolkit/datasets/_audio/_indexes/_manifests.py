@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from toolkit.datasets._audio._decoding import Span
 from toolkit.datasets._audio._indexes._entry import Entry, Index, seconds
+from toolkit.datasets._base._errors import DataError, blame
 from toolkit.datasets._bytes import absolute, read_numbered_lines, shown
-from toolkit.datasets._errors import DataError, blame
 
 _Record: TypeAlias = dict[str, Any]
 

@@ -10,9 +10,9 @@ import numpy as np
 from toolkit.datasets._audio._clips import Folder
 from toolkit.datasets._audio._indexes._entry import Entry
 from toolkit.datasets._audio._indexes._kaldi import Table
+from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._spec import Array, Spec
 from toolkit.datasets._bytes import PinnedFile, pin_files
-from toolkit.datasets._errors import DataError, blaming
-from toolkit.datasets._spec import Array, Spec
 
 # After the offset, there may be a range of rows, or of rows and columns: [0:99] or [0:99,0:12].
 _RANGE = r"(?:(\d{1,9}):(\d{1,9})|:)"

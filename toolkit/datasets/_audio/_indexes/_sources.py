@@ -10,9 +10,9 @@ from typing import BinaryIO, cast
 
 from toolkit.datasets._audio._clips import Folder, Window
 from toolkit.datasets._audio._indexes._entry import Index
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import is_file, is_url, open_file
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._strings import Strings
+from toolkit.datasets._core._strings import Strings
 
 _IN_ARCHIVE = re.compile(r"(.+):(\d{1,18})")
 _RANGES = re.compile(r"\[[\d:,]*\]$")

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Indices, Spec
+from toolkit.datasets._core._rows import Rows
 from toolkit.datasets._loading._batchers._filling import Filling
 from toolkit.datasets._loading._batchers._options import Batching, PadOptions, for_time_keys
 from toolkit.datasets._loading._batchers._selection import Lengths, Selection
 from toolkit.datasets._loading._batches._batch import Collated
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._spec import Indices, Spec
 
 UNLIMITED = 2**62
 

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._spec import Indices, Spec
+from toolkit.datasets._core._rows import Padded
 from toolkit.datasets._loading._batchers._options import PadOptions, check_keys, for_time_keys
-from toolkit.datasets._rows import Padded
-from toolkit.datasets._spec import Indices, Spec
 
 Size = TypeVar("Size", int, Indices)
 _WIDER_TYPES = (np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int64))

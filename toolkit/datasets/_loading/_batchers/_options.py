@@ -6,8 +6,8 @@ from typing import Any
 
 from toolkit._errors import ToolkitValueError
 from toolkit._suggest import did_you_mean
-from toolkit.datasets._options import whole_number
-from toolkit.datasets._spec import Spec
+from toolkit.datasets._base._options import whole_number
+from toolkit.datasets._base._spec import Spec
 
 # One number for every key with a time axis, or a number for each of some keys.
 PerKey = int | Mapping[str, int]

@@ -13,14 +13,14 @@ from typing import Any, cast
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, Spec
+from toolkit.datasets._core._rows import Padded, Rows
 from toolkit.datasets._loading._batchers._batcher import Batcher, Cut
 from toolkit.datasets._loading._batchers._filling import round_up
 from toolkit.datasets._loading._batchers._options import Batching, PadOptions, for_time_keys
 from toolkit.datasets._loading._batchers._selection import Lengths
 from toolkit.datasets._loading._batches._batch import Collated, Layout
-from toolkit.datasets._rows import Padded, Rows
-from toolkit.datasets._spec import Array, Indices, Spec
 
 _ROWS_IN_WINDOW = 256
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Indices
+from toolkit.datasets._core._rows import Rows
 from toolkit.datasets._loading._batchers._batcher import UNLIMITED, Batcher, Cut, Warnings
 from toolkit.datasets._loading._batchers._filling import round_up
 from toolkit.datasets._loading._batchers._selection import Lengths
 from toolkit.datasets._loading._batches._batch import Collated, Layout
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._spec import Indices
 
 # Below this size, measuring a batch for every possible start beats a NumPy call for each batch.
 _SMALL = 32

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._rows import Padded, Rows
-from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._views import View
+from toolkit.datasets._base._spec import Array, Indices
+from toolkit.datasets._core._rows import Padded, Rows
+from toolkit.datasets._core._views import View
 
 
 class Truncated(View):

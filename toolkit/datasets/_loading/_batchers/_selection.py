@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets._errors import DataError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Indices, Spec
+from toolkit.datasets._core._rows import Rows
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._loading._batchers._options import Batching, for_time_keys
 from toolkit.datasets._loading._batchers._parts import Chunks, Truncated
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._spec import Indices, Spec
-from toolkit.datasets._views import Selected
 
 # Gives the lengths of some sequences in a key.
 Lengths = Callable[[str], Indices]

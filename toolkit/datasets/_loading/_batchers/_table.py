@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from toolkit.datasets._base._spec import Spec
 from toolkit.datasets._loading._batchers._batcher import Batcher
 from toolkit.datasets._loading._batchers._options import Batching, PadOptions
 from toolkit.datasets._loading._batchers._packed import PackingBatcher
 from toolkit.datasets._loading._batchers._padded import PaddingBatcher
-from toolkit.datasets._spec import Spec
 
 # By the option that selects each. Without any, sequences are padded.
 _BATCHERS: dict[str, type[Batcher]] = {

@@ -10,11 +10,11 @@ import numpy as np
 from toolkit._errors import ToolkitKeyError, ToolkitValueError
 from toolkit._extras import require
 from toolkit._suggest import did_you_mean
+from toolkit.datasets._base._spec import Indices
+from toolkit.datasets._core._rows import Padded
 from toolkit.datasets._loading._batches._spans import Spans
 from toolkit.datasets._loading._batches._tensors import as_tensor, is_text, send
 from toolkit.datasets._loading._batches._transformers import model_inputs
-from toolkit.datasets._rows import Padded
-from toolkit.datasets._spec import Indices
 
 
 class Layout(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.datasets._spec import Indices
+from toolkit.datasets._base._spec import Indices
 
 
 class Spans(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from toolkit._extras import require
+from toolkit.datasets._base._spec import Array
 from toolkit.datasets._loading._batches._spans import Spans
 from toolkit.datasets._loading._batches._tensors import send
-from toolkit.datasets._spec import Array
 
 _IGNORED = -100
 

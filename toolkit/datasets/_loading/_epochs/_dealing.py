@@ -7,8 +7,8 @@ has been handed out is therefore always the start of the order, whatever the num
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Indices
 from toolkit.datasets._loading._handle import BatchAddress
-from toolkit.datasets._spec import Indices
 
 
 def last_change(address: BatchAddress) -> tuple[int, int]:

@@ -9,8 +9,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Indices, Spec
+from toolkit.datasets._core._rows import Rows
+from toolkit.datasets._core._views import Selected
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._loading._batchers._batcher import Warnings
 from toolkit.datasets._loading._batchers._filling import holds_labels, round_up
 from toolkit.datasets._loading._batchers._options import Batching, PadOptions
@@ -19,9 +22,6 @@ from toolkit.datasets._loading._batches._batch import Collated
 from toolkit.datasets._loading._epochs._dealing import deal
 from toolkit.datasets._loading._handle import BatchAddress
 from toolkit.datasets._order import run_seed
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._spec import Indices, Spec
-from toolkit.datasets._views import Selected
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Indices
+from toolkit.datasets._core._rows import Padded, Rows, measure
+from toolkit.datasets._core._views import Selected, View
 from toolkit.datasets._loading._batchers._batcher import Warnings
 from toolkit.datasets._loading._batches._batch import Collated
 from toolkit.datasets._loading._epochs._dealing import last_change
 from toolkit.datasets._loading._epochs._epoch import Epoch, Recipe, Slot, Slots
 from toolkit.datasets._loading._handle import BatchAddress
-from toolkit.datasets._rows import Padded, Rows, measure
-from toolkit.datasets._spec import Indices
-from toolkit.datasets._views import Selected, View
 
 
 class _Measured(View):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 from xml.etree import ElementTree
 
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import FilePath
-from toolkit.datasets._errors import DataError
 
 HEAD_BYTES = 4096
 

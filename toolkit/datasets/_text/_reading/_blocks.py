@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._bytes import FilePath, decode
-from toolkit.datasets._spec import Array, Indices
 
 BLOCK_BYTES = 1 << 20
 

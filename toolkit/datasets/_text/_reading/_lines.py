@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from toolkit.datasets._base._options import warn
+from toolkit.datasets._base._spec import Indices
 from toolkit.datasets._bytes import (
     GZIP_MAGIC,
     FilePath,
@@ -18,8 +20,6 @@ from toolkit.datasets._bytes import (
     open_unzipped,
     pin_files,
 )
-from toolkit.datasets._options import warn
-from toolkit.datasets._spec import Indices
 from toolkit.datasets._text._reading._bliss import HEAD_BYTES, is_bliss, read_bliss_blocks
 from toolkit.datasets._text._reading._blocks import (
     BLOCK_BYTES,

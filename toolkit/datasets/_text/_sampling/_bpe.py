@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._bytes import FilePath
-from toolkit.datasets._errors import DataError
 from toolkit.datasets._text._vocabulary import Ids, Vocabulary
 
 

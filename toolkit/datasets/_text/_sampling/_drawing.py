@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._spec import Array, Indices
+from toolkit.datasets._core._rows import Padded, Rows, Stream, pad
+from toolkit.datasets._core._views import Chained, Selected, View
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._order import Order
-from toolkit.datasets._rows import Padded, Rows, Stream, pad
-from toolkit.datasets._spec import Array, Indices
 from toolkit.datasets._text._counting import count_each
-from toolkit.datasets._views import Chained, Selected, View
 
 
 class DrawingRows(Rows):

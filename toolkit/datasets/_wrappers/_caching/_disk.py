@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._bytes import CacheEntry, FilePath
+from toolkit.datasets._core._rows import Padded, Rows, digest, read_by_gathering
+from toolkit.datasets._core._views import View
 from toolkit.datasets._dataset import Dataset
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._rows import Padded, Rows, digest, read_by_gathering
-from toolkit.datasets._spec import Array, Indices
-from toolkit.datasets._views import View
 from toolkit.datasets._wrappers._caching import _format
 from toolkit.datasets._wrappers._caching._filling import default_workers, read_all
 from toolkit.datasets._wrappers._caching._inputs import Stamps, are_unchanged, stamps_of

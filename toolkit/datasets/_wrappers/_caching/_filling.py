@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit._errors import ToolkitRuntimeError
-from toolkit.datasets._progress import progress
-from toolkit.datasets._rows import Rows, read_noting_tag
+from toolkit.datasets._base._progress import progress
+from toolkit.datasets._core._rows import Rows, read_noting_tag
 from toolkit.datasets._wrappers._caching._format import Encoded, encode
 from toolkit.datasets._wrappers._caching._inputs import Stamps, noting_reads
 

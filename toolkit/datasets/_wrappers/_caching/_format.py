@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._python_values import PythonValues, as_objects
-from toolkit.datasets._rows import Padded, fill_padding, pad
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices, Spec
+from toolkit.datasets._core._python_values import PythonValues, as_objects
+from toolkit.datasets._core._rows import Padded, fill_padding, pad
 
 VERSION = 1
 

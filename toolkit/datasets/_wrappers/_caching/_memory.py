@@ -12,9 +12,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from toolkit.datasets._rows import Rows
-from toolkit.datasets._spec import Array
-from toolkit.datasets._views import View
+from toolkit.datasets._base._spec import Array
+from toolkit.datasets._core._rows import Rows
+from toolkit.datasets._core._views import View
 
 # A sequence's identity, the size of its arrays, and the size of its pickle, which follows.
 _HEADER = struct.Struct("qqq")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Indices
 
 MISSING = -1
 

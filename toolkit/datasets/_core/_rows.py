@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.datasets._errors import is_excused, note_tag
-from toolkit.datasets._spec import Array, Indices, Seq, Spec
-from toolkit.datasets._tags import encode_tags
+from toolkit.datasets._base._errors import is_excused, note_tag
+from toolkit.datasets._base._spec import Array, Indices, Seq, Spec
+from toolkit.datasets._core._tags import encode_tags
 
 _SHORT_ROW = 256  # Up to here, one mask for all rows costs less than a copy for each.
 _TAGS_PER_STEP = 1024

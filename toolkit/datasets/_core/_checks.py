@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import TEXT_KINDS, Array, Spec
 from toolkit.datasets._bytes import FilePath
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._python_values import PythonValues, as_objects
-from toolkit.datasets._spec import TEXT_KINDS, Array, Spec
+from toolkit.datasets._core._python_values import PythonValues, as_objects
 
 Origin = Literal["source", "map_seq", "map_seq_stream", "writer"]
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}

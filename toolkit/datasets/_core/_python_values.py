@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._spec import Array
+from toolkit.datasets._base._spec import Array
 
 
 class PythonValues(np.ndarray[Any, np.dtype[np.object_]]):

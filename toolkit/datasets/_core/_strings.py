@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from toolkit.datasets._spec import Array, Indices
+from toolkit.datasets._base._spec import Array, Indices
 
 _STEP = 1 << 16
 

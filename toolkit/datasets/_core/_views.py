@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.datasets._rows import Location, Padded, Rows
-from toolkit.datasets._spec import Array, Indices, Spec
+from toolkit.datasets._base._spec import Array, Indices, Spec
+from toolkit.datasets._core._rows import Location, Padded, Rows
 
 
 class View(Rows):

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from toolkit.datasets._errors import DataError
-from toolkit.datasets._rows import Rows, Stream
-from toolkit.datasets._spec import Array, Seq, Spec
-from toolkit.datasets._views import View
+from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._spec import Array, Seq, Spec
+from toolkit.datasets._core._rows import Rows, Stream
+from toolkit.datasets._core._views import View
 
 
 class Window:

@@ -1,0 +1,1 @@
+"""`Rows`, the one interface between sources, wrappers and the loader, and its helpers."""
