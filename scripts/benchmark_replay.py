@@ -27,9 +27,9 @@ def config():
 PROGRAMS = {
     "PyTorch": {
         "imports": "import torch",
-        "setup": "model = torch.nn.Linear(16, 10); optimizer = torch.optim.Adam(model.parameters())",
+        "setup": "model = torch.nn.Linear(16, 10); adam = torch.optim.Adam(model.parameters())",
         "step": "b = batch.to_torch(); loss = torch.nn.functional.cross_entropy(model(b['x']), "
-        "b['y']); loss.backward(); optimizer.step()",
+        "b['y']); loss.backward(); adam.step()",
     },
     "NumPy": {
         "imports": "",

@@ -154,6 +154,7 @@ class Outcome:
         refusal: Why the run could not be rebuilt, or a loader not put back where it was.
         lacked_stand_ins: Whether sequences that gave way were only left out.
         reshaped: Whether stand-ins made a batch longer or shorter.
+        may_take_long: Whether it is in a first batch, an evaluation or a checkpoint just now.
         code_time: When the user's code was last changed.
     """
 
@@ -175,6 +176,7 @@ class Outcome:
     nan_origin: Any = None
     shown: str = ""
     whereabouts: list[Whereabouts] = field(default_factory=list)
+    may_take_long: bool = True
     process: int = 0
     seconds: float = 0.0
 

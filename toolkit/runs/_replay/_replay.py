@@ -22,7 +22,7 @@ from toolkit.runs._store._folder import RunFolder
 Say = Callable[[str], None]
 
 _LEAST_STALL_SECONDS = 30
-_MOST_WARM_UP_SECONDS = 600
+_MOST_EXCUSED_SECONDS = 3600
 _QUICK_SECONDS = 10
 _MOST_SHOWN = 5
 # How programs word it when they check for NaN themselves. A match only costs one more trial.
@@ -177,6 +177,8 @@ class _Inquiry:
         first = culprit.number if culprit else max(0, len(outcome.batches) - 32)
         found = self._trials.run(replace(trial, find_nan_from=first or 0, is_quiet=True))
         origin: NanOrigin | None = found.nan_origin
+        if culprit and origin and origin.kind == "weights" and not origin.operation:
+            return replace(origin, kind="data")  # In NumPy, a corpus in memory looks like weights.
         return origin
 
     def _show(self, trial: Trial, culprits: Sequence[Culprit]) -> None:
@@ -248,7 +250,7 @@ class _Inquiry:
         summary, step = self._summary, self._failure.position.step
         usual = 20 * summary.seconds / step if step else 0
         limit = summary.record["stall"] or round(max(_LEAST_STALL_SECONDS, usual))
-        return max(limit, round(min(summary.seconds, _MOST_WARM_UP_SECONDS))), limit
+        return limit, max(limit, round(min(summary.seconds, _MOST_EXCUSED_SECONDS)))
 
 
 def _instead(outcome: Outcome) -> str:

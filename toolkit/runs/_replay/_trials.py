@@ -55,7 +55,7 @@ class Trials:
         self._server: subprocess.Popen[bytes] | None = None
         self._longest_good_wait: float | None = None
         self.count = 0
-        # The seconds without progress that are a stall: in the first batch, and after it.
+        # The seconds without progress that are a stall: in a step, and in what may take long.
         self.stall_limits: tuple[float, float] | None = None
 
     def __enter__(self) -> Self:
@@ -166,7 +166,7 @@ class Trials:
             return None
         limits = []
         if self.stall_limits is not None and (outcome.batches or not trial.route.position.loaders):
-            limits.append(self.stall_limits[len(outcome.batches) > 1])
+            limits.append(self.stall_limits[outcome.may_take_long])
         if trial.is_quiet and self._longest_good_wait is not None and trial.find_nan_from is None:
             usual = _PATIENCE_FACTOR * self._longest_good_wait
             # Where nothing hung in the run, a long wait is more likely an evaluation than a hang.

@@ -15,6 +15,7 @@ from toolkit.runs._live._lifecycle import activated, is_clean_exit, start_partic
 from toolkit.runs._live._run import Run
 from toolkit.runs._participants._continuity import Continuity
 from toolkit.runs._participants._nan import NotFiniteError
+from toolkit.runs._participants._pace import Pace
 from toolkit.runs._participants._participant import Attempt, MetricsEvent
 from toolkit.runs._participants._watched._watched import Watched, saved_at_failure
 from toolkit.runs._replay._plan import OutcomeFile, Trial, not_finite, signature_of
@@ -60,8 +61,9 @@ class _Ending:
         self._steering = Steering(
             attempt, trial, notes, not_finite=self._logged_nan, over=self.survived
         )
-        continuity, watched = Continuity(attempt), Watched(attempt)
-        attempt.participants = [self._steering, continuity, watched]
+        continuity, watched, pace = Continuity(attempt), Watched(attempt), Pace(attempt)
+        attempt.participants = [self._steering, continuity, watched, pace]
+        pace.on_change = lambda: notes.note(may_take_long=pace.is_excused)
         if route.from_failure and (saved := saved_at_failure(folder, route.rank)):
             watched.source, state = saved
             attempt.step = state["step"]
