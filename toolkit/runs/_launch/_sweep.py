@@ -1,6 +1,7 @@
 """One run per combination of values, through submitit."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 import os
@@ -20,13 +21,14 @@ from toolkit._errors import (
     ToolkitValueError,
 )
 from toolkit._extras import require
-from toolkit._secrets import MaskedArguments
-from toolkit.params._api import output_overrides, split_config
+from toolkit._secrets import MaskedArguments, hide_known, remember
+from toolkit.params._api import output_overrides, secrets_of, split_config
 from toolkit.runs._launch._commands import checked_tree
+from toolkit.runs._launch._job import Job, Secrets
 from toolkit.runs._live._opening import fresh_folder
 from toolkit.runs._participants._trackers import check_trackers
 from toolkit.runs._report._summary import summarize
-from toolkit.runs._store._folder import RunFolder, find_runs
+from toolkit.runs._store._folder import RunFolder, find_runs, refuse_url
 
 MAX_RUNS = 1000
 _NO_TIME_LIMIT_MINUTES = 10_000_000
@@ -50,16 +52,18 @@ def plan_sweep(
 ) -> tuple[Path, list[Member]]:
     """Check every combination, then make the sweep's folder. `options` go to `toolkit run`."""
     require("submitit", purpose="toolkit sweep")
+    refuse_url(dir or "")
     axes = [_choices(item) for item in items]
+    remember(MaskedArguments([choice for axis in axes for choice in axis]).secrets)
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise ToolkitValueError(f"That is {count} runs; a sweep takes at most {MAX_RUNS}.")
     combinations = list(itertools.product(*axes))
     faults: dict[str, Sequence[str]] = {}
     for overrides in combinations:
         try:
-            checked_tree(config, overrides)
+            remember(secrets_of(checked_tree(config, overrides)))
         except ToolkitError as error:
-            faults.setdefault(str(error), overrides)
+            faults.setdefault(hide_known(str(error)), overrides)
     if faults:
         lines = (f"With {' '.join(MaskedArguments(o).shown)}: {text}" for text, o in faults.items())
         raise ToolkitValueError("\n".join(["Nothing was run.", *lines]))
@@ -84,18 +88,18 @@ def plan_sweep(
 def run_locally(
     root: Path, members: Sequence[Member], at_once: int, say: Callable[[str], None]
 ) -> None:
-    executor = require("submitit", purpose="toolkit sweep").LocalExecutor(root / ".submitit")
+    executor = require("submitit", purpose="toolkit sweep").LocalExecutor(_submitit_folder(root))
     executor.update_parameters(timeout_min=_NO_TIME_LIMIT_MINUTES, stderr_to_stdout=True)
     # The local executor hides every GPU from its jobs, unless it is told how to share them out.
     gpus = os.getenv("CUDA_VISIBLE_DEVICES")
     restore = ["-u", "CUDA_VISIBLE_DEVICES"] if gpus is None else [f"CUDA_VISIBLE_DEVICES={gpus}"]
-    waiting = list(members)
+    waiting = list(zip(members, _jobs(members, ["env", *restore]), strict=True))
     running: list[tuple[Member, Any]] = []
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
-                member = waiting.pop(0)
-                running.append((member, executor.submit(Job(["env", *restore, *member.command]))))
+                member, job = waiting.pop(0)
+                running.append((member, executor.submit(job)))
             time.sleep(_POLL_SECONDS)
             running = _still_running(running, {j.job_id for _, j in running if not j.done()}, say)
     finally:
@@ -113,9 +117,10 @@ def run_on_slurm(
 ) -> None:
     submitit = require("submitit", purpose="toolkit sweep")
     pairs = (option.lstrip("-").partition("=") for option in sbatch)
-    options = {name: value or True for name, _, value in pairs}
+    # Spelt as submitit spells its own, each takes the place of ours.
+    options = {name.replace("-", "_"): value or True for name, _, value in pairs}
     try:
-        executor = submitit.SlurmExecutor(root / ".submitit", max_num_timeout=_MAX_REQUEUES)
+        executor = submitit.SlurmExecutor(_submitit_folder(root), max_num_timeout=_MAX_REQUEUES)
         executor.update_parameters(
             job_name=root.name,
             time=minutes,
@@ -124,7 +129,7 @@ def run_on_slurm(
             additional_parameters=options,
         )
         with executor.batch():
-            running = [(member, executor.submit(Job(member.command))) for member in members]
+            running = list(zip(members, map(executor.submit, _jobs(members)), strict=True))
     except RuntimeError as error:
         raise ToolkitRuntimeError(f"Cannot submit to Slurm: {error}") from None
     array = running[0][1].job_id.partition("_")[0]
@@ -146,18 +151,25 @@ def _queued_jobs() -> set[str] | None:
     return set(answer.stdout.split()) if answer.returncode == 0 else None
 
 
-class Job:
-    """What submitit runs: a command in a process of its own, so a segfault is just a result."""
+def _jobs(members: Sequence[Member], prefix: Sequence[str] = ()) -> list[Job]:
+    secrets = Secrets()
+    jobs = [Job(secrets.take_out([*prefix, *m.command]), m.folder.path) for m in members]
+    secrets.export()
+    return jobs
 
-    def __init__(self, command: list[str]) -> None:
-        self.command = command
 
-    def __call__(self) -> int:
-        return subprocess.run(self.command, check=False).returncode
-
-    def checkpoint(self) -> Any:
-        """submitit calls this at a time limit or a preemption, and requeues what it returns."""
-        return require("submitit", purpose="toolkit sweep").helpers.DelayedSubmission(self)
+def _submitit_folder(root: Path) -> Path:
+    """submitit and Slurm read `%` in a path as a placeholder, so they are given a link instead."""
+    folder = root.absolute() / ".submitit"
+    if "%" not in str(folder):
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    links = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "toolkit", "sweeps")
+    links.mkdir(parents=True, exist_ok=True)
+    link = links / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(folder)
+    return link
 
 
 def _still_running(
