@@ -24,7 +24,7 @@ class _Handles(Participant):
         self.by_name: dict[str, TorchHandle] = {}
 
 
-class AttachedLoader(DataLoader[Any]):
+class AttachedLoader(DataLoader[Any]):  # type: ignore[misc]
     """Iterates for the run. Every attribute is that of the user's loader."""
 
     handle: TorchHandle
@@ -38,7 +38,8 @@ class AttachedLoader(DataLoader[Any]):
         resumes: bool = True,
         has_trainer: bool = False,
     ) -> None:
-        handle = vars(self)["handle"] = TorchHandle(attempt, loader, name, resumes=resumes)
+        handle = TorchHandle(attempt, loader, name, resumes=resumes)
+        object.__setattr__(self, "handle", handle)
         handle.has_trainer = has_trainer
         if (handles := attempt.find(_Handles)) is None:
             attempt.participants.append(handles := _Handles(attempt))

@@ -5,7 +5,7 @@ import itertools
 import operator
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset
@@ -34,7 +34,7 @@ Plan = Order | Window[list[Any]]
 Task = tuple[int, list[Member]]
 
 
-def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
@@ -45,7 +45,7 @@ def length_of(thing: Any) -> int | None:
         return None
 
 
-class _Reader(Dataset[Fetched | Failure]):
+class _Reader(Dataset[Fetched | Failure]):  # type: ignore[misc]
     """Reads and collates as a `DataLoader` does, with draws that depend on the batch alone."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -145,7 +145,8 @@ class Indexed(Source):
                 self.loader, self._reader, seed, sampler=self._tasks, persistent_workers=persists
             )
             self._persistent = loader if persists else None
-        return iter(loader)
+        results: Iterator[Fetched | Failure] = iter(loader)
+        return results
 
     def is_taken_from(self, epoch: int) -> bool:
         """Tell whether an inner loop has given that epoch's persistent workers other tasks."""

@@ -152,7 +152,7 @@ def _state_of(generator: Any) -> object:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
-        return np.asarray(generator.get_state()[1]).tolist()
+        return generator.get_state(legacy=False)["state"]["key"].tolist()
     return generator.getstate()
 
 

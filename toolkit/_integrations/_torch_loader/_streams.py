@@ -30,7 +30,7 @@ from toolkit.datasets._api import BatchAddress, OwnGenerators
 _REMEMBERED_BATCHES = 160
 
 
-class _Reader(IterableDataset[Fetched | Failure]):
+class _Reader(IterableDataset[Fetched | Failure]):  # type: ignore[misc]
     """One epoch, as each worker reads it."""
 
     def __init__(self, source: Source, address: BatchAddress) -> None:

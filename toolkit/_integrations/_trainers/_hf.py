@@ -36,7 +36,7 @@ def attach(run: Run, trainer: Any) -> Any:
     return trainer
 
 
-class RunCallback(TrainerCallback):
+class RunCallback(TrainerCallback):  # type: ignore[misc]
     """Hears the trainer's events, and overrides the methods for which there is no event."""
 
     def __init__(self, run: Run, trainer: Any) -> None:

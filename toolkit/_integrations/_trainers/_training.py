@@ -41,7 +41,7 @@ class Training:
 
     Attributes:
         files: The trainer's files in the run's checkpoint, if it goes on from there.
-        is_repeated: It lies before that checkpoint, so it only runs again for what it leaves behind.
+        is_repeated: It lies before that checkpoint, and runs again for what it leaves behind.
     """
 
     def __init__(self, run: Run, trainer: object, model: object) -> None:
@@ -59,8 +59,8 @@ class Training:
         self.is_repeated = self.files is None and self._key in trainings.begun
         if self.is_repeated:
             warnings.warn(
-                f"The run's {checkpoint} has no state of this training ({kind}), which began before "
-                "it. It is trained again, and the run records none of that.",
+                f"The run's {checkpoint} has no state of this training ({kind}), which began "
+                "before it. It is trained again, and the run records none of that.",
                 stacklevel=4,
             )
         elif self.files is None:
@@ -111,7 +111,7 @@ class Training:
     def checkpoint(
         self, step: int, limit: int | None, *, all_ranks: bool = False
     ) -> Iterator[Path]:
-        """Give the path for the trainer's files. No more are kept than the trainer's own `limit`."""
+        """Give the path for the trainer's files. At most the trainer's own `limit` are kept."""
         self.run.step = step
         keep = min(limit, _MOST_KEPT) if limit and limit > 0 else _MOST_KEPT
         self._trainings.saving = self._key
