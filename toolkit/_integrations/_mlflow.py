@@ -7,9 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
+from toolkit.runs import TrackedRow, TrackedRun, Tracker
 
 _STATUS = {"done": "FINISHED", "interrupted": "KILLED", "stopped": "KILLED"}
+_ID_LENGTH = 32  # Of the ids that MLflow chooses.
 _MAX_NAME_LENGTH = 250
 _MAX_VALUE_LENGTH = 5000
 # By itself the client retries for minutes. A failed call is made again anyway.
@@ -19,18 +20,20 @@ _DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOU
 class MLflow(Tracker):
     requires = ("mlflow",)
     own_process = True
-    _id: str | None = None
 
-    def start(self, run: TrackedRun) -> str | None:
+    def start(self, run: TrackedRun) -> str:
         os.environ.update(_DEFAULTS | dict(os.environ))
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
         client = self._client = MlflowClient()
-        self._id = self._id or run.id or self._create(run)
+        self._id = run.id if len(run.id) == _ID_LENGTH else self._find_or_create(run)
         known = client.get_run(self._id).data
         client.update_run(self._id, status="RUNNING")
-        settings = {_name(key): _text(value) for key, value in run.settings.items()}
+        settings = {
+            _name(re.sub(r"\[(\d+)]", r".\1", key)): _text(value)
+            for key, value in run.settings.items()
+        }
         params = [Param(key, text) for key, text in settings.items() if key not in known.params]
         tags = {"toolkit.dir": str(run.dir), "toolkit.status": "running"}
         for key, text in settings.items():
@@ -57,12 +60,16 @@ class MLflow(Tracker):
         if report:
             self._client.log_text(self._id, report, "crash.txt")
 
-    def _create(self, run: TrackedRun) -> str:
+    def _find_or_create(self, run: TrackedRun) -> str:
         experiment = os.getenv("MLFLOW_EXPERIMENT_ID") or "0"
         if name := os.getenv("MLFLOW_EXPERIMENT_NAME"):
             found = self._client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else self._client.create_experiment(name)
-        return str(self._client.create_run(experiment, run_name=run.dir.name).info.run_id)
+        # An attempt may have made it, and been killed before it heard the id.
+        made = self._client.search_runs([experiment], f"tags.`toolkit.id` = '{run.id}'") or [
+            self._client.create_run(experiment, run_name=run.dir.name, tags={"toolkit.id": run.id})
+        ]
+        return str(made[0].info.run_id)
 
 
 def _name(name: str) -> str:

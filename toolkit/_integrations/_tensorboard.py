@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from toolkit.runs import TrackedRow, TrackedRun, Tracker
 from toolkit.runs._api import RunFolder
-from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
 
 
 class TensorBoard(Tracker):

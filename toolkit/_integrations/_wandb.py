@@ -4,19 +4,19 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
+from toolkit.runs import TrackedRow, TrackedRun, Tracker
 
 
 class WeightsAndBiases(Tracker):
     requires = ("wandb",)
     own_process = True
 
-    def start(self, run: TrackedRun) -> str:
+    def start(self, run: TrackedRun) -> None:
         import wandb
 
         self._run = wandb.init(
             id=run.id,
-            resume="allow" if run.id else None,
+            resume="allow",
             name=os.getenv("WANDB_NAME") or run.dir.name,
             dir=os.getenv("WANDB_DIR") or run.dir,
             # These would describe this process, and not the one that trains.
@@ -28,7 +28,6 @@ class WeightsAndBiases(Tracker):
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
         self._run.summary["toolkit.status"] = "running"
-        return str(self._run.id)
 
     def log(self, rows: Sequence[TrackedRow]) -> None:
         for row in rows:

@@ -6,6 +6,7 @@ no memory, and what a kill or an outage kept from the tracker is sent after a re
 
 import contextlib
 import json
+import os
 import sys
 import threading
 import time
@@ -36,7 +37,9 @@ class Courier:
         self._metrics = attempt.folder.metrics
         self._note = attempt.folder.state / "trackers" / f"{quote(name, safe='')}.json"
         self._note.parent.mkdir(exist_ok=True)
-        noted = read_json(self._note) if self._note.exists() else {"id": None, "sent_bytes": 0}
+        noted: dict[str, Any] = {"id": os.urandom(8).hex(), "sent_bytes": 0}
+        if self._note.exists():
+            noted = read_json(self._note)
         self._earlier_bytes = size_of(self._metrics)
         # A resume has cut the file back to the checkpoint.
         self._sent_bytes: int = min(noted["sent_bytes"], self._earlier_bytes)
@@ -46,14 +49,14 @@ class Courier:
         self._times: deque[float] = deque()  # Of this attempt's unsent rows. The file has none.
         self._rows: list[TrackedRow] = []
         self._read_bytes = self._sent_bytes
-        self._is_started = False
+        self._is_started = self._is_dismissed = False
         self._trouble: str | None = None
         self._ending: tuple[str, str | None] | None = None
         self._wake = threading.Event()
         self._progress = threading.Condition()
-        self._tracker = TrackerProcess(kind) if kind.own_process else kind()
+        lock = self._note.with_suffix(".lock")
+        self._tracker = TrackerProcess(kind, lock) if kind.own_process else kind()
         self._thread = threading.Thread(target=self._work, name=f"tracker {name}", daemon=True)
-        self._is_dismissed = False
         self._thread.start()
 
     def add_row(self, moment: float) -> None:

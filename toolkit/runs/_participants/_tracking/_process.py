@@ -1,13 +1,17 @@
 """Calling a tracker in a process of its own."""
 
 import contextlib
+import fcntl
 import os
 import pkgutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import Any
 
 from toolkit.runs._participants._tracking._tracker import TrackedRow, TrackedRun, Tracker
@@ -20,9 +24,9 @@ _PROGRAM = f"""
 import signal, sys
 for name in ("SIGTERM", "SIGUSR1", "SIGUSR2"):
     signal.signal(getattr(signal, name), signal.SIG_IGN)
-sys.path[:] = sys.argv[3:]
+sys.path[:] = sys.argv[5:]
 from {__name__} import serve
-serve(sys.argv[1], int(sys.argv[2]))
+serve(*sys.argv[1:5])
 """
 
 
@@ -31,14 +35,14 @@ class TrackerProcessError(Exception):
 
 
 class TrackerProcess(Tracker):
-    def __init__(self, kind: type[Tracker]) -> None:
+    def __init__(self, kind: type[Tracker], lock: Path) -> None:
         self._connection, theirs = Pipe()
-        path = f"{kind.__module__}:{kind.__qualname__}"
+        arguments = (f"{kind.__module__}:{kind.__qualname__}", lock, theirs.fileno(), os.getpid())
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, path, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, (*arguments, *sys.path))],
                 stdin=subprocess.DEVNULL,
-                stdout=sys.__stderr__,
+                stdout=2,  # Standard output is the program's own.
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -79,9 +83,13 @@ def describe(error: BaseException) -> str:
     return str(error) if is_described else f"{type(error).__name__}: {error}"
 
 
-def serve(path: str, descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
+def serve(path: str, lock: str, descriptor: str, parent: str) -> None:
+    threading.Thread(target=_end_after, args=[int(parent)], daemon=True).start()
+    # That of a killed attempt may still be at work, and must not have the last word.
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(lock, os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_EX)
+    os.set_inheritable(int(descriptor), False)
+    connection = Connection(int(descriptor))
     tracker = pkgutil.resolve_name(path)()
     is_open = False
     try:
@@ -93,6 +101,12 @@ def serve(path: str, descriptor: int) -> None:
                 answer = None, describe(error)
             connection.send(answer)
     except (EOFError, OSError):  # The run was killed, and would stay "running" in the tracker.
-        signal.alarm(_SECONDS_AS_AN_ORPHAN)
         if is_open:
             tracker.finish("died", None)
+
+
+def _end_after(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(_SECONDS_AS_AN_ORPHAN)
+    os.killpg(os.getpid(), signal.SIGKILL)

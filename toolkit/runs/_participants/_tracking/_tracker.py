@@ -11,13 +11,13 @@ class TrackedRun(NamedTuple):
     Attributes:
         dir: The run's folder.
         settings: JSON values by dotted key, with secrets hidden.
-        id: What `start` returned before this resume; None if the tracker has not met the run.
+        id: Random letters and digits, which stay the same when the run is resumed.
         step: The step that the run goes on from. Rows sent for later steps no longer hold.
     """
 
     dir: Path
     settings: dict[str, Any]
-    id: str | None
+    id: str
     step: int
 
 
@@ -47,7 +47,10 @@ class Tracker:
     is_local: ClassVar[bool] = False
 
     def start(self, run: TrackedRun) -> str | None:
-        """Make the tracked run, or go on with `run.id`. Return the id for a resume to get."""
+        """Go on with the tracked run `run.id`, or make it if there is none.
+
+        If the service chooses its own id, return that. It is `run.id` after a resume.
+        """
         return None
 
     def log(self, rows: Sequence[TrackedRow]) -> None:
