@@ -94,6 +94,20 @@ class WorkerText(str):
         return copy.deepcopy(self.report._chain)
 
 
+def skim_report(text: str) -> Report:
+    """Like `Report.from_json`, but far faster: it checks only what `failure_of` reads."""
+    import contextlib
+    import json
+
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        data = json.loads(text)
+        report = Report(data["exceptions"])
+        failure = failure_of(report)
+        if data["version"] == FORMAT_VERSION and type(failure.type) is type(failure.message) is str:
+            return report
+    return Report.from_json(text)
+
+
 def render_fragment(report: Report, *, styled: bool = False) -> str:
     """Return a report's HTML for the body of a `page` or, `styled`, for someone else's page."""
     from toolkit.diagnostics._render._html import fragment

@@ -112,3 +112,13 @@ def test_a_killed_rank_is_not_taken_for_a_stop(launch, loops, report, wait_for, 
     first.wait()
     facts = report()
     assert (facts["status"], facts["failures"][0]["rank"]) == ("died", 1)
+
+
+def test_a_skipped_collective_names_its_rank_and_no_replay_calls_it_fixed(
+    launch, statuses, gloo, cli, report
+):
+    gloo.write_text(gloo.read_text().replace("time.sleep(patience)", "continue"))
+    statuses(launch("run", gloo, "timeout=30", "--dir=run", ranks=2))
+    assert report()["hang"]["awaited"] == [1]
+    replayed = cli("replay", "run", env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert (replayed.returncode, "needs several" in replayed.stdout) == (1, True)

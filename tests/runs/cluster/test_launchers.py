@@ -11,8 +11,13 @@ def under_torchrun(tmp_path, rank, agent, **more):
     error_file = tmp_path / agent / "attempt_0/0/error.json"
     error_file.parent.mkdir(parents=True, exist_ok=True)
     return {
-        "RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_PORT": "1",
-        "TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_ERROR_FILE": str(error_file), **more,
+        "RANK": str(rank),
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "MASTER_PORT": "1",
+        "TORCHELASTIC_RUN_ID": "job",
+        "TORCHELASTIC_ERROR_FILE": str(error_file),
+        **more,
     }
 
 
@@ -63,7 +68,7 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 with runs.start({}, dir="run") as run:
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_steps=2, barebones=True)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, max_steps=2, barebones=True)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 1)))
 """
 

@@ -133,3 +133,45 @@ def test_a_script_without_a_loader_stops_when_its_step_is_complete(python, write
 def test_other_ways_to_say_stopped(python, write, report, ending):
     assert python(write("script.py", SCRIPT), ending).returncode == 143
     assert report()["status"] == "stopped"
+
+
+TORCH = """
+import itertools, os, signal
+import numpy as np, torch
+from toolkit import runs
+from toolkit.datasets import Loader, MapDataset
+
+def gathering(loader):
+    batches = iter(loader)
+    while group := list(itertools.islice(batches, 2)):
+        yield group
+
+def plain(loader):
+    return ([batch] for batch in loader)
+
+def ahead(loader):
+    return ([held] for held, _ in itertools.pairwise(loader))
+
+for way in (plain, gathering, ahead):
+    try:
+        with runs.start({}, dir=way.__name__) as run:
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            run.watch(model=model, optimizer=optimizer)
+            for group in way(Loader(MapDataset([{"x": np.float32([1])}] * 12), batch_size=1)):
+                for batch in group:
+                    if batch.index == 4:
+                        os.kill(os.getpid(), signal.SIGTERM)
+                    model(batch.to_torch()["x"]).sum().backward()
+                    run.log(batch=batch.index)
+                if batch.index % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    except SystemExit:
+        print(way.__name__, run.step)
+"""
+
+
+def test_a_stop_waits_for_the_optimizer_and_never_leaves_a_fetched_batch_behind(python, write):
+    pytest.importorskip("torch")
+    assert python(write("ways.py", TORCH)).stdout.splitlines() == ["plain 6", "gathering 6"]

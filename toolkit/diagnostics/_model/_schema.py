@@ -1,5 +1,6 @@
 """The plain data of a report, which is also its JSON form, and the check of a stored one."""
 
+import functools
 import typing
 from types import UnionType
 from typing import Literal, TypedDict
@@ -67,28 +68,39 @@ Chain = list[Error]  # The first cause first.
 
 def check(value: object, expected: object, path: str) -> None:
     """Raise unless `value`, read from JSON, has the shape of one of the types above."""
+    kind, parts = _shape(expected)
+    if kind == "union":
+        name = value.get("kind") if isinstance(value, dict) else None
+        if not (isinstance(name, str) and name in parts):
+            _refuse(f"one of {', '.join(parts)}", path)
+        check(value, parts[name], path)
+    elif kind == "fields" and isinstance(value, dict):
+        for name, hint in parts.items():
+            if type(value.get(name)) is not hint:
+                check(value.get(name), hint, f"{path}.{name}")
+    elif kind is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            check(item, parts[0], f"{path}[{index}]")
+    elif kind is dict and isinstance(value, dict):
+        for name, item in value.items():
+            check(item, parts[1], f"{path}.{name}")
+    elif kind is not Literal and type(value) is not expected:
+        _refuse(getattr(expected, "__name__", "a value"), path)
+
+
+@functools.cache
+def _shape(expected: object) -> tuple[object, typing.Any]:
+    """Taking a type apart is slow, and a run of many ranks has a report for each."""
     origin, arguments = typing.get_origin(expected), typing.get_args(expected)
     if origin in (typing.Union, UnionType):
-        kinds = {typing.get_args(one.__annotations__["kind"])[0]: one for one in arguments}
-        kind = value.get("kind") if isinstance(value, dict) else None
-        _require(isinstance(kind, str) and kind in kinds, f"one of {', '.join(kinds)}", path)
-        check(value, kinds[kind], path)
-    elif typing.is_typeddict(expected) and isinstance(value, dict):
-        for name, hint in typing.get_type_hints(expected).items():
-            check(value.get(name), hint, f"{path}.{name}")
-    elif origin is list and isinstance(value, list):
-        for index, item in enumerate(value):
-            check(item, arguments[0], f"{path}[{index}]")
-    elif origin is dict and isinstance(value, dict):
-        for name, item in value.items():
-            check(item, arguments[1], f"{path}.{name}")
-    elif origin is not Literal:
-        _require(type(value) is expected, getattr(expected, "__name__", "a value"), path)
+        return "union", {typing.get_args(one.__annotations__["kind"])[0]: one for one in arguments}
+    if typing.is_typeddict(expected):
+        return "fields", typing.get_type_hints(expected)
+    return origin, arguments
 
 
-def _require(holds: bool, expected: str, path: str) -> None:
-    if not holds:
-        raise ToolkitValueError(
-            f"The crash report is damaged: expected {expected} at {path}. "
-            "Pass the text that Report.to_json() wrote, unchanged."
-        )
+def _refuse(expected: str, path: str) -> typing.NoReturn:
+    raise ToolkitValueError(
+        f"The crash report is damaged: expected {expected} at {path}. "
+        "Pass the text that Report.to_json() wrote, unchanged."
+    )

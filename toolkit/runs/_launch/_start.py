@@ -9,7 +9,9 @@ from typing import Any
 
 from toolkit import diagnostics
 from toolkit._errors import ToolkitTypeError, add_note, contextmanager
+from toolkit.datasets._api import rank_from_environment
 from toolkit.params._api import tree_of, write_back
+from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._lifecycle import print_crash, recording
 from toolkit.runs._live._opening import own_script
 from toolkit.runs._live._request import Request, Skipping
@@ -63,6 +65,9 @@ def start(
                 yield run
             return
         request = _resuming(handover, request)
+    elif parents := _resumed_by_parent():
+        _handover.catch_up(settings, parents)
+        write_back(settings, config)
     started = None
     try:
         with recording(settings, request) as started:
@@ -71,6 +76,15 @@ def start(
         if started is not None and started._end is not None and started._end.report is not None:
             _report_if_uncaught(started, started._end.report, error)
         raise
+
+
+def _resumed_by_parent() -> _handover.Handover | None:
+    """A rank that Lightning has started needs the overrides that rank 0 was resumed with."""
+    rank, _ = rank_from_environment()
+    folder = run_of_parent(rank) if rank else None
+    if folder is None or not any(attempt["overrides"] for attempt in folder.read()["attempts"]):
+        return None
+    return _handover.Handover(str(folder.path))
 
 
 def _resuming(handover: _handover.Handover, scripts: Request) -> Request:

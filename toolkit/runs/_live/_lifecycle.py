@@ -170,7 +170,8 @@ def _end_by(error: BaseException | None, stopping: Stopping, *, fatal: bool) -> 
             return EndEvent("stopped")
     if error is None or is_clean_exit(error):
         # A loop that came to its own end before it learnt of the request is done.
-        is_cut_short = stopping.is_told or (stopping.is_asked and not stopping.can_stop)
+        may_know = stopping.has_own_handler or not stopping.can_stop
+        is_cut_short = stopping.is_told or (stopping.is_asked and may_know)
         return EndEvent("stopped" if is_cut_short else "done")
     if stopping.is_asked and isinstance(error, RuntimeError) and _follows_from_stop(error):
         return EndEvent("stopped", error, fatal, is_abrupt=True)

@@ -34,6 +34,7 @@ _LAUNCH_VARIABLES = (
 
 def meeting_place(parent: Path, name: str) -> Path:
     """Return a folder that all ranks of this launch can name without having talked."""
+    variables: tuple[str, ...]
     variables = next((names for names in _LAUNCH_VARIABLES if names[0] in os.environ), ())
     if "RANK" not in os.environ:  # Steps of one job may share an address that the script exported.
         variables += ("SLURM_STEP_ID",)

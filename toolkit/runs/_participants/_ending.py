@@ -39,5 +39,7 @@ def record_status(folder: RunFolder, status: Status) -> None:
     if status in ("done", "stopped") and folder.crash_files():
         return
     record = folder.read()
+    if record["status"] == status:  # Another rank has said it.
+        return
     record["attempts"][-1]["ended"] = time.time()
     folder.write({**record, "status": status})

@@ -80,7 +80,8 @@ class Pace(Participant):
         (self._open.add if stage in ("fetching", "in use") else self._open.discard)(name)
         if before == "in use":
             self._warm.add(name)
-            self._count_step()
+            if stage != "abandoned":
+                self._count_step()
         # Each iteration may start workers, and a loader's first batch may compile the model.
         starts = stage == "fetching" and before not in ("fetching", "in use")
         self._is_first = starts or name not in self._warm

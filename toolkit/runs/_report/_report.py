@@ -44,7 +44,11 @@ def title(summary: RunSummary) -> str:
     words = f"{summary.folder}: {status_words(summary)}, {format_duration(summary.seconds)}"
     if summary.hang is not None:
         awaited = summary.hang.awaited
-        words += f"; the others waited for {name_ranks(awaited)}" if awaited else "; it hung"
+        words += (
+            f"; the others waited for {name_ranks(awaited)}"
+            if awaited
+            else "; its ranks stood still"
+        )
     elif summary.endings and _has_ranks(summary) and summary.status != "stopped":
         words += f"; rank {summary.endings[0].rank} failed first"
     if summary.nan is not None:

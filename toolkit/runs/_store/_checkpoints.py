@@ -17,6 +17,7 @@ from toolkit._files import write_atomically
 from toolkit._run_record import read_json
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._nan_note import first_nan
+from toolkit.runs._store._notices import RANK_LOST, notices
 
 STATE_FILE = ".toolkit.json"
 _RANKS_SECONDS = 1800
@@ -145,7 +146,7 @@ class CheckpointWriter:
         while draft.exists():
             if self._rank == 0 and len(list(draft.glob("rank*"))) == self.world_size:
                 return
-            if self._folder.crash_files():
+            if self._folder.crash_files() or RANK_LOST in notices(self._folder):
                 raise ToolkitRuntimeError("A checkpoint was given up, because another rank failed.")
             if time.monotonic() > deadline:
                 raise ToolkitRuntimeError(

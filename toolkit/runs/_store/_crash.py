@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from toolkit._files import write_atomically
 from toolkit._secrets import hide_known
 from toolkit.diagnostics import Report
-from toolkit.diagnostics._api import failure_of
+from toolkit.diagnostics._api import failure_of, skim_report
 from toolkit.runs._store._folder import RunFolder
-from toolkit.runs._store._hang import Hang, find_hang
+from toolkit.runs._store._hang import Hang, find_hang, name_ranks
 from toolkit.runs._store._last_words import LastWords, last_words
 from toolkit.runs._store._positions import RankPosition, read_position
 from toolkit.runs._store._sightings import Sighting, read_sighting
@@ -121,7 +121,7 @@ def failures(folder: RunFolder, record: dict[str, Any], *, alive: bool) -> Failu
     for rank, position in positions.items():
         file = folder.crash(rank, world_size, ".json")
         if file.exists():
-            report = Report.from_json(file.read_text(encoding="utf-8"))
+            report = skim_report(file.read_text(encoding="utf-8"))
             found.append(Ending(rank, report, position, LastWords(), _at_end(folder, rank)))
         elif not alive and position.ended is None and record["status"] != "done":
             words = last_words(folder.output(rank))
@@ -129,6 +129,11 @@ def failures(folder: RunFolder, record: dict[str, Any], *, alive: bool) -> Failu
     hang = None
     if all(ending.may_have_hung for ending in found):
         hang = find_hang({e.rank: e.sighting for e in found if e.sighting}, positions)
+        finished = sorted(set(positions) - {ending.rank for ending in found})
+        is_unexplained = not alive and not (hang and hang.awaited)
+        have_lost_one = found and all(e.report and lost_a_peer(e.report) for e in found)
+        if is_unexplained and finished and have_lost_one:
+            hang = Hang(finished, f"{name_ranks(finished)} had already left the run.")
     if hang is not None and (awaited := set(hang.awaited)):
         found = [replace(ending, is_awaited=ending.rank in awaited) for ending in found]
 
@@ -136,7 +141,10 @@ def failures(folder: RunFolder, record: dict[str, Any], *, alive: bool) -> Failu
         # Time alone misleads: a rank's clean-up can fail its peers before it has made its report.
         return ending.is_consequence, ending.may_have_hung, ending.position.ended or float("inf")
 
-    return Failures(sorted(found, key=blame), hang)
+    found.sort(key=blame)
+    if found and found[0].report is not None:  # Only this one is shown, so it is checked in full.
+        Report.from_json(found[0].report.to_json())
+    return Failures(found, hang)
 
 
 def _at_end(folder: RunFolder, rank: int) -> Sighting | None:

@@ -15,7 +15,7 @@ from toolkit.runs._participants._pace import StallError
 from toolkit.runs._store import _notices
 from toolkit.runs._store._crash import save_crash
 from toolkit.runs._store._folder import RunFolder
-from toolkit.runs._store._sightings import Sighting, read_sighting, save_sighting
+from toolkit.runs._store._sightings import Occasion, Sighting, read_sighting, save_sighting
 
 _REMARK = ". Native code kept Python from running, so there are no variables."
 
@@ -26,7 +26,7 @@ def record(facts: dict[str, Any]) -> None:
     if facts["ending"] and (earlier := read_sighting(folder, rank)):
         stack = earlier.stack
     else:
-        seen_at = "stop" if facts["is_asked"] and occasion == "look" else occasion
+        seen_at: Occasion = "stop" if facts["is_asked"] and occasion == "look" else occasion
         pace = facts["idle"], facts["usual"], facts["step"]
         sighting = Sighting(seen_at, time.time(), *pace, stack, [])
         save_sighting(folder, rank, sighting)

@@ -14,6 +14,7 @@ from types import FrameType
 
 from toolkit._errors import ToolkitValueError
 from toolkit.diagnostics._api import capture_standing, print_report, progress_time
+from toolkit.runs._live._lookout._idleness import Idleness
 from toolkit.runs._live._lookout._link import SentinelLink
 from toolkit.runs._live._lookout._looking import recent_collectives, stack_of
 from toolkit.runs._live._lookout._sentinel import REPEAT_SECONDS
@@ -74,9 +75,8 @@ class Lookout:
         self._signal: tuple[int, float] | None = None  # The first, and when it came.
         self._is_repeated = False
         self._answered: set[str] = set()
-        self._last_tick = self._last_pulse = time.monotonic()
-        self._progress, self._pulse = progress_time(), b""
-        self._idle = self._quiet = self._waited = 0.0  # `_quiet` is the idle time of all ranks.
+        self._last_tick, self._waited = time.monotonic(), 0.0
+        self._idleness = Idleness(attempt, pace, lambda: is_waiting(stack_of(self._frame())))
         self._sighting: Sighting | None = None
 
         attempt.folder.notices.mkdir(parents=True, exist_ok=True)
@@ -95,6 +95,7 @@ class Lookout:
         """For the loop's thread. It never returns if this one is already ending the process."""
         self._has_loop_ended = True
         self._ending.acquire()
+        self._stopping.has_own_handler = self._has_own_handler()
         self._stopping.is_asked |= _notices.STOP in _notices.notices(self._attempt.folder)
         self._tell_sentinel()
 
@@ -104,7 +105,9 @@ class Lookout:
             traceback = error.__traceback__
             while traceback and traceback.tb_next:
                 traceback = traceback.tb_next
-            self._look(occasion, traceback.tb_frame if traceback else None)
+            # A loader that the error has closed counts as progress, so the wait lies before that.
+            idle = max(self._idleness.own, self._idleness.earlier)
+            self._look(occasion, traceback.tb_frame if traceback else None, idle)
             _notices.post(self._attempt.folder, _notices.RANK_LOST)
 
     def close(self) -> None:
@@ -169,53 +172,29 @@ class Lookout:
                 self._on_tick()
             now = time.monotonic()
             passed, self._last_tick = min(now - self._last_tick, longest), now
-            self._count_idle(passed, now)
+            if self._idleness.count(passed):
+                self._forget_standstill()
             self._tell_sentinel()
             posted = _notices.notices(self._attempt.folder)
             self._stopping.is_asked |= _notices.STOP in posted
             limit = self._pace.limit
-            is_stalled = limit and self._quiet > limit and self._progress == progress_time()
+            is_stalled = limit and self._idleness.shared > limit and not self._idleness.has_moved
             if is_stalled or _notices.STALL in posted:
                 self._stall()
             if self._stopping.is_asked:
                 self._follow_stop(passed, is_alone=_notices.RANK_LOST in posted)
             # A death that gives no warning, such as NCCL's abort, should find the stack on disk.
-            is_long = self._idle > max(_LONG_IDLE_SECONDS, 20 * self._pace.usual)
+            is_long = self._idleness.own > max(_LONG_IDLE_SECONDS, 20 * self._pace.usual)
             is_noted = self._sighting is not None and self._sighting.stood_still
             is_overdue = is_long and not is_noted and self._attempt.world_size > 1
             if (posted - self._answered or is_overdue) and not self._ending.locked():
                 self._look("stop" if self._stopping.is_asked else "look")
             self._answered = posted
 
-    def _count_idle(self, passed: float, now: float) -> None:
-        progress = progress_time()
-        if has_moved := progress != self._progress:
-            self._progress, self._idle = progress, min(now - progress, passed)
-            self._quiet = self._idle
-            seen = self._sighting
-            if seen and seen.stood_still and seen.occasion == "look":
-                forget_sighting(self._attempt.folder, self._attempt.rank)
-            self._sighting = None
-        else:
-            self._idle += passed
-            self._quiet += passed
-        if self._attempt.world_size > 1 and self._attempt.record["stall"]:
-            with contextlib.suppress(OSError):
-                self._share_pulse(now, has_moved=has_moved)
-
-    def _share_pulse(self, now: float, *, has_moved: bool) -> None:
-        """A rank that waits for another's evaluation or checkpoint is not stalled.
-
-        Busy ranks write a random word into one file, and an idle rank sees that it changes.
-        """
-        seconds, file = self._attempt.record["stall"], self._attempt.folder.live / "pulse"
-        is_excused = self._pace.is_excused and self._idle < (self._pace.limit or 0)
-        if has_moved or (is_excused and not is_waiting(stack_of(self._frame()))):
-            if now > self._last_pulse + seconds / 4:
-                self._last_pulse, self._pulse = now, os.urandom(8)
-                file.write_bytes(self._pulse)
-        elif self._quiet > seconds / 4 and (pulse := file.read_bytes()) != self._pulse:
-            self._pulse, self._quiet = pulse, 0.0
+    def _forget_standstill(self) -> None:
+        seen, self._sighting = self._sighting, None
+        if seen and seen.stood_still and seen.occasion == "look":
+            forget_sighting(self._attempt.folder, self._attempt.rank)
 
     def _follow_stop(self, passed: float, *, is_alone: bool) -> None:
         self._stopping.vote()
@@ -236,7 +215,7 @@ class Lookout:
             return
         ending = self._ended_by
         patience = self._seconds_to_stop() if self._can_wait() or self._ending.locked() else 0
-        has_moved = self._progress != progress_time()
+        has_moved = self._idleness.has_moved
         state = {
             "ending": ending,
             "patience": _REPORT_SECONDS if ending else patience,
@@ -244,8 +223,8 @@ class Lookout:
             "signals": [
                 n for n in _STOP_SIGNALS if n == signal.SIGTERM or self._signals.is_ours(n)
             ],
-            "idle": 0 if has_moved else self._idle,
-            "quiet": 0 if has_moved else self._quiet,
+            "idle": 0 if has_moved else self._idleness.own,
+            "quiet": 0 if has_moved else self._idleness.shared,
             "usual": self._pace.usual,
             "step": self._attempt.step,
             "world_size": self._attempt.world_size,
@@ -261,8 +240,8 @@ class Lookout:
             frame = frame.f_back
         return found
 
-    def _look(self, occasion: Occasion, frame: FrameType | None = None) -> None:
-        idle = max(time.monotonic() - progress_time(), 0)
+    def _look(self, occasion: Occasion, frame: FrameType | None = None, idle: float = 0) -> None:
+        idle = max(time.monotonic() - progress_time(), idle)
         stack = stack_of(frame or self._frame())
         calls = recent_collectives() if self._attempt.world_size > 1 else []
         usual, step = self._pace.usual, self._attempt.step
@@ -282,10 +261,8 @@ class Lookout:
         with contextlib.suppress(OSError):
             save_crash(attempt.folder, report, attempt.rank, attempt.world_size)
         command = f"toolkit report {shlex.quote(str(attempt.folder))}"
-        self._leave(
-            EndEvent("crashed", report=report, is_abrupt=True),
-            lambda: (print_report(report), _say(f"\nThe batch, and what to try next: {command}")),
-        )
+        advice = f"The batch, and what to try next: {command}"
+        self._leave(EndEvent("crashed", report=report, is_abrupt=True), advice)
         os._exit(1)
 
     def _stop_now(self) -> None:
@@ -296,7 +273,7 @@ class Lookout:
         self._look("stop")
         _notices.post(self._attempt.folder, _notices.RANK_LOST)
         faulthandler.dump_traceback(2)
-        self._leave(EndEvent("stopped", is_abrupt=True), lambda: _say(self._why_unsaved()))
+        self._leave(EndEvent("stopped", is_abrupt=True), self._why_unsaved())
         die_of(self._signal[0] if self._signal else signal.SIGTERM)
 
     def _why_unsaved(self) -> str:
@@ -308,7 +285,7 @@ class Lookout:
         folder = shlex.quote(str(self._attempt.folder))
         return f"{words}. To go on from the last checkpoint: toolkit resume {folder}"
 
-    def _leave(self, event: EndEvent, say: Callable[[], object]) -> None:
+    def _leave(self, event: EndEvent, advice: str) -> None:
         """Record the end. The loop's thread may hold any lock, so most of it has a time limit."""
         attempt = self._attempt
         with contextlib.suppress(OSError, ToolkitValueError):
@@ -318,7 +295,9 @@ class Lookout:
 
         def say_goodbye() -> None:
             with contextlib.suppress(Exception):
-                say()
+                if event.report is not None:
+                    print_report(event.report)
+                print(f"\n{advice}", file=sys.stderr, flush=True)
                 sys.stdout.flush()
             self._finish(event)
             # A launcher kills the other ranks when this one exits, and they have yet to report.
@@ -331,7 +310,3 @@ class Lookout:
         if processes := sys.modules.get("multiprocessing"):
             for worker in processes.active_children():
                 worker.kill()
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

@@ -31,7 +31,8 @@ class Signals:
 
     def take(self, number: int, handler: Handler) -> None:
         if _is_main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-            self._taken[number] = handler, faulthandler.unregister(number)
+            had_dump: bool = faulthandler.unregister(number)  # type: ignore[func-returns-value, assignment]
+            self._taken[number] = handler, had_dump
             signal.signal(number, handler)
 
     def is_ours(self, number: int) -> bool:

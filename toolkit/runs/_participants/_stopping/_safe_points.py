@@ -17,14 +17,16 @@ from toolkit.runs._participants._participant import BatchEvent
 
 @dataclass
 class _Loop:
-    """`lead` counts the batches that an iteration took before any work, `cycle` between updates."""
+    """Of the batches taken without any work on them, `lead` is the most at an iteration's start,
+    `cycle` the most later on, and `unworked` the number just now.
+    """
 
     is_open: bool = False
     is_applied: bool = False
-    taken: int = 0
-    lead: int | None = None
+    is_starting: bool = True
+    unworked: int = 0
+    lead: int = 0
     cycle: int = 0
-    taken_at_update: int = 0
 
     @property
     def may_fetch_ahead(self) -> bool:
@@ -32,14 +34,14 @@ class _Loop:
 
         A loop that gathers a whole update's batches first takes no more at its start than later.
         """
-        return self.is_open and (self.lead or 0) > max(self.cycle, 1)
+        return self.lead > max(self.cycle, 1)
 
 
 class SafePoints:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._loops: dict[str, _Loop] = {}
-        self._is_threaded = False
+        self._is_threaded = self._has_new_grads = False
         self._optimizers: list[Any] = []
         self._stepped: dict[int, None] = {}  # The ids of those that stepped since the last event.
         self._stepped_last: set[int] = set()
@@ -83,12 +85,12 @@ class SafePoints:
         loop = self._loops.get(event.loader) or self._loops.setdefault(event.loader, _Loop())
         if event.stage == "in use":
             if not loop.is_open:
-                loop.taken, loop.taken_at_update, loop.lead = 0, 0, None
-            loop.is_open, loop.is_applied, loop.taken = True, False, loop.taken + 1
+                loop.is_starting, loop.unworked = True, 0
+            loop.is_open, loop.is_applied, loop.unworked = True, False, loop.unworked + 1
         elif event.stage != "fetching":
             # A loop that logs no step at all is taken to be complete after each pass.
             loop.is_applied |= not (self._uses_optimizer or self._logs_steps)
-            loop.is_open, loop.is_applied = False, loop.is_applied and not loop.may_fetch_ahead
+            loop.is_open = False
 
     def is_safe(self, loader: str | None) -> bool:
         """Judge the moment at which the loop comes back to `loader`, or to its own top."""
@@ -99,7 +101,8 @@ class SafePoints:
         if any(loop.may_fetch_ahead or not loop.is_applied for loop in loops):
             return False
         # Gradients are not saved, so no optimizer may be in the middle of gathering them.
-        return all(id(one) in self._stepped_last or not _has_grads(one) for one in self._optimizers)
+        just_stepped = () if self._has_new_grads else self._stepped_last
+        return all(id(one) in just_stepped or not _has_grads(one) for one in self._optimizers)
 
     def start_step(self) -> None:
         """For a loop without a loader, whose steps no batch divides."""
@@ -109,9 +112,10 @@ class SafePoints:
     # These two only store constants, so `torch.compile` has nothing to recompile for.
     def _on_step(self, optimizer: object, *_: object) -> None:
         self._stepped[id(optimizer)] = None
+        self._has_new_grads = False
 
     def _on_grad(self, weight: object) -> None:
-        self._worked = True
+        self._worked = self._has_new_grads = True
 
     def _take_stock(self) -> None:
         if not (self._stepped or self._logged or self._worked):
@@ -123,12 +127,12 @@ class SafePoints:
         for loop in self._loops.values():
             if loop.is_open:
                 self._logs_steps |= self._logged
-                if loop.lead is None:
-                    loop.lead = loop.taken
-                elif is_update and loop.taken_at_update:
-                    loop.cycle = max(loop.cycle, loop.taken - loop.taken_at_update)
-                if is_update:
-                    loop.is_applied, loop.taken_at_update = True, loop.taken
+                if loop.is_starting:
+                    loop.lead = max(loop.lead, loop.unworked)
+                else:
+                    loop.cycle = max(loop.cycle, loop.unworked)
+                loop.is_starting, loop.unworked = False, 0
+                loop.is_applied |= is_update
         self._stepped.clear()
         self._worked = self._logged = False
 

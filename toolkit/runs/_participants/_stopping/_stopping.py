@@ -43,6 +43,7 @@ class Stopping(Participant):
         is_asked: Whether this rank knows of a request.
         is_told: Whether the program has been told of it, or been stopped.
         is_hopeless: Whether the ranks have failed to agree.
+        has_own_handler: Whether the program handles SIGTERM, as of its end.
         saves_watched: False for a trainer, which chooses the moment to save by itself.
         reads_checkpoints: Whether the program loads files of its own from them.
     """
@@ -53,7 +54,7 @@ class Stopping(Participant):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self.is_asked = self.is_told = self.is_hopeless = self.reads_checkpoints = False
-        self.saves_watched = True
+        self.saves_watched, self.has_own_handler = True, False
         self.points = SafePoints()
         self._thread = threading.get_ident()
         self._dealt_batches = self._batches = self._readings = 0
