@@ -82,9 +82,14 @@ class _Inquiry:
             self._say("It was not in a batch, so the run is simply run again.")
         for route in self._ever_wider():
             self._say(f"Replaying {self._routes.describe(route)}.")
-            trial = Trial(route, self._failure.signature, pdb=self._options.pdb, is_quiet=False)
-            trial = replace(trial, beyond=self._failure.batches_ahead)
-            outcome = self._trials.run(replace(trial, is_quiet=self._best is not None))
+            trial = Trial(
+                route,
+                self._failure.signature,
+                beyond=self._failure.batches_ahead,
+                pdb=self._options.pdb,
+                is_quiet=self._best is not None,
+            )
+            outcome = self._trials.run(trial)
             if self._failure.came_back(outcome):
                 if self._explain(trial, outcome, is_same=True):
                     break
@@ -101,8 +106,7 @@ class _Inquiry:
             yield from routes.cheap(options.last)
         if self._can_run_exact:
             yield routes.exact
-        if self._best is None or self._best.kind != "sequences":
-            yield from routes.of_other_ranks()
+        yield from routes.of_other_ranks()
         if not self._can_run_exact or (self._best is None and self._code_has_changed()):
             return
         for number, route in enumerate(routes.earlier()):
@@ -117,18 +121,16 @@ class _Inquiry:
 
     def _explain(self, trial: Trial, outcome: Outcome, *, is_same: bool) -> bool:
         """Judge a failed trial, and tell whether no wider route could judge it better."""
-        is_first = self._best is None
-        if is_first:
+        if self._best is None:
             if outcome.report is not None and not trial.pdb:
                 print_report(Report.from_json(outcome.report))
             came = "The same failure came back" if is_same else "It failed in a different way"
             words = f"{came}: {outcome.headline}"
             self._best = Verdict("reproduced" if is_same else "different", words, is_same)
-        if self._best is not None and not self._options.isolate:
-            self._best = replace(self._best, nan_origin=self._nan_origin(trial, outcome, None))
-            return True
-        if is_first and self._best is not None:
-            self._say(f"{self._best.words}\nSwapping sequences for others, to see which matter.")
+            if not self._options.isolate:
+                self._best = replace(self._best, nan_origin=self._nan_origin(trial, outcome, None))
+                return True
+            self._say(f"{words}\nSwapping sequences for others, to see which matter.")
         if trial.route in self._passed and is_same:
             words = "No sequence is to blame: the same replay fails only now and then, by chance."
             self._best = Verdict("chance", words)
@@ -155,9 +157,8 @@ class _Inquiry:
                 f"Cannot decide: the harm is already in the state of checkpoint {route.checkpoint}"
             )
             verdict = Verdict("weights", f"{words}. A run from before it would tell.", False)
-        is_last = is_final or (route.last is None and not any(routes.earlier()[:1]))
         origin = self._best.nan_origin if self._best else None
-        if verdict.tags or (origin is None and (is_last or route.last is None)):
+        if verdict.tags or (origin is None and (is_final or route.last is None)):
             origin = self._nan_origin(trial, outcome, next(iter(isolation.culprits), None))
         self._best = replace(verdict, conclusive=verdict.conclusive and is_same, nan_origin=origin)
         return is_final
