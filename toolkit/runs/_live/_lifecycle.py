@@ -33,6 +33,7 @@ from toolkit.runs._participants._trackers import Trackers, check_trackers
 from toolkit.runs._participants._watched._watched import Watched
 from toolkit.runs._store._checkpoints import latest_checkpoint, read_checkpoint
 from toolkit.runs._store._crash import speaks_of_lost_peer
+from toolkit.runs._store._notices import RankLostError
 from toolkit.runs._store._positions import read_position
 
 # Who takes part in a live or resumed run. Each may rely on what those before it have done.
@@ -180,10 +181,10 @@ def _end_by(error: BaseException | None, stopping: Stopping, *, fatal: bool) -> 
 
 
 def _follows_from_stop(error: RuntimeError) -> bool:
-    """The same signal has ended a peer, or a worker of PyTorch's. Only torch's wording tells."""
+    """The same signal has ended a peer, or a DataLoader's worker. Only torch's wording tells."""
     message = str(next(iter(error.args), ""))
     is_worker = re.match(r"DataLoader worker .*(Terminated|User defined|unexpectedly)", message)
-    return bool(is_worker) or speaks_of_lost_peer(message)
+    return isinstance(error, RankLostError) or bool(is_worker) or speaks_of_lost_peer(message)
 
 
 def _announce_stop(run: Run) -> None:

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit._errors import ToolkitRuntimeError, ToolkitValueError, contextmanager
+from toolkit._errors import ToolkitValueError, contextmanager
 from toolkit._files import write_atomically
 from toolkit._run_record import read_json
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._nan_note import first_nan
-from toolkit.runs._store._notices import RANK_LOST, notices
+from toolkit.runs._store._notices import RANK_LOST, RankLostError, notices
 
 STATE_FILE = ".toolkit.json"
 _RANKS_SECONDS = 1800
@@ -147,9 +147,9 @@ class CheckpointWriter:
             if self._rank == 0 and len(list(draft.glob("rank*"))) == self.world_size:
                 return
             if self._folder.crash_files() or RANK_LOST in notices(self._folder):
-                raise ToolkitRuntimeError("A checkpoint was given up, because another rank failed.")
+                raise RankLostError("A checkpoint was given up, because another rank failed.")
             if time.monotonic() > deadline:
-                raise ToolkitRuntimeError(
+                raise RankLostError(
                     f"Rank {self._rank} waited {_RANKS_SECONDS} s for the other ranks to finish a "
                     "checkpoint. With all_ranks=True, every rank must call run.checkpoint()."
                 )

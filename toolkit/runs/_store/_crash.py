@@ -15,15 +15,15 @@ from toolkit.diagnostics._api import failure_of, skim_report
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._hang import Hang, find_hang, name_ranks
 from toolkit.runs._store._last_words import LastWords, last_words
+from toolkit.runs._store._notices import RankLostError
 from toolkit.runs._store._positions import RankPosition, read_position
 from toolkit.runs._store._sightings import Sighting, read_sighting
 
-# What gloo, NCCL, torch's store and a joint checkpoint say when it is another rank that is gone.
+# What gloo, NCCL and torch's store say when another rank is gone, and a version 1 run's checkpoint.
 _PEER_LOST = re.compile(
     r"connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
     r"|gloo.*(broken pipe|timed out|read error|connection)|failed to recv|another rank failed"
-    r"|collective operation timeout|failed to pass monitoredBarrier"
-    r"|waited \d+ s for the other ranks",
+    r"|collective operation timeout|failed to pass monitoredBarrier",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -81,7 +81,8 @@ class Failures(NamedTuple):
 
 
 def lost_a_peer(report: Report) -> bool:
-    return speaks_of_lost_peer(failure_of(report).message)
+    failure = failure_of(report)
+    return failure.type.endswith(RankLostError.__name__) or speaks_of_lost_peer(failure.message)
 
 
 def speaks_of_lost_peer(message: str) -> bool:

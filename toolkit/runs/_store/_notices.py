@@ -8,12 +8,17 @@ import contextlib
 import os
 from pathlib import Path
 
+from toolkit._errors import ToolkitRuntimeError
 from toolkit.runs._store._folder import RunFolder
 
 STOP = "stop"  # A rank was asked to stop.
 STALL = "stall"  # No rank has made progress for the run's limit.
 RANK_LOST = "rank-lost"  # A rank has ended abruptly, so the others cannot stop in step with it.
 SHOW_STACKS = "show-stacks."  # With a random ending, so that each request is new.
+
+
+class RankLostError(ToolkitRuntimeError):
+    """This rank has failed only because another did not take part."""
 
 
 def post(folder: RunFolder, notice: str) -> None:
