@@ -195,7 +195,7 @@ def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path):
     with pytest.raises(IndexError), runs.start({}, dir=tmp_path / "run") as run:
         run.attach(trainer).train()
     report = next((tmp_path / "run").rglob("crash*.txt")).read_text()
-    assert "['seq-8', 'seq-9', 'seq-10', 'seq-11']" in report
+    assert "tags_in_use = ['seq-8', 'seq-9', 'seq-10', 'seq-11']" in report
 
 
 def test_trls_trainer_resumes_too(tmp_path):

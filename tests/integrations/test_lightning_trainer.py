@@ -165,6 +165,13 @@ def test_lightnings_own_checkpoint_holds_nothing_of_ours(tmp_path):
     assert all(key.startswith("ModelCheckpoint") for key in saved["callbacks"])
 
 
+@pytest.mark.parametrize(("crash_at", "first"), [(5, "seq-16"), (6, "seq-20")])
+def test_a_report_has_a_streams_batch_in_use_and_not_the_one_ahead(tmp_path, crash_at, first):
+    with pytest.raises(Crash):
+        fit(tmp_path / "run", "stream", {crash_at: crash})
+    assert f"tags = ['{first}'" in next((tmp_path / "run").rglob("crash*.txt")).read_text()
+
+
 def test_a_nan_is_noted_at_its_step_though_lightning_logs_seldom(tmp_path):
     fit(tmp_path / "run", at={3: lambda: math.nan}, log_every_n_steps=50, max_epochs=1)
     assert [row["step"] for row in rows(tmp_path / "run") if "loss" in row] == [3]

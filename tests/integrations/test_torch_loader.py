@@ -2,8 +2,10 @@ import json
 import os
 import random
 import shlex
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,8 +45,8 @@ class NoisyStream(data.IterableDataset):
 
 
 class OwnGenerator(data.Sampler):
-    def __init__(self):
-        self.rng = np.random.default_rng()
+    def __init__(self, seed=None):
+        self.rng = np.random.default_rng(seed)
 
     def __len__(self):
         return 22
@@ -68,7 +70,7 @@ LOADERS = {
     "generator": lambda: data.DataLoader(
         Noisy(), 4, True, generator=torch.Generator().manual_seed(3)
     ),
-    "own sampler": lambda: data.DataLoader(Noisy(), 4, sampler=OwnGenerator()),
+    "own sampler": lambda: data.DataLoader(Noisy(), 4, sampler=OwnGenerator(5)),
     "no length": lambda: data.DataLoader(Noisy(), batch_sampler=Buckets()),
     "distributed": lambda: data.DataLoader(
         Noisy(), 4, sampler=data.DistributedSampler(Noisy(), 1, 0)
@@ -114,17 +116,10 @@ def orders(seen):
 @pytest.mark.parametrize("crash_at", [7, 9], ids=["at an epoch's end", "in mid-epoch"])
 def test_a_resume_has_the_order_and_the_draws_of_an_undisturbed_run(tmp_path, kind, crash_at):
     make = LOADERS[kind]
-    if kind == "own sampler":  # It is seeded by chance, so two runs need the same seed.
-        make = lambda: data.DataLoader(Noisy(), 4, sampler=seeded(OwnGenerator()))  # noqa: E731
     whole = train(tmp_path / "whole", make)
     assert all(sorted(order) == list(range(22)) for order in orders(whole))
     assert len({tuple(order) for order in orders(whole)}) == 3
     assert resumed(tmp_path / "cut", make, crash_at) == whole[crash_at - 1 :]
-
-
-def seeded(sampler):
-    sampler.rng = np.random.default_rng(5)
-    return sampler
 
 
 def test_a_sampler_that_is_seeded_by_chance_still_gives_each_item_once(tmp_path):
@@ -235,6 +230,19 @@ def test_another_batch_size_goes_on_near_the_place_and_other_data_is_refused(tmp
     with pytest.warns(UserWarning, match="had 6 batches and has 12 now"):
         seen = train(tmp_path / "run", lambda: data.DataLoader(Noisy(24), 2))
     assert orders(seen)[0] == list(range(8, 24))
+
+
+def test_a_resume_reads_the_first_version_of_the_state_and_the_order(tmp_path):
+    sample, run = Path(__file__).with_name("samples") / "dataloader-v1", tmp_path / "run"
+    with pytest.raises(Crash):
+        train(run, LOADERS["shuffled"], 2)
+    for name in ("1.npz", "seed.json"):
+        shutil.copyfile(sample / name, next(run.rglob(name)))
+    (file,) = run.rglob(".toolkit.json")
+    saved = json.loads(file.read_text())
+    saved["progress"]["loaders"]["loader#1"] = json.loads((sample / "state.json").read_text())
+    file.write_text(json.dumps(saved))
+    assert orders(train(run, LOADERS["shuffled"]))[0] == list(range(9, -1, -1))
 
 
 def test_a_loader_that_iterates_in_its_own_way_is_refused(tmp_path):

@@ -27,6 +27,8 @@ from toolkit.diagnostics._api import loop_context, mark_progress
 from toolkit.runs._api import Attempt, Loaders
 
 _VERSION = 1
+# Tells a loop that fetches ahead of the end, while the iteration stays open for its last batch.
+NO_MORE = object()
 
 
 @dataclass(frozen=True)
@@ -253,6 +255,10 @@ class TorchHandle(LoaderHandle):
                 yield self.preparation.deliver(
                     fetched.batch, functools.partial(reading.has, number)
                 )
+            if self.is_fetched_ahead and in_hand:
+                progress.address, progress.tags = in_hand
+                self._report(progress, "in use")
+                yield NO_MORE
         return gave_any
 
     def _begin(self, address: BatchAddress) -> Reading:

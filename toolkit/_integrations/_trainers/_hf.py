@@ -131,7 +131,7 @@ class RunCallback(TrainerCallback):  # type: ignore[misc]
     def _training_step(self, step: Method, *args: Any, **kwargs: Any) -> Any:
         # It fetches all of a step's batches first, so the loader's last is not the one in use.
         waiting = self._feed.waiting if self._feed is not None else None
-        facts = {"tags": waiting.popleft()} if waiting else {}
+        facts = {"tags_in_use": waiting.popleft()} if waiting else {}
         with diagnostics.context(**facts):
             loss = step(*args, **kwargs)
         mark_progress()

@@ -1,9 +1,10 @@
 """The loaders that Lightning is given in place of the user's."""
 
+import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from toolkit._integrations._torch_loader import AttachedLoader
+from toolkit._integrations._torch_loader import NO_MORE, AttachedLoader
 
 
 class Feed:
@@ -33,7 +34,7 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         iteration: Generator[Any, None, None] = self.loader.handle.iterate()
         self._iterations[:] = [iteration]
-        return iteration
+        return itertools.takewhile(lambda batch: batch is not NO_MORE, iteration)
 
     def end_epoch(self) -> None:
         """Lightning takes its count of batches, and leaves the iteration open."""
