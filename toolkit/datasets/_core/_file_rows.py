@@ -52,6 +52,9 @@ class FileRows(Rows):
         return int(self.firsts[-1])
 
     def tags(self, indices: Indices) -> list[str]:
+        if len(self._prefixes) == 1:
+            prefix = self._prefixes[0]
+            return [f"{prefix}{row}" for row in indices.tolist()]
         numbers = self.file_numbers(indices)
         rows = zip(numbers.tolist(), (indices - self.firsts[numbers]).tolist(), strict=True)
         return [f"{self._prefixes[number]}{row}" for number, row in rows]

@@ -26,7 +26,7 @@ _ROWS_IN_WINDOW = 256
 
 
 class PackingBatcher(Batcher):
-    """Fills rows by best fit, longest sequence first, within a window of the epoch's order."""
+    """Fills each row with the longest sequences that fit, from a window of the epoch's order."""
 
     def __init__(
         self, batching: Batching, padding: PadOptions, spec: Mapping[str, Spec], dataset: str
@@ -119,21 +119,22 @@ class PackingBatcher(Batcher):
     def _lay_out(
         self, key: str, frames: Array, lengths: Indices, edges: list[int], least_rows: int
     ) -> Padded:
-        shape = (max(len(edges) - 1, least_rows), self._widths[key], *frames.shape[1:])
-        values = np.empty(shape, self.filling.dtypes[key])
-        filled = np.zeros(len(values), np.int64)
-        filled[: len(edges) - 1] = np.add.reduceat(lengths, edges[:-1])
-        start, padding = 0, self.filling.values[key]
-        for row, size in zip(values, filled.tolist(), strict=True):
-            row[:size] = frames[start : start + size]
-            if size < len(row):
-                row[size:] = padding
-            start += size
-        return Padded(values, filled)
+        totals = [0, *itertools.accumulate(lengths.tolist())]
+        bounds = [totals[edge] for edge in edges] + totals[-1:] * (least_rows + 1 - len(edges))
+        width, padding = self._widths[key], self.filling.values[key]
+        values = np.empty((len(bounds) - 1, width, *frames.shape[1:]), self.filling.dtypes[key])
+        filled = []
+        for row, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            filled.append(size := stop - start)
+            if size == width:
+                values[row] = frames[start:stop]
+            else:
+                values[row, :size], values[row, size:] = frames[start:stop], padding
+        return Padded(values, np.array(filled, np.int64))
 
     def _refuse_overlong(self, lengths: Lengths, tag: Callable[[int], str]) -> None:
         for key, width in self._widths.items():
-            if (found := lengths(key)).max(initial=0) > width:
+            if len(found := lengths(key)) and found.item(found.argmax()) > width:
                 at = int(np.argmax(found > width))
                 raise DataError(
                     f"expected at most {width} frames, the length of a packed row, found "
@@ -147,38 +148,43 @@ class PackingBatcher(Batcher):
 
 
 def _best_fit(sizes: Indices, width: int) -> Indices:
-    """Put each sequence, longest first, into the fullest row that has room. List them by row."""
-    count = len(sizes)
-    longest_first = np.argsort(-sizes, kind="stable")
-    # An open row is one number, `room * count + row`, so that a sorted list finds the best fit.
-    # A row is named by the sequence that opened it.
-    needs = (sizes[longest_first] * count).tolist()
-    least, never = needs[-1], (width + 1) * count
-    open_rows, newest = [never], 0
-    find, take, put = (
-        bisect.bisect_left,
-        open_rows.pop,
-        bisect.insort,
-    )  # This loop is most of a plan.
-    chosen = longest_first.tolist()
-    for at, need in enumerate(needs):
-        if (row := take(find(open_rows, need))) == never:
-            open_rows.append(never)
-            newest = chosen[at]
-            row = width * count + newest
-        chosen[at] = row = row - need
-        if row >= least:
-            put(open_rows, row)
-    rows = np.empty(count, np.int64)
-    rows[longest_first] = np.fromiter(chosen, np.int64, count) % count
-    # Rows follow the epoch's order, not their lengths. The newest has the most room, and goes last.
-    rows[rows == newest] = count
-    return np.argsort(rows, kind="stable")
+    """Fill one row after another with the longest sequences that still fit. List them by row."""
+    # One that is too long gets a row of its own, and is refused when it is read.
+    sizes = np.minimum(sizes, width)
+    longest_first = _stable_order(width - sizes)
+    # This loop is most of a plan, so it moves only sizes, and as many at once as are sure to fit.
+    left, find = sizes[longest_first[::-1]].tolist(), bisect.bisect_right
+    taken: list[int] = []
+    edges = [0]
+    while left:
+        room, stop = width, len(left)
+        while stop:
+            start = stop - room // left[stop - 1]
+            if start < 0:
+                start = 0
+            taken += (run := left[start:stop])
+            del left[start:stop]
+            room -= sum(run)
+            stop = find(left, room, 0, start) if room else 0
+        edges.append(len(taken))
+    # Of equally long sequences, the earlier one gets the earlier row.
+    rows = np.empty(len(sizes), np.int64)
+    in_rows = np.arange(len(edges) - 1).repeat(np.diff(edges))
+    rows[longest_first] = in_rows[_stable_order(width - np.fromiter(taken, np.int64))]
+    # Rows follow the epoch's order by their longest sequences. The last has room, and stays last.
+    places = longest_first[np.unique(rows[longest_first], return_index=True)[1]]
+    places[-1] = len(sizes)
+    return _stable_order(places[rows])
+
+
+def _stable_order(numbers: Indices) -> Indices:
+    """NumPy sorts numbers of up to 16 bits by radix, which is several times as fast."""
+    return numbers.astype(np.min_scalar_type(numbers.max())).argsort(kind="stable")
 
 
 def _row_edges(sizes: Indices, width: int) -> list[int]:
     """Fill rows in turn: a new one starts with each sequence that does not fit."""
-    totals = [0, *sizes.cumsum().tolist()]
+    totals = [0, *itertools.accumulate(sizes.tolist())]
     edges = [0]
     while (start := edges[-1]) < len(sizes):
         edges.append(bisect.bisect_right(totals, totals[start] + width, start + 2) - 1)

@@ -1,7 +1,8 @@
 """Which sequence each frame of a batch belongs to."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,10 @@ class Spans(NamedTuple):
 
     def stretches(self) -> tuple[list[int], list[int]]:
         """Cut the flattened array up. Return each stretch's size and its segment, 0 for padding."""
-        rows, width = self.shape
         sizes: list[int] = []
         segments: list[int] = []
-        edges = [*self.edges, *[self.edges[-1]] * (rows + 1 - len(self.edges))]
-        for start, stop in itertools.pairwise(edges):
-            own, numbers = self.sizes[start:stop], range(1, stop - start + 1)
-            padding = width - sum(own)
+        for own, padding in self._rows():
+            numbers = range(1, len(own) + 1)
             sizes += [padding, *own] if self.left else [*own, padding]
             segments += [0, *numbers] if self.left else [*numbers, 0]
         return sizes, segments
@@ -36,10 +34,25 @@ class Spans(NamedTuple):
 
     def positions(self, *, count_padding: bool = False) -> Indices:
         """Number the frames of each sequence. Padding is 0, or numbered like a sequence."""
-        counting = np.arange(self.shape[1], dtype=np.int64)
-        padding = counting if count_padding else np.zeros(self.shape[1], np.int64)
-        parts = [
-            counting[:size] if segment else padding[:size]
-            for size, segment in zip(*self.stretches(), strict=True)
-        ]
-        return np.concatenate(parts).reshape(self.shape)
+        parts: list[bytes | memoryview] = []
+        for own, padding in self._rows():
+            filler = _counting(padding) if count_padding else bytes(8 * padding)
+            numbered = map(_counting, own)
+            parts += [filler, *numbered] if self.left else [*numbered, filler]
+        # Joining buffers costs a fraction of what `np.concatenate` does for each part.
+        return np.frombuffer(bytearray().join(parts), np.int64).reshape(self.shape)
+
+    def _rows(self) -> Iterator[tuple[list[int], int]]:
+        """Yield the sizes of each row's sequences, and that of its padding."""
+        rows, width = self.shape
+        edges = [*self.edges, *[self.edges[-1]] * (rows + 1 - len(self.edges))]
+        for start, stop in itertools.pairwise(edges):
+            own = self.sizes[start:stop]
+            yield own, width - sum(own)
+
+
+@functools.lru_cache(8192)
+def _counting(size: int) -> memoryview:
+    """Return the numbers below `size`, as a view that shares its memory with those of others."""
+    whole = 1 << (size - 1).bit_length()
+    return np.arange(size, dtype=np.int64).data if size == whole else _counting(whole)[:size]
