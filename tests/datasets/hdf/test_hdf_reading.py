@@ -253,3 +253,21 @@ def test_far_more_files_than_may_be_open(tmp_path, by_hand, python):
         "print(sum(batch['data'].sum() for batch in Loader(data, batch_size=200)))",
     )
     assert result.stdout == f"{sum(10 + 5 * number for number in range(150))}\n", result.stderr
+
+
+@pytest.mark.parametrize("chunks", [None, (117, 20), (50, 80)])
+def test_large_batches_are_whole_and_what_is_kept_of_them_never_changes(tmp_path, by_hand, chunks):
+    lengths = np.random.default_rng(0).integers(900, 1200, 40)
+    frames = np.random.default_rng(1).random((lengths.sum(), 80), np.float32)
+    path = by_hand(tmp_path / "a.hdf", lengths[:, None], {"inputs": frames}, chunks=chunks)
+    stored, kept = np.split(frames, lengths.cumsum()[:-1]), []
+    for batch in Loader(HDFDataset(path), batch_size=4):
+        expected = np.zeros_like(batch["data"])
+        for row, tag in zip(expected, batch.tags, strict=True):
+            row[: lengths[int(tag[1:])]] = stored[int(tag[1:])]
+        assert np.array_equal(batch["data"], expected)
+        if batch.index % 3 == 0:
+            kept.append((batch["data"][1:, ::2].T, expected[1:, ::2].T))
+        else:
+            batch["data"][...] = np.nan
+    assert all(np.array_equal(view, expected) for view, expected in kept)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from toolkit.datasets._base._spec import Array, Indices
+from toolkit.datasets._hdf import _recycling
 from toolkit.datasets._hdf._handles import Handle
 from toolkit.datasets._hdf._storage import Storage, largest
 
@@ -19,7 +20,7 @@ class ScatteredBatch:
         self._spans = list(zip(self._starts.tolist(), self._lengths.tolist(), strict=True))
         self._longest = largest(lengths)
         self._is_short = model.is_short(self._longest)
-        self._values = np.empty((len(rows), self._longest, *model.frame_shape), model.dtype)
+        self._values = _recycling.empty((len(rows), self._longest, *model.frame_shape), model.dtype)
         self._collected: list[bytes] = []
         self._is_collected = np.ones(len(rows), bool)
 

@@ -9,13 +9,14 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._bytes import PinnedFile
+from toolkit.datasets._hdf import _recycling
 from toolkit.datasets._hdf._chunk_table import list_chunks
 from toolkit.datasets._hdf._handles import DataFile, Handle, missing_filter
 from toolkit.datasets._hdf._presence import Backing, describe_missing_filter, require_data
@@ -71,7 +72,7 @@ class Storage:
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
         """Return several sequences as rows of `longest` frames, padded with `blank`."""
-        values = np.empty((len(starts), longest, *self.frame_shape), self.dtype)
+        values = _recycling.empty((len(starts), longest, *self.frame_shape), self.dtype)
         for row, start, length in zip(values, starts.tolist(), lengths.tolist(), strict=True):
             self.read_row(handle, start, length, row)
         return values
@@ -121,7 +122,7 @@ class Contiguous(Storage):
             except IndexError:
                 pass  # A row at the end of the array, whose padding would reach past it.
         frames = np.ndarray((self.frames, *self.frame_shape), self.dtype, mapped, self.offset)
-        values = np.empty((len(starts), longest, *self.frame_shape), self.dtype)
+        values = _recycling.empty((len(starts), longest, *self.frame_shape), self.dtype)
         for row, start, length in zip(values, starts.tolist(), lengths.tolist(), strict=True):
             row[:length] = frames[start : start + length]
             row[length:] = 0
@@ -177,22 +178,39 @@ class Chunked(Storage):
 
     def _read_bands(self, mapped: "mmap.mmap", table: Indices, start: int, out: Array) -> None:
         """Copy each piece of a long sequence once, straight to its place."""
-        band, skip = divmod(start, self.rows)
-        size, done = self.piece_bytes, 0
-        target = np.ndarray((len(out), self.columns), _blob(size), out)
-        for places in table[band : (start + len(out) - 1) // self.rows + 1].tolist():
-            count = min(self.rows - skip, len(out) - done)
-            first, step = places[0], places[min(self.columns - 1, 1)] - places[0]
-            if step > 0 and places == list(range(first, first + step * self.columns, step)):
-                at, shape = first + skip * size, (count, self.columns)
-                target[done : done + count] = np.ndarray(
-                    shape, target.dtype, mapped, at, (size, step)
-                )
-            else:  # Something else lies between this band's chunks.
-                for column, place in enumerate(places):
-                    pieces = np.ndarray(count, target.dtype, mapped, place + skip * size)
-                    target[done : done + count, column] = pieces
-            done, skip = done + count, 0
+        rows, columns, size, piece = (
+            self.rows,
+            self.columns,
+            self.piece_bytes,
+            _blob(self.piece_bytes),
+        )
+        strides = (rows * self.frame_bytes, size, rows * size)
+        done, total, in_line = 0, len(out), self._bands_in_line.item
+        while done < total:
+            band, skip = divmod(start + done, rows)
+            bands, count = in_line(band), min(rows - skip, total - done)
+            if bands:
+                bands = min(bands, (total - done) // rows) if count == rows else 1
+                shape, at = (bands, count, columns), table.item(band, 0) + skip * size
+                target = np.ndarray(shape, piece, out, done * self.frame_bytes)
+                target[...] = np.ndarray(shape, piece, mapped, at, strides)
+                count *= bands
+            else:
+                target = np.ndarray((count, columns), piece, out, done * self.frame_bytes)
+                for column, place in enumerate(table[band].tolist()):
+                    target[:, column] = np.ndarray(count, piece, mapped, place + skip * size)
+            done += count
+
+    @functools.cached_property
+    def _bands_in_line(self) -> Indices:
+        """Count the bands, from each one on, whose chunks all lie end to end in the file."""
+        places = cast(Indices, self.table).ravel()
+        ends = np.append(
+            np.flatnonzero(np.diff(places) != self.rows * self.piece_bytes) + 1, len(places)
+        )
+        firsts = np.arange(0, len(places), self.columns)
+        counts: Indices = (ends[ends.searchsorted(firsts, "right")] - firsts) // self.columns
+        return counts
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
         if self.table is None or not self.is_short(longest) or (mapped := handle.mapped) is None:
