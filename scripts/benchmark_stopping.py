@@ -24,7 +24,7 @@ from toolkit.datasets import Loader, MapDataset
 def train(hang: bool = False):
     run, flag = runs.current(), torch.zeros(1)
     dist.init_process_group("gloo")
-    loader = Loader(MapDataset([{"data": np.zeros(1)}] * 4000), batch_size=1)
+    loader = Loader(MapDataset([{"data": np.zeros(1)}] * 2000), batch_size=1)
 
     def measure(name, ask):
         best = float("inf")
