@@ -246,6 +246,19 @@ def test_tensorboard_has_every_step_before_a_checkpoint_after_a_kill(cli, tmp_pa
         assert expected in second.read_bytes()
 
 
+def test_a_resume_at_step_0_does_not_purge_that_step_from_tensorboard(start, tmp_path):
+    pytest.importorskip("tensorboardX")
+    for step in (0, 1):
+        with start(trackers=["tensorboard"], resume=True) as run:
+            run.log(step=step, loss=1)
+            with run.checkpoint():
+                pass
+    events = (
+        e for path in sorted(tmp_path.glob("run/*/events*")) for e in tensorboard_events(path)
+    )
+    assert [event.step for event in events if event.HasField("session_log")] == [0, 1]
+
+
 def test_mlflow_has_one_run_through_a_kill_and_a_resume(cli, monkeypatch):
     mlflow = pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "speech")

@@ -59,11 +59,11 @@ def series(name, values):
 
 def test_runs_share_a_chart_with_their_differences_and_best_and_last_values(make, page):
     make("a", series("loss", [4, 1, 2]), rate=0.25)
-    make("b", series("loss", [3, 2.5]), rate=0.75)
+    make("b", series("loss", [3, 2.5]), rate=0.75, warmup=9)
     shown = page()
     assert len(shown.of_class("plot")) == 1
     assert "layers" not in shown.text
-    assert "duration rate events" in shown.text
+    assert "duration rate warmup events" in shown.text
     assert "0.25" in shown.text
     assert (
         "best (lowest) highest 1 a 2 at 3 1 at 2 4 at 1 2 b 2.5 at 2 2.5 at 2 3 at 1" in shown.text

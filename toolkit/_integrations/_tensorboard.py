@@ -25,11 +25,11 @@ class TensorBoard(Tracker):
         folder = RunFolder(run.dir).tensorboard
         folder.mkdir(exist_ok=True)
         self._file = RecordWriter(str(_next_file(folder)))
-        self._step = run.step
+        self._step = run.step or 0
         self._write(0, time.time(), file_version="brain.Event:2")
         # Readers drop what earlier files have from this step on.
         restart = SessionLog(status=SessionLog.START)
-        self._write(run.step + 1 if run.step else 0, time.time(), session_log=restart)
+        self._write(0 if run.step is None else run.step + 1, time.time(), session_log=restart)
         columns = {
             key: value if isinstance(value, str | int | float) else json.dumps(value)
             for key, value in run.settings.items()

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,19 +80,17 @@ def _columns(lines: list[bytes]) -> dict[str, Points]:
 
 
 def _transposed(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Points]]:
-    alike = defaultdict(list)
-    for index, row in enumerate(rows):
-        alike[tuple(row)].append(index)
-    parts = defaultdict(list)
-    for names, indices in alike.items():
-        table = np.array([tuple(rows[index].values()) for index in indices], np.float64)
-        columns = dict(zip(names, table.T, strict=True))
-        steps = columns.pop("step", np.zeros(len(indices)))
-        for name, values in columns.items():
-            parts[name].append(np.stack([steps, values, np.array(indices)]))
-    for name, pieces in parts.items():
-        joined = np.concatenate(pieces, axis=1)
-        yield name, joined[:2, joined[2].argsort(kind="stable")]
+    """Rows may have any names. No loop over them is in Python, where it would take most time."""
+    names = list(chain.from_iterable(rows))
+    values = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, len(names))
+    steps = np.fromiter(map(dict.get, rows, repeat("step"), repeat(0)), np.float64, len(rows))
+    points = np.stack([steps.repeat(np.fromiter(map(len, rows), np.intp, len(rows))), values])
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    owners = np.fromiter(map(numbers.__getitem__, names), np.intp, len(names))
+    groups = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum())
+    for name, group in zip(numbers, groups, strict=False):
+        if name != "step":
+            yield name, points[:, group]
 
 
 def _thinned(points: Points, max_stretches: int) -> Points:

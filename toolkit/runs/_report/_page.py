@@ -1,6 +1,7 @@
 """One run, or several, as one self-contained HTML page with no script."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
@@ -71,7 +72,7 @@ def _cells(texts: Sequence[str], tag: str = "td") -> str:
 
 
 def _overview(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
-    keys = list(dict.fromkeys(key for own in distinguishing_settings(summaries) for key in own))
+    keys = _differing_keys(summaries)
     rows = [f"<tr>{_cells(['run', 'status', 'duration', *keys, 'events'], 'th')}</tr>"]
     for number, (summary, label) in enumerate(zip(summaries, labels, strict=True), 1):
         switch = f'<label><input type="checkbox" id="r{number}" checked> {label}</label>'
@@ -80,6 +81,19 @@ def _overview(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
         cells = _cells([*texts, "; ".join(_events(summary))])
         rows.append(f'<tr class="r{number}"><td>{switch}</td>{cells}</tr>')
     return f'<div class="wide"><table class="rows">{"".join(rows)}</table></div>'
+
+
+def _differing_keys(summaries: Sequence[RunSummary]) -> list[str]:
+    """Those with several values, and those that only some runs of an experiment have."""
+    keys = [key for own in distinguishing_settings(summaries) for key in own]
+    experiments: dict[str | None, list[RunSummary]] = {}
+    for summary in summaries:
+        target = summary.settings.get("cls")
+        experiments.setdefault(target.text if target else None, []).append(summary)
+    for alike in experiments.values():
+        counts = Counter(key for summary in alike for key in summary.settings)
+        keys += [key for key, count in counts.items() if count < len(alike)]
+    return list(dict.fromkeys(keys))
 
 
 def _events(summary: RunSummary) -> Iterator[str]:

@@ -43,12 +43,13 @@ class Courier:
         self._earlier_bytes = size_of(self._metrics)
         # A resume has cut the file back to the checkpoint.
         self._sent_bytes: int = min(noted["sent_bytes"], self._earlier_bytes)
-        step = attempt.step if self._sent_bytes else 0
+        step = attempt.step if self._sent_bytes else None
         self._run = TrackedRun(attempt.folder.path, settings, noted["id"], step)
         self._save_note()
         self._times: deque[float] = deque()  # Of this attempt's unsent rows. The file has none.
         self._rows: list[TrackedRow] = []
         self._read_bytes = self._sent_bytes
+        self._awaited_bytes = self._earlier_bytes
         self._is_started = self._is_dismissed = False
         self._trouble: str | None = None
         self._ending: tuple[str, str | None] | None = None
@@ -64,7 +65,7 @@ class Courier:
 
     def flush(self, seconds: float) -> None:
         """Wait until the tracker has every row, or fails."""
-        size = size_of(self._metrics)
+        size = self._awaited_bytes = size_of(self._metrics)
         self._wake.set()
         with self._progress:
             self._progress.wait_for(lambda: self._sent_bytes >= size or self._trouble, seconds)
@@ -128,6 +129,7 @@ class Courier:
             if self._rows:
                 self._tracker.log(self._rows)
                 self._rows = []
+            if self._sent_bytes < self._read_bytes:
                 self._note_progress()
 
     def _read_rows(self) -> bool:
@@ -136,7 +138,8 @@ class Courier:
             file.seek(self._read_bytes)
             while len(self._rows) < _ROWS_AT_ONCE:
                 is_new = self._read_bytes >= self._earlier_bytes
-                if is_new and not (self._times or self._ending):
+                # Unless somebody waits for it, a row is left until its time is known.
+                if not (self._times or self._ending or self._read_bytes < self._awaited_bytes):
                     return False
                 if not (line := file.readline()).endswith(b"\n"):
                     return False

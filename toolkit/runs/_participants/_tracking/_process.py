@@ -94,12 +94,13 @@ def serve(path: str, lock: str, descriptor: str, parent: str) -> None:
     is_open = False
     try:
         for method, arguments in iter(connection.recv, None):
+            result = trouble = None
             try:
-                answer = getattr(tracker, method)(*arguments), None
+                result = getattr(tracker, method)(*arguments)
                 is_open = method != "finish"
             except Exception as error:
-                answer = None, describe(error)
-            connection.send(answer)
+                trouble = describe(error)
+            connection.send((result, trouble))
     except (EOFError, OSError):  # The run was killed, and would stay "running" in the tracker.
         if is_open:
             tracker.finish("died", None)

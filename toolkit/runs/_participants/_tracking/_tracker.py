@@ -12,13 +12,14 @@ class TrackedRun(NamedTuple):
         dir: The run's folder.
         settings: JSON values by dotted key, with secrets hidden.
         id: Random letters and digits, which stay the same when the run is resumed.
-        step: The step that the run goes on from. Rows sent for later steps no longer hold.
+        step: The step that the run goes on from. Rows sent for later steps no longer hold. None if
+            the tracker is about to get all rows from the first.
     """
 
     dir: Path
     settings: dict[str, Any]
     id: str
-    step: int
+    step: int | None
 
 
 class TrackedRow(NamedTuple):
