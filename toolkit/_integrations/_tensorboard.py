@@ -34,8 +34,8 @@ class TensorBoard(Tracker):
             key: value if isinstance(value, str | int | float) else json.dumps(value)
             for key, value in run.settings.items()
         }
-        _, session, _ = summary.hparams(columns, {})
-        self._about_the_run(session)
+        # Every event has a step. These wait for one that the run really has.
+        self._waiting = [summary.hparams(columns, {})[1]]
         self._file.flush()
 
     def log(self, rows: Sequence[TrackedRow]) -> None:
@@ -43,6 +43,7 @@ class TensorBoard(Tracker):
 
         for row in rows:
             self._step = row.step
+            self._write_waiting()
             for name, value in row.values.items():
                 self._write(row.step, row.time, summary=summary.scalar(name, float(value)))
         self._file.flush()
@@ -50,13 +51,15 @@ class TensorBoard(Tracker):
     def finish(self, status: str, report: str | None) -> None:
         from tensorboardX import summary
 
-        self._about_the_run(summary.text("status", status))
+        self._waiting.append(summary.text("status", status))
         if report:  # Indented, it is a block of code to the Markdown reader.
-            self._about_the_run(summary.text("crash", textwrap.indent(report, "    ")))
+            self._waiting.append(summary.text("crash", textwrap.indent(report, "    ")))
+        self._write_waiting()
         self._file.close()
 
-    def _about_the_run(self, summary: object) -> None:
-        self._write(self._step, time.time(), summary=summary)
+    def _write_waiting(self) -> None:
+        while self._waiting:
+            self._write(self._step, time.time(), summary=self._waiting.pop(0))
 
     def _write(self, step: int, moment: float, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
