@@ -34,6 +34,7 @@ class Stream(data.IterableDataset):
 
 DATA = {
     "DataLoader": lambda: data.DataLoader(ITEMS, 4, shuffle=True),
+    "smaller batches": lambda: data.DataLoader(ITEMS, 2, shuffle=True),
     "stream": lambda: data.DataLoader(Stream(), 4),
     "our loader": lambda: Loader(StaticDataset(ITEMS, seq_ordering="random"), batch_size=4),
 }
@@ -170,6 +171,14 @@ def test_a_report_has_a_streams_batch_in_use_and_not_the_one_ahead(tmp_path, cra
     with pytest.raises(Crash):
         fit(tmp_path / "run", "stream", {crash_at: crash})
     assert f"tags = ['{first}'" in next((tmp_path / "run").rglob("crash*.txt")).read_text()
+
+
+def test_an_epoch_that_is_resumed_with_more_batches_still_ends_with_a_validation(tmp_path):
+    with pytest.raises(Crash):
+        fit(tmp_path / "run", at={5: crash}, max_epochs=1, **EVERY_OTHER)
+    with pytest.warns(UserWarning, match="had 6 batches and has 11"):
+        fit(tmp_path / "run", "smaller batches", max_epochs=1, **EVERY_OTHER)
+    assert [row["step"] for row in rows(tmp_path / "run") if "val" in row] == [8]
 
 
 def test_a_nan_is_noted_at_its_step_though_lightning_logs_seldom(tmp_path):

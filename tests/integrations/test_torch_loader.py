@@ -293,8 +293,9 @@ EXPERIMENT = """
             loader = data.DataLoader(Stream(), 4, num_workers=2)
         else:
             ranks, rank = int(os.getenv("WORLD_SIZE", 1)), int(os.getenv("RANK", 0))
-            sampler = data.DistributedSampler(items, ranks, rank)
-            loader = data.DataLoader(items, 4, sampler=sampler, num_workers=1)
+            part = data.Subset(items, range(40))
+            sampler = data.DistributedSampler(part, ranks, rank)
+            loader = data.DataLoader(part, 4, sampler=sampler, num_workers=1)
         for batch in run.attach(loader):
             loss = torch.nn.functional.cross_entropy(batch["x"].repeat(1, 2), batch["y"])
             run.log(loss=loss, rows=len(batch["y"]))
@@ -311,6 +312,7 @@ def test_a_replay_names_the_item_and_a_resume_goes_on_without_it(tmp_path, write
     replay = cli("replay", "r", "--isolate").stdout
     assert shlex.split(replay.splitlines()[-1]) == ["seq-29"], replay
     assert "values 7 (others: 0 to" in replay
+    assert kind == "stream" or "item 29 of the whole Items" in replay
     assert cli("resume", "r", "--skip", "seq-29").returncode == 0
     after = (tmp_path / "r/metrics.jsonl").read_text().splitlines()
     assert after[: len(lines)] == lines

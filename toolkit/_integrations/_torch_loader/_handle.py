@@ -110,6 +110,10 @@ class TorchHandle(LoaderHandle):
         if self._position.step:
             self._position, self._current = self._position.next_epoch(), None
 
+    def step_among(self, count: int) -> int:
+        """Return the step at the same share of an epoch that has `count` batches now."""
+        return self._position.step * count // (self._position.count or count)
+
     def length(self) -> int:
         rank, world_size = self._share
         if self.attempt.replaying and world_size > 1 and (order := self._records.newest(rank)):
@@ -169,7 +173,8 @@ class TorchHandle(LoaderHandle):
 
     def read(self, sequence: SequenceAddress) -> Seq:
         member = (self._source.planned(sequence.batch) or [])[sequence.number]
-        return as_sequence(member.tag, self._source.item(member, sequence.batch))
+        item = self._source.item(member, sequence.batch)
+        return as_sequence(member, item, self.loader.dataset)
 
     def knows(self, tag: str) -> bool | None:
         return self._source.knows(tag)
@@ -272,7 +277,7 @@ class TorchHandle(LoaderHandle):
         step, old, new = self._position.step, self._position.count, reading.count
         if not (step and old and new) or old == new:
             return step
-        first = step * new // old
+        first = self.step_among(new)
         warnings.warn(
             f"The epoch had {old} batches and has {new} now, so the loader {self._name!r} goes on "
             f"at batch {first}, not {step}. This epoch may repeat or miss some sequences.",

@@ -58,9 +58,14 @@ class Replayed(Reading):
         return member
 
 
-def as_sequence(tag: str, item: Any) -> Seq:
+def as_sequence(member: Member, item: Any, dataset: Any) -> Seq:
     """Turn any dataset's item into arrays, to show it to a person."""
-    return Seq(tag, dict(_arrays("", item)))
+    arrays, index, whole = dict(_arrays("", item)), member.key, dataset
+    while isinstance(whole, torch.utils.data.Subset):  # As from `random_split`.
+        index, whole = int(whole.indices[index]), whole.dataset
+    if whole is not dataset:
+        arrays["origin"] = np.asarray(f"item {index} of the whole {type(whole).__name__}")
+    return Seq(member.tag, arrays)
 
 
 def _arrays(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -143,6 +143,13 @@ class _Hooks:
             if self._feeds and self._training is not None and self._training.files is not None:
                 warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended")
             reset()
+        progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        if progress.ready and len(self._feeds) == 1:
+            handle = next(iter(self._feeds)).loader.handle
+            # With other ranks or batch sizes, it would miss the epoch's end and its validation.
+            if (count := handle.state()["count"]) and count != handle.length():
+                step = handle.step_among(handle.length())
+                progress.ready = progress.started = progress.processed = progress.completed = step
 
     def _before_batch(self, advance: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
