@@ -181,3 +181,41 @@ def test_a_cache_never_freezes_augmentation(ramps, values):
 def test_assigning_to_a_seq_says_what_to_do_instead(ramps):
     with pytest.raises(TypeError, match=r"Return \{\*\*seq, 'data'"):
         next(ramps().epoch(1))["data"] = [1]
+
+
+@pytest.mark.parametrize("lengths", [(3, 0, 2), (0, 0), (3000, 1, 0)])
+@pytest.mark.parametrize("pad_value", [0, -1])
+def test_a_batch_holds_each_result_though_map_seq_reuses_its_array(ramps, lengths, pad_value):
+    reused = np.empty((3000, 2), np.float32)
+
+    def widen(seq, *, seq_idx, **_):
+        reused[...] = seq_idx + 1
+        size = len(seq["data"])
+        # Every other result takes a closer look, and only at its last key.
+        return {"wide": reused[:size], "size": size if seq_idx % 2 else np.array(size)}
+
+    outputs = {"wide": Spec("f4", (None, 2)), "size": Spec("i8", ())}
+    dataset = PostprocessingDataset(ramps(lengths, None), map_seq=widen, map_outputs=outputs)
+    (batch,) = Loader(dataset, batch_size=3, pad_values=pad_value)
+    assert batch["size"].tolist() == batch.lengths["wide"].tolist() == list(lengths)
+    assert batch["wide"].tolist() == [
+        [[number] * 2] * size + [[pad_value] * 2] * (max(lengths) - size)
+        for number, size in enumerate(lengths, 1)
+    ]
+    assert batch["wide"].flags.writeable
+
+
+@pytest.mark.parametrize("last", [lambda data: data, lambda data: data / 2, lambda data: {}[0]])
+def test_a_batch_blames_the_first_bad_result_as_reading_it_alone_does(ramps, last):
+    def spoil(seq):
+        data = seq["data"] + 9 * (seq.tag == "b")
+        return {"data": last(data) if seq.tag == "c" else data}
+
+    outputs = {"data": Spec("i4", (None,), 5)}
+    dataset = PostprocessingDataset(ramps((1, 2, 3), "abc"), map_seq=spoil, map_outputs=outputs)
+    with pytest.raises(DataError, match=r"'b'.*label out of range") as alone:
+        dataset[1]
+    with pytest.raises(DataError) as in_batch:
+        list(Loader(dataset, batch_size=3))
+    assert str(in_batch.value) == str(alone.value)
+    assert in_batch.value.__context__ is None

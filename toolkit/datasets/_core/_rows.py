@@ -174,8 +174,11 @@ def read_by_gathering(rows: Rows, indices: Indices) -> list[dict[str, Array]]:
     seqs: list[dict[str, Array]] = [{} for _ in range(len(indices))]
     for key, (values, lengths) in rows.gather(indices, dict.fromkeys(rows.spec, 0)).items():
         if rows.spec[key].has_time:
-            for seq, row, length in zip(seqs, values, lengths.tolist(), strict=True):
-                seq[key] = row[:length]
+            count, longest, *frame_shape = values.shape
+            frames, start = values.reshape(count * longest, *frame_shape), 0
+            for seq, length in zip(seqs, lengths.tolist(), strict=True):
+                seq[key] = frames[start : start + length]
+                start += longest
         else:
             for at, seq in enumerate(seqs):
                 seq[key] = values[at, ...]

@@ -14,9 +14,10 @@ from toolkit.datasets._base._options import accepted_keywords
 from toolkit.datasets._base._spec import TEXT_KINDS, Array, Indices, Seq, Spec
 from toolkit.datasets._core._checks import Origin, PlainCopier, check_seq, owned
 from toolkit.datasets._core._python_values import PythonValues, as_objects, for_function
-from toolkit.datasets._core._rows import Rows, Stream, count_of, iterate, measure
+from toolkit.datasets._core._rows import Padded, Rows, Stream, count_of, iterate, measure
 from toolkit.datasets._core._views import View
 from toolkit.datasets._order import Order
+from toolkit.datasets._wrappers._results import Results
 from toolkit.datasets._wrappers._stages import KEYWORDS
 
 # A result may carry these beside its arrays, as RETURNN's items do.
@@ -49,18 +50,44 @@ class MapCall:
     def map_seq(
         self, tag: str, given: Mapping[str, Array], index: int, rng_key: int, shard: int = 0
     ) -> dict[str, Array]:
-        keywords = self.keywords(rng_key, shard, seq_idx=index) if self._takes else {}
+        result = self._run(tag, given, index, rng_key, shard)
+        arrays = self._copy_if_plain(result)
+        return self._check_mapped(result, tag) if arrays is None else arrays
+
+    def map_batch(self, source: Rows, indices: Indices) -> Results:
+        """Do `map_seq` for several sequences. An error is that of the first one that fails."""
+        tags, rng_keys = source.tags(indices), source.rng_keys(indices).tolist()
+        inputs, results = source.read_many(indices), Results(self.spec)
+        try:
+            for tag, given, index, key in zip(
+                tags, inputs, indices.tolist(), rng_keys, strict=True
+            ):
+                if not results.add_if_plain(result := self._run(tag, given, index, key)):
+                    results.add_checked(self._check_mapped(result, tag))
+        except Exception:
+            if results.labels_fit():
+                raise
+        if not results.labels_fit():
+            for tag, arrays in zip(tags, results, strict=False):
+                self.check(arrays, tag, "map_seq")
+        return results
+
+    def _run(
+        self, tag: str, given: Mapping[str, Array], index: int, rng_key: int, shard: int = 0
+    ) -> Any:
         try:
             seq = Seq(tag, self.as_given(given) if self.gets_objects else given)
-            result = self.function(seq, **keywords)
+            if self._takes:
+                return self.function(seq, **self.keywords(rng_key, shard, seq_idx=index))
+            return self.function(seq)
         except Exception as error:
             if isinstance(error, DataError):
                 blame(error, dataset=self.order.dataset, tag=tag)
             add_note(error, f"While map_seq of {self.describe()} ran on sequence {tag!r}")
             note_tag(error, tag)
             raise
-        if (arrays := self._copy_if_plain(result)) is not None:
-            return arrays
+
+    def _check_mapped(self, result: Any, tag: str) -> dict[str, Array]:
         arrays = self.check(result, tag, "map_seq")
         self._refuse_changes(result, tag)
         return arrays
@@ -133,6 +160,12 @@ class MappedRows(View):
         tags, rng_keys = self.source.tags(indices), self.source.rng_keys(indices).tolist()
         inputs = self.source.read_many(indices)
         return list(map(self._call.map_seq, tags, inputs, indices.tolist(), rng_keys))
+
+    def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
+        if not Results.can_hold(self.spec):
+            return super().gather(indices, pad_values)
+        results = self._call.map_batch(self.source, indices)
+        return {key: results.padded(key, value) for key, value in pad_values.items()}
 
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:
