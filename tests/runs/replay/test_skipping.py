@@ -43,6 +43,31 @@ def test_a_tag_that_two_loaders_have_is_skipped_only_where_it_failed(cli, experi
     assert json.loads((tmp_path / "run/run.json").read_text())["skipped"] == {"dev": ["seq-9"]}
 
 
+def test_a_tag_is_skipped_in_the_loader_that_did_the_harm(cli, write, tmp_path):
+    job = """
+    from toolkit import params, runs
+    from toolkit.datasets import Loader, MapDataset
+
+    def loader(name, bad, **options):
+        data = MapDataset([{"x": float("nan" if n == bad else 1)} for n in range(16)])
+        return Loader(data, batch_size=4, name=name, **options)
+
+    def train():
+        for batch in loader("train", None):
+            runs.current().log(loss=batch["x"].sum())
+        runs.current().log(dev=sum(b["x"].sum() for b in loader("dev", 5, fixed_epoch=1)))
+
+    config = lambda: params.of(train)
+    """
+    for run, given in (("bare", "seq-5"), ("named", "dev:seq-5")):
+        cli("run", write("job.py", job), "--dir", run)
+        assert "--skip=dev:seq-5" in cli("replay", run, "--isolate").stdout
+        assert "NaN" not in cli("resume", run, "--skip", given).stderr
+        assert json.loads((tmp_path / run / "run.json").read_text())["skipped"] == {
+            "dev": ["seq-5"]
+        }
+
+
 def test_a_sequence_that_cannot_be_read_is_skipped(cli, experiment):
     bad = {"BAD_FETCH": "2:seq-11"}
     cli("run", experiment, "loader.num_workers=1", "--dir", "run", env=bad)

@@ -245,3 +245,17 @@ def test_no_trial_writes_into_the_run_or_sees_anothers_files(world, cli, content
     before = contents("run")
     assert cli("replay", "run", "--isolate").stdout.splitlines()[-1] == "seq-83"
     assert contents("run") == before
+
+
+def test_a_harmless_infinity_neither_hides_a_nan_nor_costs_checkpoints(world, cli):
+    harmless = "best=np.inf, norm=np.inf if run.step == 1 else 1"
+    world(f"run.log({harmless}, loss=update(batch))", "data[130]['x'][0, 0] = np.nan", every=5)
+    assert "loss is NaN at step 17" in cli("run", "world.py", "--dir", "run").stderr
+    assert cli("replay", "run", "--isolate").stdout.splitlines()[-1] == "seq-130"
+    assert "at step 15" in cli("resume", "run", "--skip=seq-130").stdout
+
+
+def test_a_loss_that_falls_below_zero_has_not_diverged(world, verdict):
+    world("1 / (50 - run.step)\nrun.log(loss=1 - run.step / 3)", epochs=3)
+    found = verdict()
+    assert (found["verdict"], found["diverged_at"]) == ("code", None)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit._errors import ToolkitKeyError, ToolkitValueError
-from toolkit._secrets import HIDDEN, MaskedArguments
 from toolkit.runs._replay._failure import failure_of
 from toolkit.runs._replay._plan import Locating, Outcome, Route, Showing, Trial, Whereabouts
 from toolkit.runs._replay._routes import Routes
 from toolkit.runs._replay._trials import Trials
 from toolkit.runs._report._summary import RunSummary, summarize
+from toolkit.runs._resume._saved_config import secret_overrides
 from toolkit.runs._store._checkpoints import latest_checkpoint
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._positions import describe_batch, read_position
@@ -18,29 +18,30 @@ from toolkit.runs._store._steps import batch_at
 
 def locate(
     summary: RunSummary, tags: Sequence[str], overrides: Sequence[str] = (), *, show: bool = False
-) -> list[Whereabouts]:
-    """Find the loader of each tag. `seq-7` may well be in the training and the held-out data."""
-    question = Locating(tuple(dict.fromkeys(tags)), show)
+) -> list[list[Whereabouts]]:
+    """Find the loaders that have each tag. `LOADER:TAG` names one of several."""
+    loaders = {mark.loader for mark in read_position(summary.folder, 0).loaders}
+    halves = {tag: tag.partition(":") for tag in tags}
+    wanted = {
+        tag: (loader, rest) if loader in loaders and rest else (None, tag)
+        for tag, (loader, _, rest) in halves.items()
+    }
+    question = Locating(tuple(dict.fromkeys(tag for _, tag in wanted.values())), show)
     outcome = _ask(summary, question, overrides)
-    failure = failure_of(summary)
-    in_hand = (
-        {mark.loader: mark.address[:2] for mark in failure.position.batches} if failure else {}
-    )
-    chosen = []
-    for tag in question.tags:
-        places = [place for place in outcome.whereabouts if place.tag == tag]
+    found = []
+    for given, (loader, tag) in wanted.items():
+        places = [p for p in outcome.whereabouts if p.tag == tag and loader in (None, p.loader)]
         if not places:
-            raise _unknown(summary, tag, outcome)
-        failing = [p for p in places if p.last_use and in_hand.get(p.loader) == p.last_use[:2]]
-        chosen += failing or [place for place in places if place.resumes] or places
-    return chosen
+            raise _unknown(summary, given, outcome)
+        found.append(places)
+    return found
 
 
 def show_data(path: str | Path, *, tags: Sequence[str], step: int | None) -> str:
     """Return a run's sequences, or its batch at a logged step, as a person reads them."""
     summary = summarize(RunFolder.existing(path))
     if step is None:
-        places = locate(summary, tags, show=True)
+        places = [place for group in locate(summary, tags, show=True) for place in group]
         return "\n\n".join(place.shown or f"No recent batch has {place.tag!r}." for place in places)
     if (found := batch_at(summary.folder, step)) is None:
         raise ToolkitKeyError(
@@ -66,9 +67,7 @@ def _ask(summary: RunSummary, question: Locating | Showing, overrides: Sequence[
         route = Route(
             0, read_position(folder, 0), checkpoint.path.name if checkpoint else None, last=1
         )
-    pairs = zip(overrides, MaskedArguments(overrides).shown, strict=True)
-    secrets = [given for given, shown in pairs if HIDDEN in shown]
-    with Trials(folder, secrets) as trials:
+    with Trials(folder, secret_overrides(overrides)) as trials:
         return trials.run(Trial(route, question=question))
 
 

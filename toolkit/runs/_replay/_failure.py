@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from toolkit._errors import ToolkitValueError
+from toolkit.runs._participants._nan import NotFiniteError
 from toolkit.runs._replay._plan import STALL, Outcome, Signature, not_finite, signature_of
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._store._crash import Ending
@@ -48,8 +49,8 @@ class Failure:
 def failure_of(summary: RunSummary) -> Failure | None:
     """A NaN is the failure unless the run went on to crash. Ending it by hand is no crash."""
     ending, nan = next(iter(summary.endings), None), summary.nan
-    was_ended = summary.status in ("interrupted", "stopped") or summary.record["stop_on_nan"]
-    if nan is not None and (ending is None or was_ended or ending.is_consequence):
+    was_ended = ending and (summary.status in ("interrupted", "stopped") or ending.is_consequence)
+    if nan and (not ending or _stopped_on_nan(ending) or (was_ended and nan.is_lasting)):
         return Failure(nan.rank, nan.position, nan.time, str(nan), not_finite(nan.metric))
     return _from_ending(summary, ending) if ending else None
 
@@ -60,6 +61,11 @@ def required_failure(summary: RunSummary) -> Failure:
     if summary.status == "running":
         raise ToolkitValueError(f"The run {summary.folder} is still running.")
     raise ToolkitValueError(f"The run {summary.folder} did not fail: there is nothing to replay.")
+
+
+def _stopped_on_nan(ending: Ending) -> bool:
+    report = ending.report
+    return report is not None and signature_of(report)[0].endswith(NotFiniteError.__name__)
 
 
 def _from_ending(summary: RunSummary, ending: Ending) -> Failure:

@@ -8,8 +8,8 @@ import numpy as np
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._metrics import format_number, read_rows
 
-_GROWN = 5
-_CALM = 2
+# A loss has diverged if it ends above where it began, and this many times above its best level.
+_GROWN = 4
 _LEAST_ROWS = 3
 
 
@@ -35,14 +35,15 @@ def find_growth(folder: RunFolder, last_step: int | None, failing: str | None) -
     if not curves:
         return None
     metric = max(curves, key=lambda name: ("loss" in name.lower(), len(curves[name])))
-    steps, signed = zip(*curves[metric], strict=True)
-    values = np.abs(np.array(signed, float))
+    steps, logged = zip(*curves[metric], strict=True)
+    values = np.array(logged, float)
     if len(values) <= _LEAST_ROWS:
         return None
     # Medians of blocks, so that one lucky batch does not pass for the level that the loss had.
     size = max(1, min(25, len(values) // 10))
     level = np.median(values[: len(values) // size * size].reshape(-1, size), axis=1).min()
-    if level == 0 or values[-_LEAST_ROWS:].min() <= _GROWN * level:
+    scale = abs(level) if level > 0 else max(abs(level), abs(values[0]))
+    if values[-_LEAST_ROWS:].min() <= max(level + _GROWN * scale, values[0]):
         return None
-    calm = int(np.flatnonzero(values <= _CALM * level)[-1])
-    return Growth(metric, steps[calm + 1], signed[calm], signed[-1])
+    calm = int(np.flatnonzero(values <= level + scale)[-1])
+    return Growth(metric, steps[calm + 1], logged[calm], logged[-1])

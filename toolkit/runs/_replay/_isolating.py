@@ -4,7 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from toolkit.runs._replay._growth import Growth
-from toolkit.runs._replay._plan import EVERY_LOADER, GivenBatch, Outcome, Route, Trial
+from toolkit.runs._replay._plan import (
+    EVERY_LOADER,
+    OUT_OF_MEMORY,
+    GivenBatch,
+    Outcome,
+    Route,
+    Trial,
+)
 from toolkit.runs._replay._search import NEXT_BATCHES, Finding, Search
 from toolkit.runs._replay._verdict import Verdict
 
@@ -81,6 +88,9 @@ class Isolation:
             self._say("More such sequences follow in the next batches. Check the whole dataset.")
         self.culprits = culprits
         tags = list(dict.fromkeys(culprit.tag for culprit in culprits))
+        if not search.comes_with_other_augmentation(groups[0]):
+            words = "It fails only with this epoch's augmentation, so the data may be sound, of:"
+            return Verdict("sequences", words, conclusive=False, tags=tags)
         if len(tags) == 1:
             return Verdict("sequences", "This sequence alone fails:", tags=tags)
         together = "These sequences fail together:"
@@ -108,11 +118,12 @@ class Isolation:
         if why == "chance":
             words = "the failure comes and goes with the same sequences, so it is chance"
             return Verdict("chance", f"{_NO_SEQUENCE}: {words}, such as a race or a random draw.")
-        if self._growth is None and why != "unclear" and search.stays_away_in_small_batches():
+        is_diverged = self._growth is not None and self._trial.expected != OUT_OF_MEMORY
+        if not is_diverged and why != "unclear" and search.stays_away_in_small_batches():
             rows = len(self._baseline.batches[-1].tags)
             words = f"it is the batch's size. {rows} sequences fail, whichever they are"
             return Verdict("size", f"{_NO_SEQUENCE}: {words}, and fewer do not.")
-        if self._growth is not None:
+        if is_diverged:
             words = f"the weights have diverged; {self._growth}. Try a lower learning rate"
             return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")
         if why == "any data":

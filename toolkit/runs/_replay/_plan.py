@@ -70,6 +70,7 @@ class Edit:
         avoid: Tags that are under suspicion, and so cannot stand in.
         thin_from: From this batch on, each has only half of those that stay.
         reseed: A batch before which the global generators are seeded anew, and the seed.
+        redraw: A batch in which those that stay are read as so many epochs later.
     """
 
     replaced: dict[int, frozenset[str]] = field(default_factory=dict)
@@ -78,6 +79,7 @@ class Edit:
     avoid: frozenset[str] = frozenset()
     thin_from: int | None = None
     reseed: tuple[int, int] | None = None
+    redraw: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

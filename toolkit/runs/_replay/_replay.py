@@ -148,7 +148,10 @@ class _Inquiry:
             self._cleared = len(outcome.batches)
         if verdict.kind == "sequences":
             self._show(trial, isolation.culprits)
-            skips = shlex.join(f"--skip={tag}" for tag in verdict.tags)
+            # Two loaders may well both have a `seq-7`.
+            named = {c.tag: f"{c.batch.loader}:" for c in isolation.culprits}
+            named = named if len(route.position.loaders) > 1 else {}
+            skips = shlex.join(f"--skip={named.get(tag, '')}{tag}" for tag in verdict.tags)
             verdict = replace(verdict, command=f"toolkit resume {self._name} {skips}")
         elif not is_final and route.last is not None and not self._can_run_exact:
             verdict = self._too_costly("No sequence of the last batches is to blame")

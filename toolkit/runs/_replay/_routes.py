@@ -22,7 +22,7 @@ class Routes:
     def __init__(self, summary: RunSummary, failure: Failure) -> None:
         self._summary, self._failure = summary, failure
         self.world_size: int = summary.record["attempts"][-1]["world_size"]
-        self._checkpoints = {c.path.name: c for c in checkpoints_before(summary, failure)}
+        self._checkpoints = {c.path.name: c for c in _checkpoints_before(summary, failure)}
         self.exact = Route(failure.rank, failure.position, next(iter(self._checkpoints), None))
 
     def cheap(self, last: int | None) -> Iterator[Route]:
@@ -76,7 +76,7 @@ class Routes:
         return f"{position.batch or position.loaders[-1]}{earlier}, with the state {state}"
 
 
-def checkpoints_before(summary: RunSummary, failure: Failure) -> list[Checkpoint]:
+def _checkpoints_before(summary: RunSummary, failure: Failure) -> list[Checkpoint]:
     checkpoints = resumable_checkpoints(summary.folder)
     if not failure.is_nan:
         return checkpoints

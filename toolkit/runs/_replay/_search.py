@@ -20,6 +20,7 @@ _FAR_BATCHES = 24
 _MOST_TOGETHER = 4
 _MOST_GUILTY = 32
 _RESEEDS = 8
+_REDRAWS = 4
 _QUICK_TRIAL_SECONDS = 10
 
 
@@ -75,6 +76,14 @@ class Search:
         others = frozenset(self._tags[suspect.batch]) - {suspect.tag}
         edit = Edit({suspect.batch: others}, thin_from=suspect.batch)
         return self._is_on_time(self._run(replace(self._trial, edit=edit)))
+
+    def comes_with_other_augmentation(self, group: Sequence[Suspect]) -> bool:
+        """Try these sequences as other epochs have them, where a `map_seq` draws otherwise."""
+        batch = group[0].batch
+        others = frozenset(self._tags[batch]) - {member.tag for member in group}
+        edit = Edit({batch: others}, batch, self._stand_ins, frozenset().union(*self._tags[batch:]))
+        edits = (replace(edit, redraw=(batch, epochs)) for epochs in range(1, _REDRAWS + 1))
+        return any(self._is_same(self._run(replace(self._trial, edit=edit))) for edit in edits)
 
     def _find(self) -> Finding:
         groups: list[list[Suspect]] = []

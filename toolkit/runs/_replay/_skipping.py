@@ -6,9 +6,11 @@ from toolkit._errors import ToolkitValueError
 from toolkit.runs._live._request import Skipping
 from toolkit.runs._replay._asking import locate
 from toolkit.runs._replay._failure import Failure, failure_of
-from toolkit.runs._replay._plan import Whereabouts
-from toolkit.runs._replay._routes import AFFORDABLE_SECONDS, checkpoints_before
+from toolkit.runs._replay._plan import Trial, Whereabouts
+from toolkit.runs._replay._routes import AFFORDABLE_SECONDS, Routes
+from toolkit.runs._replay._trials import Trials
 from toolkit.runs._report._summary import RunSummary, summarize
+from toolkit.runs._resume._saved_config import secret_overrides
 from toolkit.runs._store._checkpoints import Checkpoint, resumable_checkpoints
 from toolkit.runs._store._folder import RunFolder
 
@@ -20,7 +22,9 @@ def plan_skipping(
     if summary.status == "running":
         raise ToolkitValueError(f"The run {folder} is still running. Stop it first.")
     failure = failure_of(summary)
-    places = locate(summary, tags, overrides)
+    candidates = locate(summary, tags, overrides)
+    culpable = _loader_that_cures(summary, failure, candidates, overrides) if failure else None
+    places = [place for group in candidates for place in _choose(group, culpable, failure)]
     by_loader: dict[str, list[str]] = {}
     for place in places:
         by_loader.setdefault(place.loader, []).append(place.tag)
@@ -31,30 +35,70 @@ def plan_skipping(
     return Skipping(by_loader, checkpoint.path.name if checkpoint else None)
 
 
+def _loader_that_cures(
+    summary: RunSummary,
+    failure: Failure,
+    candidates: Sequence[Sequence[Whereabouts]],
+    overrides: Sequence[str],
+) -> str | None:
+    """Where training and held-out data have the same tags, try leaving them out of each."""
+    loaders = {place.loader for group in candidates if len(group) > 1 for place in group}
+    routes = Routes(summary, failure)
+    if not loaders or failure.may_be_a_hang:  # A trial that hangs would never answer.
+        return None
+    route = routes.exact if routes.is_affordable(routes.exact) else [*routes.cheap(None)][-1]
+    curing = []
+    with Trials(summary.folder, secret_overrides(overrides)) as trials:
+        for loader in loaders:
+            left_out: dict[str, list[str]] = {}
+            for place in (p for group in candidates for p in _choose(group, loader, failure)):
+                left_out.setdefault(place.loader, []).append(place.tag)
+            if not failure.came_back(
+                trials.run(Trial(route, failure.signature, left_out=left_out))
+            ):
+                curing.append(loader)
+    return curing[0] if len(curing) == 1 else None
+
+
+def _choose(
+    places: Sequence[Whereabouts], loader: str | None, failure: Failure | None
+) -> Sequence[Whereabouts]:
+    """Take that loader, or else the one that failed on the tag, or else those that train."""
+    in_hand = (
+        {mark.loader: mark.address[:2] for mark in failure.position.batches} if failure else {}
+    )
+    return (
+        [place for place in places if place.loader == loader]
+        or [p for p in places if p.last_use and in_hand.get(p.loader) == p.last_use[:2]]
+        or [place for place in places if place.resumes]
+        or places
+    )
+
+
 def _unharmed(
     summary: RunSummary,
     failure: Failure | None,
     places: Sequence[Whereabouts],
     say: Callable[[str], None],
 ) -> Checkpoint | None:
-    was_ended = summary.status in ("interrupted", "stopped") and summary.nan is None
-    if failure is None or was_ended:
-        return next(iter(resumable_checkpoints(summary.folder)), None)
-    checkpoints = checkpoints_before(summary, failure)
-    if summary.nan is not None:  # Also if the run went on, and then crashed.
-        checkpoints = [c for c in checkpoints if c.time < summary.nan.time]
+    checkpoints = resumable_checkpoints(summary.folder)
+    nan = summary.nan if summary.nan and summary.nan.is_lasting else None
+    was_ended = summary.status in ("interrupted", "stopped") and nan is None
+    if failure is None or was_ended or not checkpoints:
+        return next(iter(checkpoints), None)
+    if nan is not None:  # Also if the run went on, and then crashed.
+        checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.time < nan.time]
     used = [place for place in places if place.last_use and place.resumes]
     # NaN stays in the weights, so none may have been used. An exception has one cause: the latest.
-    needs = all if summary.nan is not None else any
+    needs = any if nan is None else all
     for checkpoint in checkpoints:
         if not used or needs(_is_before(checkpoint, place) for place in used):
             return checkpoint
+    lack = "Every checkpoint is from after those sequences were used"
     if not checkpoints or summary.seconds <= AFFORDABLE_SECONDS:
+        say(f"{lack}, so the run starts again. They are kept in {summary.folder.earlier}.")
         return None
-    say(
-        f"warning: every checkpoint is from after those sequences were used. Going on from the "
-        f"oldest, {checkpoints[-1].path.name}; if they have harmed it, start a new run."
-    )
+    say(f"warning: {lack}. Going on from the oldest; if they have harmed it, start a new run.")
     return checkpoints[-1]
 
 

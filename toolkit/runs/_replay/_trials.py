@@ -23,6 +23,7 @@ from toolkit.runs._resume._handover import Handover, script_command
 from toolkit.runs._store._folder import RunFolder
 
 _POLL_SECONDS = 0.05
+_SECONDS_BETWEEN_NEWS = 20
 # What an edited trial may take between two signs of life, beside the longest wait in a good one.
 _LEAST_PATIENCE_SECONDS = 10
 _PATIENCE_FACTOR = 10
@@ -55,6 +56,7 @@ class Trials:
         self._server: subprocess.Popen[bytes] | None = None
         self._longest_good_wait: float | None = None
         self.count = 0
+        self._last_told = time.monotonic()
         # The seconds without progress that are a stall: in a step, and in what may take long.
         self.stall_limits: tuple[float, float] | None = None
 
@@ -67,6 +69,9 @@ class Trials:
         shutil.rmtree(self._root, ignore_errors=True)
 
     def run(self, trial: Trial) -> Outcome:
+        if time.monotonic() - self._last_told > _SECONDS_BETWEEN_NEWS and trial.is_quiet:
+            self._last_told = time.monotonic()
+            print(f"  {self.count} trials so far", file=sys.stderr)
         self.count += 1
         workspace = self._root / str(self.count)
         workspace.mkdir()

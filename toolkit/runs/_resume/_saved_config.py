@@ -41,6 +41,12 @@ def recorded_overrides(attempts: Sequence[dict[str, Any]]) -> list[str]:
     return [item for attempt in attempts for item in attempt["overrides"] if HIDDEN not in item]
 
 
+def secret_overrides(overrides: Sequence[str]) -> tuple[str, ...]:
+    """Return those that a run does not save."""
+    pairs = zip(overrides, MaskedArguments(overrides).shown, strict=True)
+    return tuple(item for item, shown in pairs if HIDDEN in shown)
+
+
 def require_secrets(
     folder: RunFolder,
     attempts: Sequence[dict[str, Any]],

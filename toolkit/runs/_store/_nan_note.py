@@ -1,6 +1,8 @@
-"""The first logged value that was not finite, as each rank noted it."""
+"""Logged values that were not finite, as each rank noted them."""
 
+import enum
 import json
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +10,15 @@ from toolkit._files import write_atomically
 from toolkit._run_record import read_json
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._positions import LoaderPosition, RankPosition
+
+
+class Harm(enum.IntEnum):
+    """How a metric went on, the gravest first. A harmless value must not hide a later failure."""
+
+    LASTING = 0
+    PASSING_NAN = 1
+    PASSING_INFINITY = 2  # Such as the gradient's norm in a step that a loss scaler skips.
+    PLACEHOLDER = 3  # It began that way, as `best = inf` does.
 
 
 @dataclass(frozen=True)
@@ -20,34 +31,49 @@ class NanNote:
     value: str
     time: float
     position: RankPosition
+    harm: Harm
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.harm == Harm.LASTING
 
     def __str__(self) -> str:
         batch = f", in {self.position.batch}" if self.position.batch else ""
         return f"{self.metric} is {self.value} at step {self.step}{batch}"
 
 
-def save_nan_note(folder: RunFolder, note: NanNote) -> None:
+def save_nan_note(folder: RunFolder, note: NanNote, replacing: NanNote | None = None) -> None:
     folder.nan_notes.mkdir(parents=True, exist_ok=True)
-    # The step is in the name, so that the first of many ranks' notes is found without reading.
-    path = folder.nan_notes / f"{note.step}_{note.rank}.json"
-    write_atomically(path, json.dumps({**vars(note), "position": note.position.loaders}))
+    fields = {**vars(note), "position": note.position.loaders}
+    write_atomically(_path(folder, note), json.dumps(fields))
+    if replacing is not None and replacing.harm != note.harm:
+        _path(folder, replacing).unlink(missing_ok=True)
 
 
 def first_nan(folder: RunFolder) -> NanNote | None:
-    path = min(folder.nan_notes.glob("*_*.json"), key=_step_and_rank, default=None)
-    if path is None:
+    """Return the first of the gravest notes."""
+    paths = folder.nan_notes.glob("[!.]*.json")
+    path = min(paths, key=lambda path: [*map(int, path.stem.split("_"))], default=None)
+    try:
+        fields = read_json(path) if path else None
+    except FileNotFoundError:  # The metric has just recovered.
+        return first_nan(folder)
+    if fields is None:
         return None
-    fields = read_json(path)
-    loaders = [LoaderPosition.from_json(loader) for loader in fields.pop("position")]
-    return NanNote(**fields, position=RankPosition(loaders, step=fields["step"]))
+    loaders = [LoaderPosition.from_json(loader) for loader in fields["position"]]
+    position = RankPosition(loaders, step=fields["step"])
+    return NanNote(**{**fields, "position": position, "harm": Harm(fields["harm"])})
 
 
 def forget_nan_after(folder: RunFolder, moment: float) -> None:
     """Drop the notes of steps that a resume from a checkpoint of that moment runs again."""
-    for path in folder.nan_notes.glob("*_*.json"):
+    for path in folder.nan_notes.glob("[!.]*.json"):
         if read_json(path)["time"] > moment:
             path.unlink()
 
 
-def _step_and_rank(path: Path) -> tuple[int, ...]:
-    return tuple(map(int, path.stem.split("_")))
+def _path(folder: RunFolder, note: NanNote) -> Path:
+    """The name sorts the notes, so that the first of many ranks' is found without reading."""
+    is_no_loss, metric = "loss" not in note.metric.lower(), zlib.crc32(ascii(note.metric).encode())
+    order = (note.harm, note.step, is_no_loss, note.rank, metric)
+    return folder.nan_notes / f"{'_'.join(str(int(part)) for part in order)}.json"

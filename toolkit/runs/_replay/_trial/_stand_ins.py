@@ -53,7 +53,8 @@ class Editor:
         replaced = edit.replaced.get(number)
         replaces_all = replaced is None and edit.all_from is not None and number >= edit.all_from
         is_thin = edit.thin_from is not None and number >= edit.thin_from
-        if not (replaced or replaces_all or is_thin):
+        later = edit.redraw[1] if edit.redraw and edit.redraw[0] == number else 0
+        if not (replaced or replaces_all or is_thin or later):
             return None
         members = _members(handle, address, skipped)
         staying = [] if replaces_all else [m for m in members if m.tag not in (replaced or ())]
@@ -68,7 +69,7 @@ class Editor:
             self._notes.note(lacked_stand_ins=True)
         if replaced and (not measures or _longest(batch) != _longest(members)):
             self._notes.note(reshaped=True)
-        return [member.address for member in batch]
+        return [_in_later_epoch(m, later) if later and m in staying else m.address for m in batch]
 
     def _filled(
         self, members: list[_Member], staying: list[_Member], pool: list[_Member], measures: bool
@@ -98,17 +99,25 @@ class Editor:
         """Prefer the batches just before the first edit, which the run has come through."""
         if self._edit.stand_ins == "copies":
             return staying
-        barred = {*skipped, *self._edit.avoid}
-        pool: list[_Member] = []
-        for earlier in itertools.islice(batches_before(handle, address), _POOL_BATCHES):
-            pool += _members(handle, earlier, barred)
-            if len(pool) >= max(_POOL_SEQUENCES, _LEAST_BATCHES_WORTH * size):
-                break
-        for later in batches_after(handle, address, _POOL_BATCHES) if len(pool) < size else ():
-            pool += _members(handle, later, barred)
-            if len(pool) >= _LEAST_BATCHES_WORTH * size:
-                break
-        return pool or staying
+        pool = _gather(handle, address, size, {*skipped, *self._edit.avoid}, _POOL_SEQUENCES)
+        # An edit of a whole epoch leaves no tag clear of suspicion. Then as few as can be serve.
+        suspects = {*skipped}.union(*self._edit.replaced.values())
+        return pool or _gather(handle, address, size, suspects, 0) or staying
+
+
+def _gather(
+    handle: LoaderHandle, address: BatchAddress, size: int, barred: Collection[str], wanted: int
+) -> list[_Member]:
+    pool: list[_Member] = []
+    for earlier in itertools.islice(batches_before(handle, address), _POOL_BATCHES):
+        pool += _members(handle, earlier, barred)
+        if len(pool) >= max(wanted, _LEAST_BATCHES_WORTH * size):
+            break
+    for later in batches_after(handle, address, _POOL_BATCHES) if len(pool) < size else ():
+        pool += _members(handle, later, barred)
+        if len(pool) >= _LEAST_BATCHES_WORTH * size:
+            break
+    return pool
 
 
 def _members(
@@ -120,6 +129,17 @@ def _members(
         for n, tag in enumerate(tags)
         if tag not in without
     ]
+
+
+def _in_later_epoch(member: _Member, epochs: int) -> SequenceAddress:
+    """A loader that cannot find it there keeps the sequence as it is."""
+    handle, batch = member.handle, member.address.batch
+    with contextlib.suppress(Exception):
+        for found in handle.find(
+            member.tag, batch._replace(epoch=batch.epoch + epochs, history=())
+        ):
+            return SequenceAddress(found, handle.tags(found).index(member.tag))
+    return member.address
 
 
 def _most_like(member: _Member, candidates: Sequence[_Member]) -> _Member:
