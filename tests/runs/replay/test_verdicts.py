@@ -259,3 +259,21 @@ def test_a_loss_that_falls_below_zero_has_not_diverged(world, verdict):
     world("1 / (50 - run.step)\nrun.log(loss=1 - run.step / 3)", epochs=3)
     found = verdict()
     assert (found["verdict"], found["diverged_at"]) == ("code", None)
+
+
+def test_a_cache_that_fills_up_blames_nobody(world, verdict):
+    world(f"memory += batch.tags\nassert len(set(memory)) < 21\n{LOG}", batch_size=2)
+    assert verdict()["tags"] == []
+
+
+def test_a_failure_after_the_last_checkpoint_and_the_loop_is_traced_back(world, verdict):
+    file = world("update(batch)", "data[83]['x'][0, 0] = np.nan", every=20)
+    after = "    int(weights.value[0])\n\ndef config"
+    file.write_text(file.read_text().replace("def config", after))
+    assert verdict()["tags"] == ["seq-83"]
+
+
+def test_an_evaluation_of_one_batch_does_not_blur_the_verdict(world, verdict):
+    evaluate = "list(Loader(MapDataset([dict(x=1)]), batch_size=1, fixed_epoch=1))"
+    world(f"{RAISE_ON_MARK}{evaluate}", "data[83]['mark'] = 1")
+    assert verdict()["tags"] == ["seq-83"]

@@ -64,8 +64,15 @@ class Isolation:
 
     def _accuse(self, search: Search, finding: Finding) -> Verdict:
         culprits = _culprits(finding, self._baseline, is_first=True)
-        if self._only_met_a_divergence(culprits[0]):
+        # Once the loss has long been growing, or a cache filling, some sequence is one too many.
+        is_late = self._growth is not None and self._growth.step < (self._step_of(culprits[0]) or 0)
+        if is_late and not self._fails_afresh(culprits[0]):
             return self._acquit(search, Finding(why_not="returns"))
+        is_stateful = self._trial.route.last is None and search.comes_with_unseen_stand_ins(
+            finding.groups
+        )
+        if is_stateful and not self._fails_afresh(culprits[0]):
+            return self._acquit(search, Finding(why_not="any data"))
         groups = list(finding.groups)
         # Now as `resume --skip` would go on: they are left out, and the next batches are real.
         for _ in range(_MOST_ROUNDS):
@@ -75,7 +82,8 @@ class Isolation:
             outcome = self._run(trial)
             if outcome.signature != self._baseline.signature:
                 if outcome.signature is not None:
-                    self._say(f"With them left out, another failure follows: {outcome.headline}")
+                    words = "With --skip, which makes their batch smaller, another failure follows"
+                    self._say(f"{words}: {outcome.headline}")
                 break
             further = Search(self._run, trial, outcome)
             if not (more := further.find()).groups:
@@ -85,6 +93,8 @@ class Isolation:
         else:
             if len(groups[0]) > 1 or not search.fails_alone(groups[0][0]):
                 return self._acquit(search, Finding(why_not="together"))
+            if not self._fails_afresh(culprits[0]):
+                return self._acquit(search, Finding(why_not="returns"))
             self._say("More such sequences follow in the next batches. Check the whole dataset.")
         self.culprits = culprits
         tags = list(dict.fromkeys(culprit.tag for culprit in culprits))
@@ -97,15 +107,13 @@ class Isolation:
         each = "Each of these sequences fails:" if len(groups) == len(culprits) else together
         return Verdict("sequences", each, tags=tags)
 
-    def _only_met_a_divergence(self, culprit: Culprit) -> bool:
-        """Once the loss has long been growing, some sequence is bound to be the first too many."""
-        if self._growth is None or self._growth.step >= (self._step_of(culprit) or 0):
-            return False
+    def _fails_afresh(self, culprit: Culprit) -> bool:
+        """Tell whether the batches from the culprit's on fail in a program that has just begun."""
         route = self._trial.route
         last = len(self._baseline.batches) - (culprit.number or 0)
         untrained = replace(route, checkpoint=None, last=last, from_failure=False)
         return (
-            self._run(replace(self._trial, route=untrained)).signature != self._baseline.signature
+            self._run(replace(self._trial, route=untrained)).signature == self._baseline.signature
         )
 
     def _step_of(self, culprit: Culprit) -> int | None:
@@ -115,7 +123,7 @@ class Isolation:
 
     def _acquit(self, search: Search, finding: Finding) -> Verdict:
         why = finding.why_not
-        if why == "chance":
+        if why == "chance" or not search.is_repeatable():
             words = "the failure comes and goes with the same sequences, so it is chance"
             return Verdict("chance", f"{_NO_SEQUENCE}: {words}, such as a race or a random draw.")
         is_diverged = self._growth is not None and self._trial.expected != OUT_OF_MEMORY
@@ -129,7 +137,10 @@ class Isolation:
         if why == "any data":
             words = "it fails whichever sequences it is given, so the cause is in the code"
             hint = "" if self._trial.route.position.batch else f" {_ATTACH}"
-            if self._trial.expected[0] == "not finite":
+            *_, before, last = [0, *(len(batch.tags) for batch in self._baseline.batches)]
+            if last == 1 < before:
+                hint = f" That batch has only one sequence: try drop_last.{hint}"
+            elif self._trial.expected[0] == "not finite":
                 hint = f" Too high a learning rate can do that to the weights.{hint}"
             return Verdict("code", f"{_NO_SEQUENCE}: {words} or its state.{hint}")
         if why == "returns":
@@ -158,10 +169,14 @@ class Isolation:
                 return Verdict("sequences", f"It fails while reading {words}:", tags=tags)
             else:
                 break
-        words = "reading fails for one after the other, so the cause is in the code or a whole file"
-        return Verdict("code", f"{_NO_SEQUENCE}: {words}.", conclusive=len(tags) > 1)
+        words = "Cannot decide: reading fails for one sequence after the other. The cause is in the"
+        words += " code or a whole file, or a stream had read past it. --pdb stops at the failure."
+        return Verdict("undecided", words, conclusive=False)
 
     def _without_batches(self) -> Verdict:
+        if self._trial.route.position.loaders and self._trial.route.checkpoint:
+            words = "Cannot decide: it fails on the checkpoint's state, before any batch"
+            return Verdict("weights", f"{words}. A run from before it would tell.", False)
         if self._baseline.has_loaders and not self._trial.route.position.step:
             return Verdict("code", f"It failed before any batch was asked for. {_ATTACH}")
         words = f"Cannot decide: no batch of this program can be seen. {_ATTACH}"

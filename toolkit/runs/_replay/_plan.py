@@ -66,7 +66,7 @@ class Edit:
     Attributes:
         replaced: The tags that give way, by batch.
         all_from: From this batch on, all give way, in the batches that `replaced` does not list.
-        stand_ins: Sequences of other batches, or copies of those that stay.
+        stand_ins: From other batches, from later ones only, or copies of those that stay.
         avoid: Tags that are under suspicion, and so cannot stand in.
         thin_from: From this batch on, each has only half of those that stay.
         reseed: A batch before which the global generators are seeded anew, and the seed.
@@ -75,7 +75,7 @@ class Edit:
 
     replaced: dict[int, frozenset[str]] = field(default_factory=dict)
     all_from: int | None = None
-    stand_ins: Literal["others", "copies"] = "others"
+    stand_ins: Literal["others", "later", "copies"] = "others"
     avoid: frozenset[str] = frozenset()
     thin_from: int | None = None
     reseed: tuple[int, int] | None = None
@@ -170,6 +170,7 @@ class Outcome:
     used_a_batch: bool = False
     reached: bool = False
     beyond: int = 0
+    step: int = 0
     being_read: str | None = None
     refusal: str | None = None
     lacked_stand_ins: bool = False

@@ -138,12 +138,12 @@ class _Inquiry:
         return self._isolate(trial, outcome, is_same=is_same)
 
     def _isolate(self, trial: Trial, outcome: Outcome, *, is_same: bool) -> bool:
-        route, routes = trial.route, self._routes
+        route = trial.route
         faithful = replace(route, last=None, from_failure=False) if self._can_run_exact else route
         trial = replace(trial, expected=outcome.signature or ())
         isolation = Isolation(self._trials.run, self._say, trial, outcome, faithful, self._growth)
         verdict = isolation.verdict(self._cleared if route.rank == self._failure.rank else 0)
-        is_final = verdict.kind in ("sequences", "size", "chance", "unseen") or not outcome.batches
+        is_final = verdict.kind in ("sequences", "size", "chance", "unseen")
         if verdict.kind == "code" and route.last is None:
             self._cleared = len(outcome.batches)
         if verdict.kind == "sequences":

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from toolkit.runs._participants._watched._watched import saved_at_failure
 from toolkit.runs._replay._failure import Failure
-from toolkit.runs._replay._plan import Route
+from toolkit.runs._replay._plan import STALL, Route
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._store._checkpoints import Checkpoint, resumable_checkpoints
 from toolkit.runs._store._positions import RankPosition
@@ -32,7 +32,7 @@ class Routes:
         if is_needless or not failure.position.loaders:
             return
         # The batch before a hang takes the time that any first batch does.
-        count = last or 1 + failure.may_be_a_hang * (failure.signature[0] == "stall")
+        count = last or (2 if failure.signature == STALL else 1)
         if count == 1 and saved_at_failure(self._summary.folder, failure.rank):
             yield replace(self.exact, last=1, from_failure=True)
         yield replace(self.exact, last=count)

@@ -60,7 +60,8 @@ class Search:
 
     def find(self) -> Finding:
         finding = self._find()
-        if not finding.groups and self._baseline.batches[-1].address[:2] <= (1, 1):
+        last = self._baseline.batches[-1].address
+        if not finding.groups and last.epoch == 1 and last.batch <= 1:
             # Few sequences have come through yet, so the stand-ins may be as bad as the suspects.
             self._stand_ins = "copies"
             if (again := self._find()).groups:
@@ -75,6 +76,18 @@ class Search:
         """Tell whether it fails as the only sequence of its batch."""
         others = frozenset(self._tags[suspect.batch]) - {suspect.tag}
         edit = Edit({suspect.batch: others}, thin_from=suspect.batch)
+        return self._is_on_time(self._run(replace(self._trial, edit=edit)))
+
+    def is_repeatable(self) -> bool:
+        """A failure that may come in any step would otherwise pass for one that any data gives."""
+        outcomes = (self._run(self._trial) for _ in range(2))
+        return all(self._is_same(one) and one.step == self._baseline.step for one in outcomes)
+
+    def comes_with_unseen_stand_ins(self, groups: Sequence[Sequence[Suspect]]) -> bool:
+        """A cache or a vocabulary that grows is spared by sequences that it has met before."""
+        replaced = self._replacing(suspect for group in groups for suspect in group)
+        avoid = frozenset().union(*self._tags)
+        edit = Edit(replaced, self._end, "later", avoid)
         return self._is_on_time(self._run(replace(self._trial, edit=edit)))
 
     def comes_with_other_augmentation(self, group: Sequence[Suspect]) -> bool:

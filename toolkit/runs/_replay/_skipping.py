@@ -1,6 +1,7 @@
 """`resume --skip`: which loaders have the tags, and which checkpoint they have not harmed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from toolkit._errors import ToolkitValueError
 from toolkit.runs._live._request import Skipping
@@ -32,6 +33,10 @@ def plan_skipping(
     earlier = summary.record["skipped"]
     news = [place for place in places if place.tag not in earlier.get(place.loader, ())]
     checkpoint = _unharmed(summary, failure, news, say)
+    # Weights may be NaN since an earlier epoch's use, if little is logged.
+    is_in_doubt = any(place.last_use and place.last_use.epoch > 1 for place in news)
+    if failure and failure.is_nan and checkpoint and is_in_doubt:
+        checkpoint = _proven(summary, failure, checkpoint, by_loader, overrides)
     return Skipping(by_loader, checkpoint.path.name if checkpoint else None)
 
 
@@ -58,6 +63,28 @@ def _loader_that_cures(
             ):
                 curing.append(loader)
     return curing[0] if len(curing) == 1 else None
+
+
+def _proven(
+    summary: RunSummary,
+    failure: Failure,
+    newest: Checkpoint,
+    left_out: dict[str, list[str]],
+    overrides: Sequence[str],
+) -> Checkpoint | None:
+    """Return the first from which the NaN stays away without the tags; `newest` if none is."""
+    routes = Routes(summary, failure)
+    starts = [c for c in resumable_checkpoints(summary.folder) if c.time <= newest.time]
+    with Trials(summary.folder, secret_overrides(overrides)) as trials:
+        for start in [*starts, None]:
+            route = replace(routes.exact, checkpoint=start.path.name if start else None)
+            if not routes.is_affordable(route):
+                break
+            if not failure.came_back(
+                trials.run(Trial(route, failure.signature, left_out=left_out))
+            ):
+                return start
+    return newest
 
 
 def _choose(

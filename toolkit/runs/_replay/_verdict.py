@@ -21,7 +21,7 @@ Kind = Literal[
 
 @dataclass(frozen=True)
 class Verdict:
-    """docs/runs.md describes each kind.
+    """docs/replay.md describes each kind.
 
     Attributes:
         words: One line. It names no sequence, since `tags` follow it.

@@ -65,7 +65,8 @@ class Editor:
         is_indexed = all(member.indexed_lengths is not None for member in members)
         measures = is_indexed or (self._may_read and not replaces_all)
         batch = self._filled(members, staying, self._pools[loader], measures)
-        if len(batch) < len(members):
+        # An evaluation of one batch has no stand-ins, which says nothing about the training.
+        if len(batch) < len(members) and (handle.resumes or not replaces_all):
             self._notes.note(lacked_stand_ins=True)
         if replaced and (not measures or _longest(batch) != _longest(members)):
             self._notes.note(reshaped=True)
@@ -75,7 +76,7 @@ class Editor:
         self, members: list[_Member], staying: list[_Member], pool: list[_Member], measures: bool
     ) -> list[_Member]:
         # Two of a kind in one batch can be a failure too, so a tag is used once while others last.
-        is_distinct = self._edit.stand_ins == "others"
+        is_distinct = self._edit.stand_ins != "copies"
         taken = {member.tag for member in members if is_distinct}
         free = list({other.tag: other for other in pool if other.tag not in taken}.values())
         batch = []
@@ -99,7 +100,12 @@ class Editor:
         """Prefer the batches just before the first edit, which the run has come through."""
         if self._edit.stand_ins == "copies":
             return staying
-        pool = _gather(handle, address, size, {*skipped, *self._edit.avoid}, _POOL_SEQUENCES)
+        barred = {*skipped, *self._edit.avoid}
+        if self._edit.stand_ins == "later":
+            batches = batches_after(handle, address, _LEAST_BATCHES_WORTH + 1)
+            if pool := [member for later in batches for member in _members(handle, later, barred)]:
+                return pool
+        pool = _gather(handle, address, size, barred, _POOL_SEQUENCES)
         # An edit of a whole epoch leaves no tag clear of suspicion. Then as few as can be serve.
         suspects = {*skipped}.union(*self._edit.replaced.values())
         return pool or _gather(handle, address, size, suspects, 0) or staying

@@ -124,7 +124,7 @@ class Steering(Loaders):
 
     def metrics(self, event: MetricsEvent) -> None:
         is_past = self._horizon.is_past_with_log(event.step)
-        self._notes.note(reached=self._horizon.reached)
+        self._notes.note(reached=self._horizon.reached, step=event.step)
         expected = self._trial.expected
         if expected[:1] == ("not finite",) and not math.isfinite(event.row.get(expected[1], 0)):
             self._not_finite(event, expected[1])
