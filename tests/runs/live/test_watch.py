@@ -105,7 +105,8 @@ from toolkit import params, runs
 def train(steps: int = 2):
     run = runs.current()
     torch.distributed.init_process_group("gloo")
-    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    ranks = torch.distributed.get_world_size()
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (ranks,))
     model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     run.watch(model=model, optimizer=optimizer)

@@ -70,7 +70,10 @@ def world(write):
             plant=textwrap.indent(textwrap.dedent(plant), " " * 4),
             step=textwrap.indent(textwrap.dedent(step), " " * 12),
             batching=more or {"batch_size": 8},
-            **{"batches": batches, "every": every, "epochs": epochs, "order": order},
+            batches=batches,
+            every=every,
+            epochs=epochs,
+            order=order,
         )
         return write("world.py", text)
 

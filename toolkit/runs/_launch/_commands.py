@@ -11,7 +11,7 @@ from typing import Any
 
 from toolkit import params
 from toolkit._errors import ToolkitValueError
-from toolkit._secrets import HIDDEN, MaskedArguments, remember
+from toolkit._secrets import MaskedArguments, remember
 from toolkit.datasets._api import rank_from_environment
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import check, split_config
@@ -23,7 +23,7 @@ from toolkit.runs._live._target import run_target
 from toolkit.runs._participants._stopping._stopping import STOPPED
 from toolkit.runs._replay._skipping import plan_skipping
 from toolkit.runs._resume._handover import Handover, script_command
-from toolkit.runs._resume._saved_config import config_file, saved_tree
+from toolkit.runs._resume._saved_config import config_file, saved_tree, secret_overrides
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._nan_note import first_nan
 
@@ -105,12 +105,7 @@ def _news(overrides: tuple[str, ...], record: dict[str, Any]) -> tuple[str, ...]
     shown = MaskedArguments(overrides).shown
     first, *later = (attempt["overrides"] for attempt in record["attempts"])
     is_repeat = shown == first and all(set(given) <= set(first) for given in later)
-    return _secret_ones(overrides) if is_repeat else overrides
-
-
-def _secret_ones(overrides: Sequence[str]) -> tuple[str, ...]:
-    pairs = zip(overrides, MaskedArguments(overrides).shown, strict=True)
-    return tuple(item for item, shown in pairs if HIDDEN in shown)
+    return secret_overrides(overrides) if is_repeat else overrides
 
 
 def _execute(tree: params.Params, request: Request) -> int:
@@ -121,7 +116,7 @@ def _execute(tree: params.Params, request: Request) -> int:
             if run.rank == 0:
                 print(_greeting(run))
             if len(attempt.record["attempts"]) > 1 and not request.resume:  # torchrun's restart.
-                tree = saved_tree(attempt.folder, _secret_ones(request.overrides))
+                tree = saved_tree(attempt.folder, secret_overrides(request.overrides))
             run_target(tree)
     except BaseException as error:
         if run is not None and run._end is not None and run._end.status == "stopped":

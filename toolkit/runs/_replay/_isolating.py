@@ -150,7 +150,7 @@ class Isolation:
         return Verdict("undecided", f"{words}. --pdb stops at the failure.", conclusive=False)
 
     def _unreadable(self, first: str) -> Verdict:
-        """The exception says which sequence was being read. Others may then fail in the same way."""
+        """The exception says which sequence was being read. Others may fail alike."""
         tags = [first]
         if self._run(self._trial).being_read != first:
             return Verdict("chance", f"{_NO_SEQUENCE}: reading fails only now and then.")

@@ -66,7 +66,7 @@ class Edit:
     Attributes:
         replaced: The tags that give way, by batch.
         all_from: From this batch on, all give way, in the batches that `replaced` does not list.
-        stand_ins: From other batches, from later ones only, or copies of those that stay.
+        stand_ins: From other batches or later ones, or copies of those that stay.
         avoid: Tags that are under suspicion, and so cannot stand in.
         thin_from: From this batch on, each has only half of those that stay.
         reseed: A batch before which the global generators are seeded anew, and the seed.
@@ -84,7 +84,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Showing:
-    """Asks for sequences as a person reads them: `tags` in these batches, or all if there are none."""
+    """Asks for sequences as a person reads them: `tags` in these batches, or else all."""
 
     loader: str
     addresses: tuple[BatchAddress, ...]

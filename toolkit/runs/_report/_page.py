@@ -1,7 +1,6 @@
 """One run, or several, as one self-contained HTML page with no script."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
@@ -84,16 +83,7 @@ def _overview(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
 
 
 def _differing_keys(summaries: Sequence[RunSummary]) -> list[str]:
-    """Those with several values, and those that only some runs of an experiment have."""
-    keys = [key for own in distinguishing_settings(summaries) for key in own]
-    experiments: dict[str | None, list[RunSummary]] = {}
-    for summary in summaries:
-        target = summary.settings.get("cls")
-        experiments.setdefault(target.text if target else None, []).append(summary)
-    for alike in experiments.values():
-        counts = Counter(key for summary in alike for key in summary.settings)
-        keys += [key for key, count in counts.items() if count < len(alike)]
-    return list(dict.fromkeys(keys))
+    return list(dict.fromkeys(key for own in distinguishing_settings(summaries) for key in own))
 
 
 def _events(summary: RunSummary) -> Iterator[str]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,17 +63,22 @@ def summarize(folder: RunFolder) -> RunSummary:
 
 def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, str]]:
     """Return, for each run, the settings in which it differs from runs of the same experiment."""
-    values: dict[tuple[str, str], set[str]] = {}
-
-    def slots(summary: RunSummary) -> Iterator[tuple[tuple[str, str], str]]:
-        experiment = summary.settings["cls"].text if "cls" in summary.settings else ""
-        for key, setting in summary.settings.items():
-            yield ("" if key == "cls" else experiment, key), setting.text
-
-    for summary in summaries:
-        for slot, text in slots(summary):
-            values.setdefault(slot, set()).add(text)
-    return [{slot[1]: text for slot, text in slots(s) if len(values[slot]) > 1} for s in summaries]
+    experiments = [s.settings["cls"].text if "cls" in s.settings else None for s in summaries]
+    alike = Counter(experiments)
+    sharing = Counter(
+        (experiment, key, setting.text)
+        for experiment, summary in zip(experiments, summaries, strict=True)
+        for key, setting in summary.settings.items()
+    )
+    return [
+        {
+            key: setting.text
+            for key, setting in summary.settings.items()
+            if sharing[experiment, key, setting.text]
+            < (len(summaries) if key == "cls" else alike[experiment])
+        }
+        for experiment, summary in zip(experiments, summaries, strict=True)
+    ]
 
 
 def format_duration(seconds: float) -> str:

@@ -74,7 +74,7 @@ def test_the_page_has_curves_and_a_users_text_stays_text(cli, tmp_path):
 
 
 def test_a_version_1_folder_still_reports_replays_and_resumes(cli, tmp_path, metrics):
-    shutil.copytree(Path(__file__).parent / "samples/v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "samples/v1", tmp_path, dirs_exist_ok=True)
     record = tmp_path / "run/run.json"
     record.write_text(record.read_text().replace("/project", str(tmp_path)))
     (failure,) = json.loads(cli("report", "run", "--json").stdout)["failures"]
@@ -83,3 +83,14 @@ def test_a_version_1_folder_still_reports_replays_and_resumes(cli, tmp_path, met
     assert cli("resume", "run", "broken=false").returncode == 0
     assert [row["step"] for row in metrics("run")] == [1, 2, 3, 4]
     assert metrics("run")[2] == metrics("run/earlier/1")[0]
+
+
+def test_a_version_2_folder_still_reports_replays_and_resumes(cli, tmp_path, metrics):
+    shutil.copytree(Path(__file__).parents[1] / "samples/v2", tmp_path, dirs_exist_ok=True)
+    record = tmp_path / "run/run.json"
+    record.write_text(record.read_text().replace("/project", str(tmp_path)))
+    assert "total is NaN at step 6" in cli("report", "run").stdout
+    assert "seq-4" in cli("data", "show", "run", "--step", 3).stdout
+    assert cli("replay", "run", "--isolate").stdout.splitlines()[-1] == "seq-11"
+    assert "at step 4" in cli("resume", "run", "--skip=seq-11").stdout
+    assert metrics("run")[-1] == {"step": 8, "total": 14.0}
