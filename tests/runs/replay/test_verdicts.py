@@ -277,3 +277,23 @@ def test_an_evaluation_of_one_batch_does_not_blur_the_verdict(world, verdict):
     evaluate = "list(Loader(MapDataset([dict(x=1)]), batch_size=1, fixed_epoch=1))"
     world(f"{RAISE_ON_MARK}{evaluate}", "data[83]['mark'] = 1")
     assert verdict()["tags"] == ["seq-83"]
+
+
+def test_a_rare_draw_of_the_augmentation_blames_nobody(write, verdict):
+    job = """
+    from toolkit import params, runs
+    from toolkit.datasets import Loader, MapDataset, PostprocessingDataset
+
+    def scale(seq, *, rng, **_):
+        return {"x": float(rng.random())}
+
+    def train():
+        data = PostprocessingDataset(MapDataset([{"x": 1.0}] * 2000), map_seq=scale)
+        for batch in Loader(data, batch_size=50):
+            assert batch["x"].min() > 0.002
+
+    config = lambda: params.of(train)
+    """
+    write("world.py", job)
+    found = verdict()
+    assert (found["verdict"], found["tags"]) == ("chance", [])

@@ -73,6 +73,10 @@ class Isolation:
         )
         if is_stateful and not self._fails_afresh(culprits[0]):
             return self._acquit(search, Finding(why_not="any data"))
+        if not search.comes_with_other_augmentation(finding.groups[0]):
+            self._say(f"It came with {culprits[0].tag!r}, but not as other epochs augment that.")
+            words = "it takes one rare draw of the augmentation, so look at that code"
+            return Verdict("chance", f"{_NO_SEQUENCE}: {words}.")
         groups = list(finding.groups)
         # Now as `resume --skip` would go on: they are left out, and the next batches are real.
         for _ in range(_MOST_ROUNDS):
@@ -98,9 +102,6 @@ class Isolation:
             self._say("More such sequences follow in the next batches. Check the whole dataset.")
         self.culprits = culprits
         tags = list(dict.fromkeys(culprit.tag for culprit in culprits))
-        if not search.comes_with_other_augmentation(groups[0]):
-            words = "It fails only with this epoch's augmentation, so the data may be sound, of:"
-            return Verdict("sequences", words, conclusive=False, tags=tags)
         if len(tags) == 1:
             return Verdict("sequences", "This sequence alone fails:", tags=tags)
         together = "These sequences fail together:"

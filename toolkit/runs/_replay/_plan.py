@@ -156,6 +156,7 @@ class Outcome:
         refusal: Why the run could not be rebuilt, or a loader not put back where it was.
         lacked_stand_ins: Whether sequences that gave way were only left out.
         reshaped: Whether stand-ins made a batch longer or shorter.
+        is_augmented: Whether a sequence that was redrawn differs from one epoch to the next.
         may_take_long: Whether it is in a first batch, an evaluation or a checkpoint just now.
         code_time: When the user's code was last changed.
     """
@@ -175,6 +176,7 @@ class Outcome:
     refusal: str | None = None
     lacked_stand_ins: bool = False
     reshaped: bool = False
+    is_augmented: bool = False
     code_time: float = 0.0
     nan_origin: Any = None
     shown: str = ""

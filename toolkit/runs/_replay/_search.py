@@ -20,7 +20,7 @@ _FAR_BATCHES = 24
 _MOST_TOGETHER = 4
 _MOST_GUILTY = 32
 _RESEEDS = 8
-_REDRAWS = 4
+_REDRAWS = 16
 _QUICK_TRIAL_SECONDS = 10
 
 
@@ -96,7 +96,8 @@ class Search:
         others = frozenset(self._tags[batch]) - {member.tag for member in group}
         edit = Edit({batch: others}, batch, self._stand_ins, frozenset().union(*self._tags[batch:]))
         edits = (replace(edit, redraw=(batch, epochs)) for epochs in range(1, _REDRAWS + 1))
-        return any(self._is_same(self._run(replace(self._trial, edit=edit))) for edit in edits)
+        outcomes = (self._run(replace(self._trial, edit=edit)) for edit in edits)
+        return any(self._is_same(outcome) or not outcome.is_augmented for outcome in outcomes)
 
     def _find(self) -> Finding:
         groups: list[list[Suspect]] = []

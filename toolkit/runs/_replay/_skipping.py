@@ -34,7 +34,9 @@ def plan_skipping(
     news = [place for place in places if place.tag not in earlier.get(place.loader, ())]
     checkpoint = _unharmed(summary, failure, news, say)
     # Weights may be NaN since an earlier epoch's use, if little is logged.
-    is_in_doubt = any(place.last_use and place.last_use.epoch > 1 for place in news)
+    is_in_doubt = any(
+        place.resumes and place.last_use and place.last_use.epoch > 1 for place in news
+    )
     if failure and failure.is_nan and checkpoint and is_in_doubt:
         checkpoint = _proven(summary, failure, checkpoint, by_loader, overrides)
     return Skipping(by_loader, checkpoint.path.name if checkpoint else None)
@@ -111,7 +113,8 @@ def _unharmed(
     checkpoints = resumable_checkpoints(summary.folder)
     nan = summary.nan if summary.nan and summary.nan.is_lasting else None
     was_ended = summary.status in ("interrupted", "stopped") and nan is None
-    if failure is None or was_ended or not checkpoints:
+    is_held_out = bool(places) and not any(place.resumes for place in places)
+    if failure is None or was_ended or is_held_out or not checkpoints:
         return next(iter(checkpoints), None)
     if nan is not None:  # Also if the run went on, and then crashed.
         checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.time < nan.time]

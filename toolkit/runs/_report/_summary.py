@@ -74,8 +74,8 @@ def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, s
         {
             key: setting.text
             for key, setting in summary.settings.items()
-            if sharing[experiment, key, setting.text]
-            < (len(summaries) if key == "cls" else alike[experiment])
+            if sharing[experiment, key, setting.text] < alike[experiment]
+            or (key == "cls" and len(alike) > 1)
         }
         for experiment, summary in zip(experiments, summaries, strict=True)
     ]

@@ -6,6 +6,10 @@ from toolkit.runs._store._positions import describe_batch
 
 # A sequence need not be in every epoch, as with `partition_epoch`.
 _EPOCHS_SEARCHED = 3
+_ONLY_A_PLACE = (
+    "This is a stream. Unless it yields tags, that is only a place in the epoch: the source's "
+    "sequence of that name is another, and so is the one that --skip drops in the next epoch."
+)
 
 
 class Answers:
@@ -63,4 +67,6 @@ def _show(loader: str, handle: LoaderHandle, address: BatchAddress, tags: tuple[
     if not picked:
         return ""
     text = show_sequences(handle.dataset, sequences, picked)
+    if handle.count(address) is None and any(tag.startswith("seq-") for tag in tags):
+        text += f"\n{_ONLY_A_PLACE}"
     return f"In {describe_batch(loader, address)}:\n{text}"

@@ -70,6 +70,8 @@ class Editor:
             self._notes.note(lacked_stand_ins=True)
         if replaced and (not measures or _longest(batch) != _longest(members)):
             self._notes.note(reshaped=True)
+        if later and any(map(_is_augmented, staying)):
+            self._notes.note(is_augmented=True)
         return [_in_later_epoch(m, later) if later and m in staying else m.address for m in batch]
 
     def _filled(
@@ -146,6 +148,13 @@ def _in_later_epoch(member: _Member, epochs: int) -> SequenceAddress:
         ):
             return SequenceAddress(found, handle.tags(found).index(member.tag))
     return member.address
+
+
+def _is_augmented(member: _Member) -> bool:
+    with contextlib.suppress(Exception):
+        first, *others = (member.handle.read(_in_later_epoch(member, n)) for n in (1, 2, 3, 4))
+        return any(other != first for other in others)
+    return False
 
 
 def _most_like(member: _Member, candidates: Sequence[_Member]) -> _Member:
