@@ -117,3 +117,24 @@ def test_a_config_named_with_a_tilde_and_a_function_is_found_again(cli, experime
     )
     resumed = cli("resume", "run", "epochs=2")
     assert resumed.returncode == 0, resumed.stderr
+
+
+def test_one_job_of_a_hydra_multirun_resumes_by_itself(cli, python, write, tmp_path, metrics):
+    pytest.importorskip("hydra")
+    write("conf/job.yaml", "lr: 0\nsteps: 1\n")
+    script = """
+    import hydra
+    from toolkit import runs
+
+    @hydra.main(config_path="conf", version_base="1.3")
+    def main(cfg):
+        with runs.start(cfg, dir=f"runs/{cfg.lr}") as run:
+            for _ in range(cfg.steps):
+                run.log(lr=cfg.lr)
+
+    main()
+    """
+    assert python(write("train.py", script), "-cn", "job", "-m", "lr=1,2,3").returncode == 0
+    resumed = cli("resume", "runs/2", "steps=2")
+    assert resumed.returncode == 0, resumed.stderr
+    assert [len(metrics(f"runs/{lr}")) for lr in (1, 2, 3)] == [1, 2, 1]

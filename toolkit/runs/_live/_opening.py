@@ -1,6 +1,7 @@
 """Making a run's folder, or making an existing one ready to go on. Rank 0 does it for all."""
 
 import contextlib
+import importlib
 import itertools
 import os
 import shutil
@@ -183,10 +184,19 @@ def _new_record(folder: RunFolder, request: Request, source: Path | None) -> dic
         "config": str(request.config) if request.config else None,
         "function": request.function,
         "script": str(source) if source and not request.config else None,
+        "job_command": _job_command(),
         "seed": request.seed or 0,
         "skipped": {},
         "attempts": [],
     }
+
+
+def _job_command() -> list[str] | None:
+    """Return what starts this run alone, where the script's own command starts a whole sweep."""
+    if "hydra.core.hydra_config" not in sys.modules:
+        return None
+    command = importlib.import_module("toolkit._integrations._hydra_job").job_command()
+    return MaskedArguments(command).shown if command else None
 
 
 def _reopen(folder: RunFolder, request: Request) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def script_command(folder: RunFolder, given: Sequence[str]) -> tuple[list[str], 
             "so there is nothing to start again. To go on with it from there, call "
             f"runs.start(config, dir={str(folder)!r}, resume=True)."
         )
-    recorded, unused, missing = record["command"], list(given), []
+    recorded, unused, missing = record.get("job_command") or record["command"], list(given), []
     command = [sys.executable, *recorded[1:]]
     for at in (at for at, word in enumerate(recorded) if HIDDEN in word):
         name, is_apart = _name_of_secret(recorded, at)
