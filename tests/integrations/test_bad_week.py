@@ -11,8 +11,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 WORDS = ["<end>", "poison", *(f"w{number}" for number in range(30))]
-POISONED = 200
-SMALL = ["model=tiny", "length=32", "accumulate=2", "steps=14", "save_every=3"]
+POISONED = 71  # Late in the first epoch.
+SMALL = ["model=tiny", "length=32", "accumulate=2", "steps=16", "save_every=3"]
 # The example as it is. The environment makes rank 1 get SIGTERM, or hang, in its second step.
 WEEK = """
 import os, signal, time
@@ -99,7 +99,7 @@ def test_a_preempted_run_meets_an_outage_and_a_nan_and_goes_on(s3, torchrun, cli
     assert "transformer.h.0.ln_1" in found
     assert f"row {POISONED}" in found
     assert cli("resume", "run", "--skip", f"train.jsonl:{POISONED}").returncode == 0
-    assert list(losses("run")) == list(range(1, 15))
+    assert list(losses("run")) == list(range(1, 17))
     assert all(map(math.isfinite, losses("run").values()))
 
 

@@ -58,6 +58,13 @@ class Route:
     last: int | None = None
     from_failure: bool = False
 
+    def world_size(self, record: dict[str, Any]) -> int:
+        """A NaN may be from before a resume on another number of ranks."""
+        sizes = [loader.address.world_size for loader in self.position.loaders]
+        return (
+            max(sizes) if max(sizes, default=1) > 1 else int(record["attempts"][-1]["world_size"])
+        )
+
 
 @dataclass(frozen=True)
 class Edit:

@@ -21,9 +21,9 @@ class Routes:
 
     def __init__(self, summary: RunSummary, failure: Failure) -> None:
         self._summary, self._failure = summary, failure
-        self.world_size: int = summary.record["attempts"][-1]["world_size"]
         self._checkpoints = {c.path.name: c for c in _checkpoints_before(summary, failure)}
         self.exact = Route(failure.rank, failure.position, next(iter(self._checkpoints), None))
+        self.world_size = self.exact.world_size(summary.record)
 
     def cheap(self, last: int | None) -> Iterator[Route]:
         """Yield the routes that jump to the last batches."""

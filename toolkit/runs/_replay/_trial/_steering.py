@@ -64,7 +64,7 @@ class Steering(Loaders):
             self._jump(name, handle)
 
     def prepare(self, name: str, handle: LoaderHandle) -> None:
-        handle.replay_as(self.attempt.rank, self.attempt.record["attempts"][-1]["world_size"])
+        handle.replay_as(self.attempt.rank, self._trial.route.world_size(self.attempt.record))
         if skipped := self._skipped(name):
             handle.leave_out(skipped)
 
