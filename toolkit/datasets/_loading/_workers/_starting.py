@@ -47,7 +47,7 @@ def starting_worker(method: str) -> Iterator[None]:
         if sys.platform != "win32" and method != "forkserver":
             if method == "spawn":
                 resource_tracker.ensure_running()  # Its start would unblock them.
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {*JOB_SIGNALS, signal.SIGINT})
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
 

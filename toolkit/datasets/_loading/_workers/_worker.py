@@ -98,7 +98,7 @@ def _leave_the_parents_affairs() -> None:
     if sys.platform != "win32":
         for number in JOB_SIGNALS:
             signal.siginterrupt(number, False)  # A library's read must not fail with EINTR.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*JOB_SIGNALS, signal.SIGINT})
     with contextlib.suppress(OSError):
         faulthandler.enable(2, all_threads=False)
 
