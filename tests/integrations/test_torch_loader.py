@@ -326,3 +326,17 @@ def test_a_replay_has_the_batches_of_the_rank_that_failed(write, torchrun, cli):
     replay = cli("replay", "r", "--isolate").stdout
     assert "on rank 1" in replay
     assert replay.splitlines()[-1] == f"seq-{bad_on_rank_1}", replay
+
+
+def test_an_earlier_runs_iteration_that_is_collected_late_takes_no_state(tmp_path):
+    def attached(run):
+        return run.attach(torch.utils.data.DataLoader(range(4)))
+
+    with runs.start({}, dir=tmp_path / "run") as run:
+        left_open = iter(attached(run))
+        next(left_open)
+        with run.checkpoint():
+            pass
+    with runs.start({}, dir=tmp_path / "run", resume=True) as run:
+        del left_open
+        assert [int(item) for item in attached(run)] == [1, 2, 3]

@@ -317,6 +317,8 @@ class TorchHandle(LoaderHandle):
 
     def _report(self, progress: _Progress, stage: Stage) -> None:
         mark_progress()
-        if watching := supervisor():
+        watching = supervisor()
+        # An earlier run's iteration may be collected during this one, and must not take its state.
+        if watching and (stage != "abandoned" or watching is self.attempt.find(Loaders)):
             watching.adopt(self)
             watching.moved(self, progress.address, stage, lambda: progress.tags)
