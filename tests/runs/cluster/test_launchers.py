@@ -48,7 +48,7 @@ def test_a_restart_goes_on_when_rank_0_is_on_a_new_machine_and_a_reused_id_start
 
     # The checkpoint makes rank 0 wait until rank 1 has joined.
     loops.write_text(loops.read_text().replace("checkpoint():", "checkpoint(all_ranks=True):"))
-    assert run("a", "b", TROUBLE="2seq-4:*:SIGKILL", SAVE="1") == [1]
+    assert run("a", "b", TROUBLE="2seq-4:0:SIGKILL 2seq-6:1:SIGKILL", SAVE="1") == [1]
     assert run("new", "b") == [2]
     assert run("c", "d", count="1") == [2, 1]
 
