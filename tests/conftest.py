@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -13,6 +14,12 @@ settings.load_profile("seeded")
 pytest_plugins = ["servers"]
 
 REPO = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_loops_left_open():
+    """An earlier test's unfinished loop would show in this module's crash reports."""
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -134,7 +134,7 @@ def test_resumes_and_the_first_nan_are_marked_everywhere(cli, page, tmp_path):
 
 
 def test_a_resume_is_marked_although_version_1_did_not_record_its_step(page, tmp_path):
-    shutil.copytree(Path(__file__).parent / "samples/v1/run", tmp_path / "runs/old")
+    shutil.copytree(Path(__file__).parents[1] / "samples/v1/run", tmp_path / "runs/old")
     record = json.loads((tmp_path / "runs/old/run.json").read_text())
     (checkpoint,) = (tmp_path / "runs/old/checkpoints").iterdir()
     (first,) = record["attempts"]

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from toolkit._errors import ToolkitValueError
-from toolkit.runs._participants._nan import NotFiniteError
 from toolkit.runs._replay._plan import STALL, Outcome, Signature, not_finite, signature_of
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._store._crash import Ending
@@ -50,7 +49,7 @@ def failure_of(summary: RunSummary) -> Failure | None:
     """A NaN is the failure unless the run went on to crash. Ending it by hand is no crash."""
     ending, nan = next(iter(summary.endings), None), summary.nan
     was_ended = ending and (summary.status in ("interrupted", "stopped") or ending.is_consequence)
-    if nan and (not ending or _stopped_on_nan(ending) or (was_ended and nan.is_lasting)):
+    if nan and (not ending or _stopped_on_nan(summary) or (was_ended and nan.is_lasting)):
         return Failure(nan.rank, nan.position, nan.time, str(nan), not_finite(nan.metric))
     return _from_ending(summary, ending) if ending else None
 
@@ -63,9 +62,10 @@ def required_failure(summary: RunSummary) -> Failure:
     raise ToolkitValueError(f"The run {summary.folder} did not fail: there is nothing to replay.")
 
 
-def _stopped_on_nan(ending: Ending) -> bool:
-    report = ending.report
-    return report is not None and signature_of(report)[0].endswith(NotFiniteError.__name__)
+def _stopped_on_nan(summary: RunSummary) -> bool:
+    report = summary.endings[0].report
+    is_its_kind = report is not None and signature_of(report)[0] == FloatingPointError.__name__
+    return is_its_kind and summary.record["stop_on_nan"]
 
 
 def _from_ending(summary: RunSummary, ending: Ending) -> Failure:
