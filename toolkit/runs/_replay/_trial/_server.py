@@ -5,6 +5,7 @@ the process becomes the trial, and the parent starts another for the next.
 """
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import json
@@ -17,11 +18,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from toolkit import diagnostics
 from toolkit._errors import ToolkitError, contextmanager
 from toolkit.diagnostics._api import library_of
 from toolkit.runs._live._run import Run
 from toolkit.runs._live._target import run_target
-from toolkit.runs._replay._plan import Trial
+from toolkit.runs._replay._plan import Trial, signature_of
 from toolkit.runs._replay._trial._trial import as_trial
 from toolkit.runs._resume._handover import Handover, receive
 from toolkit.runs._resume._saved_config import saved_tree
@@ -57,6 +59,7 @@ def _next_trial_in_child(pipes: list[int]) -> tuple[Trial, Path]:
         for descriptor, offset in offsets.items():  # A fork shares them with us.
             with contextlib.suppress(OSError):
                 os.lseek(descriptor, offset, os.SEEK_SET)
+        gc.freeze()  # A collection in the trial would copy every page that the libraries fill.
         heard, told = os.pipe()
         if (child := _fork()) == 0:
             for descriptor in (heard, replies):
@@ -67,6 +70,7 @@ def _next_trial_in_child(pipes: list[int]) -> tuple[Trial, Path]:
         os.close(told)
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # It may be meant for a debugger.
         if imports_along:
+            _warm_up_reports()
             _import_along(heard)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         signal.signal(signal.SIGINT, handler)
@@ -127,6 +131,14 @@ class _ImportTeller:
             changes = {} if "." in name else dict(os.environ.items() - self._environment.items())
             with contextlib.suppress(OSError):
                 os.write(self._descriptor, json.dumps([name, changes]).encode() + b"\n")
+
+
+def _warm_up_reports() -> None:
+    """The first report compiles patterns, which takes longer than a small trial."""
+    try:
+        json.loads(os.devnull)
+    except ValueError as error:
+        signature_of(diagnostics.capture(error))
 
 
 def _import_along(heard: int) -> None:

@@ -70,7 +70,7 @@ class _Ending:
             continuity.restore_at_next_batch(state["random"])
 
     def survived(self) -> NoReturn:
-        self.notes.note(survived=True, code_time=_code_time())
+        self.notes.note(survived=True, code_time=0 if self._trial.is_quiet else _code_time())
         _exit()
 
     def crashed(self, error: BaseException) -> NoReturn:
@@ -81,7 +81,7 @@ class _Ending:
         self.notes.note(
             signature=signature,
             headline=headline(report),
-            report=report.to_json(),
+            report=None if self._trial.is_quiet else report.to_json(),
             being_read=tag_being_read(error),
         )
         if self._trial.pdb:
