@@ -16,6 +16,11 @@ pytest_plugins = ["servers"]
 REPO = Path(__file__).parent.parent
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and each worker must collect the same names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _no_loops_left_open():
     """An earlier test's unfinished loop would show in this module's crash reports."""
