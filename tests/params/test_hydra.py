@@ -156,3 +156,34 @@ def test_each_job_of_a_sweep_has_its_own_output_folder(write, cli, tmp_path):
     assert cli("sweep", "a.yaml", "n=1", "--dir", "sweep").returncode == 0
     (run,) = (tmp_path / "sweep").glob("1*")
     assert params.load(run).out == str(run / "outputs")
+
+
+def test_a_programs_run_differs_from_its_file_by_its_overrides_alone(write, python, cli):
+    write("conf/job.yaml", "defaults: [_self_, model: a]\nout: ${hydra:runtime.output_dir}")
+    write(
+        "conf/model/a.yaml",
+        """
+        _target_: builtins.dict
+        _convert_: all
+        sizes: {inner: 1, outer: 2}
+        make: {_target_: builtins.list, _partial_: true}
+        """,
+    )
+    script = """
+        import hydra
+        from toolkit import runs
+
+        @hydra.main(config_path="conf", config_name="job", version_base="1.3")
+        def main(cfg):
+            with runs.start(cfg, dir="run"):
+                pass
+
+        main()
+        """
+    python(write("job.py", script), "model.sizes.outer=3", "model.make._target_=builtins.set")
+    done = cli("diff", "conf/job.yaml", "run", "--json")
+    assert json.loads(done.stdout) == [
+        {"key": "model.sizes.outer", "a": "2", "b": "3"},
+        {"key": "model.make._target_", "a": "'builtins.list'", "b": "'builtins.set'"},
+    ]
+    assert done.stderr.endswith("cannot be saved: out\n")

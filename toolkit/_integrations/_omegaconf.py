@@ -5,9 +5,9 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from toolkit.params._api import is_per_start
+
 _RESOLVER = re.compile(r"\$\{[^}]*[:$]")
-# These give another answer at each start, which would make a resumed config look changed.
-_VOLATILE_RESOLVER = re.compile(r"\$\{\s*(?:now|hydra):")
 
 
 def values_of(config: Any) -> Any:
@@ -19,7 +19,7 @@ def values_of(config: Any) -> Any:
     def value(container: Any, key: Any, raw: Any) -> Any:
         if not isinstance(raw, str):
             return values_of(container[key]) if isinstance(raw, dict | list) else raw
-        if not _RESOLVER.search(raw) or _VOLATILE_RESOLVER.search(raw):
+        if not _RESOLVER.search(raw) or is_per_start(raw):
             return raw
         try:
             found = resolved(container[key])

@@ -6,6 +6,7 @@ from toolkit.params._files._config_file import split_config
 from toolkit.params._files._opening import import_config, output_overrides
 from toolkit.params._files._save import fill_unsaved, save_what_can_be, unsaved_keys
 from toolkit.params._files._withholding import secrets_of
+from toolkit.params._formats._documents._interpolation import is_per_start
 from toolkit.params._formats._objects import tree_of, write_back
 from toolkit.params._views._diff import diff
 from toolkit.params._views._export import shown_values
@@ -21,6 +22,7 @@ __all__ = [
     "diff",
     "fill_unsaved",
     "import_config",
+    "is_per_start",
     "list_settings",
     "output_overrides",
     "save_what_can_be",

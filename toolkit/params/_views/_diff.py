@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from toolkit._secrets import HIDDEN
 from toolkit.params._files._config_file import ConfigFile
 from toolkit.params._files._opening import import_config, read_config
+from toolkit.params._formats._documents._interpolation import is_per_start
 from toolkit.params._formats._literals import read_literal
 from toolkit.params._targets._modules import isolated
 from toolkit.params._tree._brief import brief
@@ -18,6 +19,7 @@ from toolkit.params._values._containers import items_of, map_leaves
 from toolkit.params._values._deferred import NAMES, TARGET, UNSET
 from toolkit.params._values._ref import Ref
 from toolkit.params._views._listing import Setting, list_settings
+from toolkit.params._views._programs import as_a_program_has_them, has_plain_targets
 from toolkit.registry._api import registered_name
 
 _CONTEXT = 30
@@ -69,6 +71,10 @@ class _Side:
         self.module = module.__name__ if module else None
         self.settings = {setting.key: setting for setting in settings}
 
+    def respell_for_a_program(self) -> None:
+        self.settings = {s.key: s for s in as_a_program_has_them(list(self.settings.values()))}
+        self.values = {key: _as_data(setting.value) for key, setting in self.settings.items()}
+
     def has_only_what_was_typed(self, key: str) -> bool:
         """Tell whether the node that would hold `key` is a typed one, without its defaults."""
         target = self.settings.get(key.rpartition(".")[0] + ".cls" if "." in key else "cls")
@@ -78,10 +84,15 @@ class _Side:
 def diff(path_a: str | os.PathLike[str], path_b: str | os.PathLike[str]) -> Comparison:
     """Return the settings that differ between two config files or runs."""
     a, b = _Side(path_a), _Side(path_b)
+    if len({has_plain_targets(list(side.settings.values())) for side in (a, b)}) == 2:
+        a.respell_for_a_program()
+        b.respell_for_a_program()
     differences, uncompared = [], []
     for key in {**a.settings, **b.settings}:
         if key in a.settings and key in b.settings:
-            if not _agree(a, b, key):
+            if is_per_start(a.values[key]) != is_per_start(b.values[key]):
+                uncompared.append(key)
+            elif not _agree(a, b, key):
                 differences.append(Difference(key, *_texts(a.settings[key], b.settings[key])))
             elif not a.settings[key].is_default and not can_be_saved(a.values[key]):
                 uncompared.append(key)

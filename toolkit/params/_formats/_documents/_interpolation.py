@@ -15,6 +15,7 @@ from toolkit.params._values._ref import Ref, ref
 Trail = list[tuple[Any, bool]]
 
 _LINK_START = re.compile(r"\\\$\{[^}]*\}|\$\{")
+_PER_START = re.compile(r"\$\{\s*(?:now|hydra):")
 _VARIABLE = re.compile(r"oc\.env:\s*([^,\s${}]+)\s*(?:,(.*))?", re.DOTALL)
 
 
@@ -38,6 +39,11 @@ def interpolate(text: str, trail: Trail, where: str) -> Any:
 
 def is_from_environment(text: str) -> bool:
     return any(is_link and _VARIABLE.match(part.strip()) for part, is_link in split_links(text))
+
+
+def is_per_start(value: object) -> bool:
+    """Tell whether a value has a resolver of Hydra's that gives another answer at each start."""
+    return isinstance(value, str) and _PER_START.search(value) is not None
 
 
 def split_links(text: str) -> Iterator[tuple[str, bool]]:
