@@ -279,21 +279,33 @@ def test_an_evaluation_of_one_batch_does_not_blur_the_verdict(world, verdict):
     assert verdict()["tags"] == ["seq-83"]
 
 
-def test_a_rare_draw_of_the_augmentation_blames_nobody(write, verdict):
-    job = """
+AUGMENTED = """
     from toolkit import params, runs
     from toolkit.datasets import Loader, MapDataset, PostprocessingDataset
 
     def scale(seq, *, rng, **_):
-        return {"x": float(rng.random())}
+        return {"x": float(seq["x"] * rng.random())}
 
-    def train():
-        data = PostprocessingDataset(MapDataset([{"x": 1.0}] * 2000), map_seq=scale)
-        for batch in Loader(data, batch_size=50):
-            assert batch["x"].min() > 0.002
+    def train(least: float, small: float = 1.0):
+        items = [{"x": small if number == 333 else 1.0} for number in range(2000)]
+        data = PostprocessingDataset(MapDataset(items), map_seq=scale)
+        for batch in Loader(data, batch_size=10):
+            assert batch["x"].min() > least
 
     config = lambda: params.of(train)
-    """
-    write("world.py", job)
-    found = verdict()
-    assert (found["verdict"], found["tags"]) == ("chance", [])
+"""
+
+
+@pytest.mark.parametrize("least", [0.002, 0.3])
+def test_a_draw_of_the_augmentation_that_breaks_any_sequence_blames_nobody(write, verdict, least):
+    write("world.py", AUGMENTED)
+    found = verdict(f"least={least}")
+    assert found["tags"] == []
+    assert found["verdict"] in ("chance", "undecided")
+
+
+def test_a_sequence_that_half_of_the_draws_break_is_named(write, verdict):
+    write(
+        "world.py", AUGMENTED.replace("for batch in", "for _ in range(9):\n          for batch in")
+    )
+    assert verdict("least=1e-9", "small=2e-9")["tags"] == ["seq-333"]

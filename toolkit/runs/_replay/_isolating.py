@@ -73,7 +73,13 @@ class Isolation:
         )
         if is_stateful and not self._fails_afresh(culprits[0]):
             return self._acquit(search, Finding(why_not="any data"))
-        if not search.comes_with_other_augmentation(finding.groups[0]):
+        comes_again = search.comes_with_other_augmentation(finding.groups[0])
+        if comes_again is None:
+            self._say(f"It came with {culprits[0].tag!r}, but seldom as other epochs augment that.")
+            words = "Cannot decide: it takes a rare draw of the augmentation, which may do the same"
+            words += " to any sequence. Look at that code; --pdb stops at the failure."
+            return Verdict("undecided", words, conclusive=False)
+        if not comes_again:
             self._say(f"It came with {culprits[0].tag!r}, but not as other epochs augment that.")
             words = "it takes one rare draw of the augmentation, so look at that code"
             return Verdict("chance", f"{_NO_SEQUENCE}: {words}.")

@@ -7,6 +7,7 @@ comes with it, and stays away without it, each time that this is tried.
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -21,6 +22,8 @@ _MOST_TOGETHER = 4
 _MOST_GUILTY = 32
 _RESEEDS = 8
 _REDRAWS = 16
+_MOST_REDRAWS = 48
+_MOST_LUCK = 0.001
 _QUICK_TRIAL_SECONDS = 10
 
 
@@ -90,14 +93,30 @@ class Search:
         edit = Edit(replaced, self._end, "later", avoid)
         return self._is_on_time(self._run(replace(self._trial, edit=edit)))
 
-    def comes_with_other_augmentation(self, group: Sequence[Suspect]) -> bool:
-        """Try these sequences as other epochs have them, where a `map_seq` draws otherwise."""
+    def comes_with_other_augmentation(self, group: Sequence[Suspect]) -> bool | None:
+        """Try these sequences as other epochs have them, where a `map_seq` draws otherwise.
+
+        A draw that breaks any sequence may well come again, so they must fail far more often than
+        the sequences before them did. None if they fail again, but not that often.
+        """
         batch = group[0].batch
         others = frozenset(self._tags[batch]) - {member.tag for member in group}
         edit = Edit({batch: others}, batch, self._stand_ins, frozenset().union(*self._tags[batch:]))
-        edits = (replace(edit, redraw=(batch, epochs)) for epochs in range(1, _REDRAWS + 1))
-        outcomes = (self._run(replace(self._trial, edit=edit)) for edit in edits)
-        return any(self._is_same(outcome) or not outcome.is_augmented for outcome in outcomes)
+        given = self._baseline.batches[batch]
+        # Earlier epochs had at least as many batches as this one has had.
+        batches_before = given.address.epoch * (given.address.batch + 1) - 1
+        first_draws = batches_before * len(given.tags) + given.tags.index(group[-1].tag) + 1
+        failures = 0
+        for draws in range(1, _MOST_REDRAWS + 1):
+            outcome = self._run(replace(self._trial, edit=replace(edit, redraw=(batch, draws))))
+            if not outcome.is_augmented:
+                return True
+            failures += self._is_same(outcome)
+            if _luck(failures, draws, first_draws) < _MOST_LUCK or failures == draws == _REDRAWS:
+                return True
+            if draws == _REDRAWS and not failures:
+                return False
+        return None
 
     def _find(self) -> Finding:
         groups: list[list[Suspect]] = []
@@ -217,3 +236,9 @@ class Search:
         """Another failure that comes first would only hide this one."""
         is_past = len(outcome.batches) > self._end
         return outcome.signature is None or (is_past and not self._is_same(outcome))
+
+
+def _luck(failures: int, draws: int, first_draws: int) -> float:
+    """Fisher's exact test, of `failures` in `draws` beside one failure in `first_draws`."""
+    as_uneven = math.comb(draws, failures + 1) + math.comb(draws, failures) * first_draws
+    return as_uneven / math.comb(first_draws + draws, failures + 1)

@@ -53,7 +53,7 @@ class Editor:
         replaced = edit.replaced.get(number)
         replaces_all = replaced is None and edit.all_from is not None and number >= edit.all_from
         is_thin = edit.thin_from is not None and number >= edit.thin_from
-        later = edit.redraw[1] if edit.redraw and edit.redraw[0] == number else 0
+        later = edit.redraw[1] if edit.redraw and edit.redraw[0] <= number else 0
         if not (replaced or replaces_all or is_thin or later):
             return None
         members = _members(handle, address, skipped)
@@ -72,7 +72,9 @@ class Editor:
             self._notes.note(reshaped=True)
         if later and any(map(_is_augmented, staying)):
             self._notes.note(is_augmented=True)
-        return [_in_later_epoch(m, later) if later and m in staying else m.address for m in batch]
+        # Copies of a suspect also fill the later batches, where its first draw must not return.
+        redrawn = self._pools[loader] if edit.stand_ins == "copies" else staying
+        return [_in_later_epoch(m, later) if later and m in redrawn else m.address for m in batch]
 
     def _filled(
         self, members: list[_Member], staying: list[_Member], pool: list[_Member], measures: bool
