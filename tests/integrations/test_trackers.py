@@ -259,6 +259,16 @@ def test_a_resume_at_step_0_does_not_purge_that_step_from_tensorboard(start, tmp
     assert [event.step for event in events if event.HasField("session_log")] == [0, 1]
 
 
+def test_tensorboard_takes_a_nan_quietly(start, tmp_path, capfd, caplog):
+    pytest.importorskip("tensorboardX")
+    with start(trackers=["tensorboard"]) as run:
+        run.log(loss=float("nan"))
+    events = tensorboard_events(next(tmp_path.glob("run/*/events*")))
+    values = (value for event in events for value in event.summary.value)
+    assert [str(value.simple_value) for value in values if value.tag == "loss"] == ["nan"]
+    assert "input tensor" not in capfd.readouterr().err + caplog.text
+
+
 def test_mlflow_has_one_run_through_a_kill_and_a_resume(cli, monkeypatch):
     mlflow = pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "speech")

@@ -45,7 +45,9 @@ class TensorBoard(Tracker):
             self._step = row.step
             self._write_waiting()
             for name, value in row.values.items():
-                self._write(row.step, row.time, summary=summary.scalar(name, float(value)))
+                scalar = summary.scalar(name, 0.0)  # Given a NaN, it would log a warning each time.
+                scalar.value[0].simple_value = value
+                self._write(row.step, row.time, summary=scalar)
         self._file.flush()
 
     def finish(self, status: str, report: str | None) -> None:

@@ -33,6 +33,9 @@ def test_a_run_that_died_without_a_word_still_names_its_batch(cli, experiment, h
         cause,
     ):
         assert expected in report
+    if how == "SIGSEGV":
+        (failure,) = json.loads(cli("report", "run", "--json").stdout)["failures"]
+        assert failure["headline"] == "Segmentation fault"
 
 
 def test_the_table_shows_status_metrics_and_only_the_settings_that_differ(cli, experiment, write):

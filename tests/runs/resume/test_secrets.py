@@ -64,3 +64,12 @@ def test_a_scripts_secret_flag_must_be_given_again(cli, python, write, leaks, fl
     assert refused.stderr.endswith(" -- --api-key=VALUE\n")
     assert f"got {KEY} 0.5" in cli("resume", "run", "lr=0.5", "--", f"--api-key={KEY}").stdout
     assert leaks() == []
+
+
+def test_a_resume_says_that_the_variable_of_a_secret_is_no_longer_set(cli, write, leaks):
+    write("job.py", CONFIG)
+    job = write("job.yaml", "class: job.train\napi_key: ${oc.env:JOB_API_KEY,anonymous-user-1}")
+    cli("run", job, "--dir", "run", env={"JOB_API_KEY": KEY})
+    assert "JOB_API_KEY" not in cli("resume", "run", env={"JOB_API_KEY": KEY}).stderr
+    assert "JOB_API_KEY, which is not set now" in cli("resume", "run").stderr
+    assert leaks() == []

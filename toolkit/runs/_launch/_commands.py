@@ -139,7 +139,9 @@ def _greeting(run: Run) -> str:
         return f"Run folder: {attempt.folder}"
     if attempt.resumed_from:
         return f"Resuming {attempt.folder} from {attempt.resumed_from}, at step {run.step}"
-    return f"Resuming {attempt.folder} from the start: it has no checkpoint"
+    is_skipping = attempt.record["attempts"][-1]["skipped"]  # That has said why itself.
+    why = "" if is_skipping else ": it has no checkpoint"
+    return f"Resuming {attempt.folder} from the start{why}"
 
 
 def _farewell(folder: RunFolder) -> str:

@@ -127,6 +127,7 @@ def _open(
         if not resumed or (request.resume and (request.overrides or request.config is None)):
             for path in folder.params:
                 save_what_can_be(tree, path)
+        _note_secret_variables(folder, record, tree)
         _record_attempt(folder, record, request, source, world_size)
     except OSError as error:
         if isinstance(error, ToolkitError):
@@ -227,6 +228,19 @@ def _reopen(folder: RunFolder, request: Request) -> dict[str, Any]:
     for outdated in (folder.positions, folder.at_failure, folder.live):
         shutil.rmtree(outdated, ignore_errors=True)
     return record
+
+
+def _note_secret_variables(folder: RunFolder, record: dict[str, Any], tree: Params) -> None:
+    """Where one is not set a config may take a default, and no saved value would show that."""
+    for name in record.get("secret_variables", ()):
+        if not os.environ.get(name):
+            print(
+                f"warning: {folder} had a secret from the variable {name}, which is not set now. "
+                "If its config falls back on a default, set the variable and resume again.",
+                file=sys.stderr,
+            )
+    secrets = secrets_of(tree)
+    record["secret_variables"] = [name for name, value in os.environ.items() if value in secrets]
 
 
 def _begin_skipping(

@@ -70,6 +70,8 @@ class Ending:
             return headline(self.report)
         if self.sighting is not None and self.sighting.stood_still:
             return f"no progress for {self.sighting.idle:.0f} s, at {self.sighting.own_line}"
+        if self.last_words.cause == "fatal signal":
+            return self.last_words.text.partition("\n")[0].rpartition("Fatal Python error: ")[2]
         return "stopped by a signal" if self.was_stopped else "died without a word"
 
 
