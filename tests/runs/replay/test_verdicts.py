@@ -115,6 +115,21 @@ def test_a_sequence_that_needs_a_random_draw_gets_the_draw_of_its_step(world, ve
     assert verdict()["tags"] == ["seq-130"]
 
 
+def test_one_sequence_is_found_in_a_batch_of_thousands(world, verdict):
+    world(
+        RAISE_ON_MARK,
+        "data = [dict(item) for item in data * 25]\ndata[3003]['mark'] = 1",
+        batch_size=2000,
+    )
+    assert verdict()["tags"] == ["seq-3003"]
+
+
+def test_a_library_that_the_program_only_looks_for_is_not_imported_for_its_trials(world, verdict):
+    look = "import importlib.util, sys\nimportlib.util.find_spec('hypothesis')\nimport sched\n"
+    world(RAISE_ON_MARK, f"{look}assert 'hypothesis' not in sys.modules\ndata[83]['mark'] = 1")
+    assert verdict()["tags"] == ["seq-83"]
+
+
 def test_too_many_rows_blame_the_size(world, verdict):
     step = f"if len(batch.tags) > 11:\n    raise MemoryError\n{LOG}"
     world(step, order="sorted_reverse", max_frames=60)

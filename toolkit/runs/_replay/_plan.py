@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
-from toolkit.datasets._api import BatchAddress
+from toolkit.datasets._api import BatchAddress, SequenceAddress
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._api import failure_of
 from toolkit.runs._store._positions import RankPosition, describe_batch
@@ -20,6 +20,9 @@ OUT_OF_MEMORY: Signature = ("out of memory",)
 _DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|cuDNN|XPU) error|CUBLAS_STATUS|device-side assert")
 
 EVERY_LOADER = "*"
+
+# By loader, address and tag, the lengths of sequences that had to be read to learn them.
+Measured = dict[tuple[str, SequenceAddress, str], tuple[int, ...]]
 
 
 def signature_of(report: Report) -> Signature:
@@ -116,6 +119,7 @@ class Trial:
         left_out: By loader, more tags to skip than the run does.
         find_nan_from: The batch from which the first NaN is looked for.
         question: Something to find out from the loaders. The trial ends when it is answered.
+        measured: What earlier trials have measured.
     """
 
     route: Route
@@ -127,6 +131,7 @@ class Trial:
     question: Showing | Locating | None = None
     pdb: bool = False
     is_quiet: bool = True
+    measured: Measured = field(default_factory=dict)
 
 
 class GivenBatch(NamedTuple):
@@ -184,6 +189,7 @@ class Outcome:
     lacked_stand_ins: bool = False
     reshaped: bool = False
     is_augmented: bool = False
+    measured: Measured = field(default_factory=dict)
     code_time: float = 0.0
     nan_origin: Any = None
     shown: str = ""

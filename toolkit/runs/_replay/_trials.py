@@ -12,12 +12,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from toolkit._errors import ToolkitRuntimeError
 from toolkit.runs._live import _ranks
-from toolkit.runs._replay._plan import STALL, Outcome, Trial, killed_by, read_outcome
+from toolkit.runs._replay._plan import STALL, Measured, Outcome, Trial, killed_by, read_outcome
 from toolkit.runs._replay._trial import _server
 from toolkit.runs._resume._handover import Handover, script_command
 from toolkit.runs._store._folder import RunFolder
@@ -55,6 +56,7 @@ class Trials:
         self._stdout = None if keeps_stdout else 2
         self._server: subprocess.Popen[bytes] | None = None
         self._longest_good_wait: float | None = None
+        self._measured: Measured = {}
         self.count = 0
         self._last_told = time.monotonic()
         # The seconds without progress that are a stall: in a step, and in what may take long.
@@ -80,7 +82,8 @@ class Trials:
         try:
             server = self._server or self._start_server(is_quiet=trial.is_quiet)
             with contextlib.suppress(BrokenPipeError), open(os.dup(self._requests), "wb") as pipe:
-                pickle.dump((trial, workspace, self._imports_along), pipe)
+                informed = replace(trial, measured=self._measured)
+                pickle.dump((informed, workspace, self._imports_along), pipe)
             self._imports_along = False
             status = self._follow(server, trial, workspace / "outcome", outcome)
         finally:
@@ -94,6 +97,7 @@ class Trials:
             name = signal.Signals(-status).name if status < 0 else f"code {status}"
             outcome.signature = killed_by(name)
             outcome.headline = f"killed by {name}" if status < 0 else f"exited with {name}"
+        self._measured |= outcome.measured
         outcome.seconds = time.monotonic() - began
         return outcome
 

@@ -5,12 +5,11 @@ import json
 import math
 import os
 import re
+import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from toolkit._errors import ToolkitTypeError
 from toolkit._files import write_atomically
@@ -29,7 +28,8 @@ def as_number(name: str, value: Any) -> float:
     if type(value) is float:
         return value
     shape = tuple(getattr(value, "shape", ()))
-    if isinstance(value, np.ma.MaskedArray) and value.size == 1 and np.ma.is_masked(value):
+    masked = sys.modules.get("numpy.ma")  # NumPy takes 10 ms to import it on first use.
+    if masked and math.prod(shape) == 1 and masked.is_masked(value):
         return math.nan  # `item()` would give whatever lies under the mask.
     number = value.item() if hasattr(value, "item") and math.prod(shape) == 1 else value
     if isinstance(number, int | float):

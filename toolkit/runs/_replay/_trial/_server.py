@@ -45,7 +45,7 @@ def serving_trials(handover: Handover) -> Iterator[Run]:
 
 
 def _next_trial_in_child(pipes: list[int]) -> tuple[Trial, Path]:
-    requests, replies = os.fdopen(pipes[0], "rb", buffering=0), pipes[1]
+    requests, replies = os.fdopen(pipes[0], "rb"), pipes[1]
     for descriptor in pipes:
         os.set_inheritable(descriptor, False)
     offsets = _file_offsets()
@@ -117,20 +117,28 @@ def _file_offsets() -> dict[int, int]:
 
 
 class _ImportTeller:
-    """Finds no module, but tells the server each name, with the environment that it is read in."""
+    """Finds no module, but tells the server each name, with the environment that it is read in.
+
+    Libraries also look for modules that they never import. So a name is told at the next search,
+    if its import has begun by then.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._process = os.getpid()
         self._environment = dict(os.environ)
+        self._last: tuple[str, dict[str, str]] = ("", {})
         # Without a reader, the trial must not wait.
         os.set_blocking(descriptor, False)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if os.getpid() == self._process:
-            changes = {} if "." in name else dict(os.environ.items() - self._environment.items())
+        if os.getpid() != self._process:
+            return
+        if self._last[0] in sys.modules:
             with contextlib.suppress(OSError):
-                os.write(self._descriptor, json.dumps([name, changes]).encode() + b"\n")
+                os.write(self._descriptor, json.dumps(self._last).encode() + b"\n")
+        changes = {} if "." in name else dict(os.environ.items() - self._environment.items())
+        self._last = name, changes
 
 
 def _warm_up_reports() -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress
@@ -23,20 +23,21 @@ class _Member:
     tag: str
     indexed_lengths: tuple[int, ...] | None
 
-    @functools.cached_property
-    def lengths(self) -> tuple[int, ...]:
-        if self.indexed_lengths is not None:
-            return self.indexed_lengths
+    def measure(self) -> tuple[int, ...]:
         with contextlib.suppress(Exception):
             values = self.handle.read(self.address).values()
             return tuple(len(value) for value in values if getattr(value, "ndim", 0))
         return ()
 
 
+Lengths = Callable[[_Member], tuple[int, ...]]
+
+
 class Editor:
     def __init__(self, trial: Trial, notes: OutcomeFile) -> None:
         self._edit = trial.edit
         self._notes = notes
+        self._measured = trial.measured
         self._pools: dict[str, list[_Member]] = {}
         # If the run failed in reading, reading a suspect only to measure it could fail as well.
         self._may_read = all(mark.stage != "fetching" for mark in trial.route.position.loaders)
@@ -64,20 +65,34 @@ class Editor:
             self._pools[loader] = self._pool(handle, address, staying, len(members), skipped)
         is_indexed = all(member.indexed_lengths is not None for member in members)
         measures = is_indexed or (self._may_read and not replaces_all)
-        batch = self._filled(members, staying, self._pools[loader], measures)
+        lengths, known = functools.partial(self._lengths, loader), len(self._measured)
+        batch = self._filled(members, staying, self._pools[loader], lengths if measures else None)
         # An evaluation of one batch has no stand-ins, which says nothing about the training.
         if len(batch) < len(members) and (handle.resumes or not replaces_all):
             self._notes.note(lacked_stand_ins=True)
-        if replaced and (not measures or _longest(batch) != _longest(members)):
+        if replaced and (not measures or _longest(batch, lengths) != _longest(members, lengths)):
             self._notes.note(reshaped=True)
+        if len(self._measured) > known:
+            self._notes.note(measured=self._measured)
         if later and any(map(_is_augmented, staying)):
             self._notes.note(is_augmented=True)
         # Copies of a suspect also fill the later batches, where its first draw must not return.
         redrawn = self._pools[loader] if edit.stand_ins == "copies" else staying
         return [_in_later_epoch(m, later) if later and m in redrawn else m.address for m in batch]
 
+    def _lengths(self, loader: str, member: _Member) -> tuple[int, ...]:
+        if member.indexed_lengths is not None:
+            return member.indexed_lengths
+        if (key := (loader, member.address, member.tag)) not in self._measured:
+            self._measured[key] = member.measure()
+        return self._measured[key]
+
     def _filled(
-        self, members: list[_Member], staying: list[_Member], pool: list[_Member], measures: bool
+        self,
+        members: list[_Member],
+        staying: list[_Member],
+        pool: list[_Member],
+        lengths: Lengths | None,
     ) -> list[_Member]:
         # Two of a kind in one batch can be a failure too, so a tag is used once while others last.
         is_distinct = self._edit.stand_ins != "copies"
@@ -88,7 +103,7 @@ class Editor:
             if member in staying:
                 batch.append(member)
             elif candidates := free or staying or pool:
-                batch.append(_most_like(member, candidates) if measures else candidates[0])
+                batch.append(_most_like(member, candidates, lengths) if lengths else candidates[0])
                 if is_distinct and free:
                     free.remove(batch[-1])
         return batch
@@ -159,17 +174,18 @@ def _is_augmented(member: _Member) -> bool:
     return False
 
 
-def _most_like(member: _Member, candidates: Sequence[_Member]) -> _Member:
+def _most_like(member: _Member, candidates: Sequence[_Member], lengths: Lengths) -> _Member:
     """With the same lengths, the batch keeps its memory and its dropout masks."""
+    wanted = lengths(member)
 
     def distance(other: _Member) -> int:
-        return sum(abs(a - b) for a, b in zip(member.lengths, other.lengths, strict=False))
+        return sum(abs(a - b) for a, b in zip(wanted, lengths(other), strict=False))
 
     if member.indexed_lengths is None:
         candidates = candidates[:_MOST_READ]
-    same = next((other for other in candidates if other.lengths == member.lengths), None)
+    same = next((other for other in candidates if lengths(other) == wanted), None)
     return same or min(candidates, key=distance)
 
 
-def _longest(members: Sequence[_Member]) -> list[int]:
-    return [max(lengths) for lengths in zip(*(member.lengths for member in members), strict=False)]
+def _longest(members: Sequence[_Member], lengths: Lengths) -> list[int]:
+    return [max(column) for column in zip(*map(lengths, members), strict=False)]
