@@ -1,4 +1,4 @@
-"""Wrappers, many files, a cold cache and text."""
+"""Wrappers, many files, a class of the user's, a cold cache and text."""
 
 import os
 import time
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from loader_benchmark import peers
-from loader_benchmark.corpora import ORDERING, SPEECH, TOKENS, Corpus
+from loader_benchmark.corpora import ORDERING, SPEECH, TOKENS, Array, Corpus, read_all
 from loader_benchmark.headline import plan_of
 from loader_benchmark.measuring import Batches, Bench, epochs_of, open_hdf, print_table, versus
+from toolkit.datasets import Dataset, Spec
 from toolkit.registry import DATASETS
 
 KINDS = {"Tokens": TOKENS, "Speech": SPEECH}
@@ -40,6 +41,34 @@ def _wrapper_rows(bench: Bench) -> Iterator[list[object]]:
         for count in (2, 10, 1000) if kind == "Tokens" else ():
             rate = bench.rate(epochs_of(open_hdf(*_shards(bench, corpus, count)), corpus))
             yield [kind, f"{count:,} files", rate, versus(rate / plain, 0.4)]
+        if kind == "Tokens":
+            rate = bench.rate(epochs_of(_OwnClass(corpus, read_all(bench.file(corpus))), corpus))
+            yield [kind, "A class with __getitems__", rate, versus(rate / plain, 0.5)]
+
+
+class _OwnClass(Dataset):
+    def __init__(self, corpus: Corpus, arrays: dict[str, Array]) -> None:
+        super().__init__(seq_ordering=ORDERING)
+        self.corpus, self.arrays = corpus, arrays
+        self.spec = dict.fromkeys(arrays, Spec("int32", (None,)))
+
+    def __len__(self) -> int:
+        return self.corpus.count
+
+    def lengths(self, key: str) -> Array:
+        return self.corpus.lengths[key]
+
+    def __getitem__(self, index: int) -> dict[str, Array]:
+        return {key: rows[0] for key, rows in self.__getitems__(np.array([index])).items()}
+
+    def __getitems__(self, indices: Array) -> dict[str, Array]:
+        def padded(key: str) -> Array:
+            steps = np.arange(self.corpus.lengths[key][indices].max())
+            return self.arrays[key].take(
+                self.corpus.starts[key][indices, None] + steps, mode="clip"
+            )
+
+        return {key: padded(key) for key in self.arrays}
 
 
 def _shards(bench: Bench, corpus: Corpus, count: int) -> list[Path]:
@@ -60,6 +89,11 @@ def _wrapped(bench: Bench, corpus: Corpus) -> dict[str, dict[str, Any]]:
             "datasets": {"a": whole, "b": whole},
             "data_map": {"data": ("a", "data"), "classes": ("b", "classes")},
             **ordered,
+        },
+        "CachedDataset on disk": {
+            "class": "CachedDataset",
+            "dataset": whole | ordered,
+            "dir": bench.folder / "cache",
         },
         "ConcatDataset": {"class": "ConcatDataset", "datasets": [a | ordered, b | ordered]},
         "CombinedDataset": {
