@@ -397,3 +397,48 @@ def test_many_files_take_no_descriptors(tmp_path):
     dataset = table(tmp_path)
     assert next(iter(Loader(dataset, batch_size=60)))["x"].ravel().tolist() == list(range(60))
     assert len(os.listdir("/dev/fd")) < before + 5
+
+
+@pytest.mark.parametrize("items", [[5, None], ["a", None]])
+def test_a_null_among_a_dictionarys_values_is_a_null(tmp_path, items):
+    column = pa.array(items).dictionary_encode(null_encoding="encode")
+    error = failure(save(tmp_path / "a.arrow", {"x": column}))
+    assert (error.row, error.key) == (1, "x")
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
+def test_tensors_keep_their_shape(tmp_path, name):
+    tensors = np.arange(18.0).reshape(3, 2, 3)
+    path = save(tmp_path / name, {"x": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)})
+    assert Loader(table(path), batch_size=3).peek()["x"].tolist() == tensors.tolist()
+    turned = pa.FixedShapeTensorArray.from_numpy_ndarray(tensors.transpose(0, 2, 1))
+    assert "permutation" in str(failure(save(tmp_path / f"b{name}", {"x": turned})))
+
+
+@pytest.mark.parametrize("pair", [([1.5], [True]), ([[1.5]], [[True]]), ([{"a": 1}], ["b"])])
+def test_a_type_that_changes_inside_lists_is_refused_in_either_order(tmp_path, pair):
+    for items in pair, pair[::-1]:
+        error = failure(save(tmp_path / "a.jsonl", [{"x": item} for item in items]))
+        assert (error.row, error.key) == (1, "x")
+
+
+def test_the_first_cell_decides_a_tie_between_numbers_and_text(tmp_path):
+    assert failure(save(tmp_path / "a.csv", b"x\n1\nnone\n")).line == 3
+    assert values(table(save(tmp_path / "b.csv", b"x\nhi\n42\n"))) == [{"x": "hi"}, {"x": "42"}]
+
+
+def test_a_spec_beside_a_vocabulary_is_not_passed_over(tmp_path):
+    path, vocabularies = save(tmp_path / "a.jsonl", ROWS), {"text": {"class": "Utf8ByteTargets"}}
+    with pytest.raises(ValueError, match="vocabulary of 'text'"):
+        table(path, vocabularies=vocabularies, spec={"text": Spec("int64", (None,))})
+
+
+def test_sparks_own_records_are_left_out_of_a_folder_named_like_a_file(tmp_path):
+    for name in "part-0", "_temporary/part-1":
+        save(tmp_path / "out.parquet" / f"{name}.parquet", [{"x": name}])
+    assert values(table(tmp_path / "out.parquet")) == [{"x": "part-0"}]
+
+
+def test_the_command_takes_json_lines_under_the_suffix_json(tmp_path, cli):
+    path = save(tmp_path / "corpus.json", jsonl(ROWS))
+    assert "TableDataset: 3 sequences" in cli("data", "info", path).stdout

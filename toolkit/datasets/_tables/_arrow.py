@@ -56,7 +56,9 @@ _LEAVES = {
 def kind_of(type_: Any) -> Kind:
     pa, depth = arrow(), 0
     while True:
-        if isinstance(type_, pa.BaseExtensionType):
+        if isinstance(type_, pa.FixedShapeTensorType):
+            type_, depth = type_.value_type, depth + len(type_.shape)
+        elif isinstance(type_, pa.BaseExtensionType):
             type_ = type_.storage_type
         elif pa.types.is_dictionary(type_):
             type_ = type_.value_type
@@ -97,8 +99,12 @@ def unnest(array: Any, depth: int) -> Unnested:
     bounds: list[Indices] = []
     null_rows = np.empty(0, np.int64)
     while True:
+        type_ = array.type
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
+        # A dictionary may hold a null as one of its values, which `null_count` does not see.
+        if pa.types.is_dictionary(array.type) and array.dictionary.null_count:
+            array = array.dictionary_decode()
         if array.null_count:
             nulls = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
             for level in reversed(bounds):
@@ -116,7 +122,11 @@ def unnest(array: Any, depth: int) -> Unnested:
             offsets = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
         else:
             offsets = _offsets(array, len(array.values))
-        bounds.append(offsets - offsets[0])
+        if isinstance(type_, pa.FixedShapeTensorType):  # Each is stored as one flat list.
+            counts = len(array) * np.cumprod([1, *type_.shape])
+            bounds += [np.arange(counts[at] + 1) * size for at, size in enumerate(type_.shape)]
+        else:
+            bounds.append(offsets - offsets[0])
         array = array.values.slice(int(offsets[0]), int(bounds[-1][-1]))
 
 

@@ -109,6 +109,9 @@ class Chunks:
             if previous is not None and array.type == previous:
                 continue
             found, previous = kind_of(array.type), array.type
+            if (axes := getattr(previous, "permutation", None)) and axes != sorted(axes):
+                problem = f"expected tensors in C's order, found the permutation {axes}."
+                raise self.fail(first, f"{problem} Save them after np.ascontiguousarray.")
             common = common_kind(kind, found, untyped=untyped)
             numbers = kind.is_numeric and found.is_numeric and kind.depth == found.depth
             if common is None and (advice or not numbers):

@@ -29,10 +29,12 @@ _LOCAL_NUMBER = (
 def read_csv(file: PinnedFile, request: Request) -> Iterator[Any]:
     """Yield record batches. A first pass finds the types, so that all rows have a say in them."""
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    firsts: dict[str, dict[str, int]] = {}
     for _, cells in _blocks(Lines(file), request):
         for key in cells.keys() - set(request.texts):
             counts[key].update(_count_types(cells[key]))
-    types = {key: _choose_type(count) for key, count in counts.items()}
+            firsts.setdefault(key, _count_types(cells[key][:1]))
+    types = {key: _choose_type(count, firsts[key]) for key, count in counts.items()}
     lines, first_row = Lines(file), 0
     for numbers, cells in _blocks(lines, request):
         for key, name in types.items():
@@ -130,11 +132,11 @@ def _count_types(cells: Any) -> dict[str, int]:
     return {name: int(found.true_count) for name, found in matches.items()}
 
 
-def _choose_type(count: collections.Counter[str]) -> str | None:
-    """Go by most cells, so that one "n/a" is an error, and does not turn a column into text."""
-    if 2 * count["bool"] > count["filled"]:
+def _choose_type(count: collections.Counter[str], first: dict[str, int]) -> str | None:
+    """Go by most cells, and in a tie by the first: one "n/a" must not turn a column into text."""
+    if 2 * count["bool"] + first["bool"] > count["filled"]:
         return "bool"
-    if 2 * count["numbers"] > count["filled"]:
+    if 2 * count["numbers"] + first["numbers"] > count["filled"]:
         return "int64" if count["int64"] == count["numbers"] else "float64"
     return None
 

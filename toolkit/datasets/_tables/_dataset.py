@@ -18,6 +18,7 @@ from toolkit.datasets._bytes import (
     is_file,
     is_folder,
     is_url,
+    open_unzipped,
     pin_files,
     read_literal,
 )
@@ -70,6 +71,11 @@ class TableDataset(Dataset):
         super().__init__(**options)
         self.vocabularies = self._build_vocabularies({} if vocabularies is None else vocabularies)
         specs = as_specs(spec, who=f"The spec of dataset {self.name!r}") if spec else {}
+        if both := sorted(specs.keys() & self.vocabularies.keys()):
+            raise ToolkitValueError(
+                f"Dataset {self.name!r}: the vocabulary of {both[0]!r} gives its type. Leave it "
+                "out of `spec`."
+            )
         keys = self._check_columns(columns, tag)
         choice = Choice(self.name, keys, tag, specs, self.vocabularies, self._ignore_labels)
         request = self._request(choice, delimiter, quote)
@@ -90,7 +96,7 @@ class TableDataset(Dataset):
                 _table_files(paths[0], cls.__name__)
             except MissingFileError:
                 return None
-        elif paths[0].lower().endswith(".json"):  # A config.
+        elif paths[0].lower().endswith(".json") and not _has_json_lines(paths[0]):  # A config.
             return None
         return {"files": paths}
 
@@ -129,7 +135,7 @@ class TableDataset(Dataset):
 def _table_files(item: FilePath, dataset: str) -> list[FilePath]:
     """Return the files that one item of `files` stands for."""
     name = os.fspath(item)
-    if reader_of(name) or not is_folder(name, dataset=dataset):
+    if (is_url(name) and reader_of(name)) or not is_folder(name, dataset=dataset):
         return find_files(item, "files", dataset=dataset, suffixes=_IN_FOLDERS)
     if is_file(listing := os.path.join(name, "dataset_dict.json"), dataset=dataset):
         splits = read_literal(listing, dataset=dataset)
@@ -150,6 +156,14 @@ def _table_files(item: FilePath, dataset: str) -> list[FilePath]:
         )
     # Spark and Delta keep their own records in folders such as _temporary.
     return [path for path, end in zip(found, inside, strict=True) if "/_" not in end] or found
+
+
+def _has_json_lines(path: str) -> bool:
+    """Whether one object starts on the line after another has ended, as in no JSON document."""
+    if not is_file(path):
+        return False
+    with open_unzipped(path, dataset=None) as file:
+        return re.search(rb"\}\s*\n\s*\{", file.read(1 << 22)) is not None
 
 
 def _is_listed_file(entry: object) -> bool:

@@ -1,9 +1,10 @@
 """One JSON object on each line."""
 
 import bisect
+import itertools
 import json
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from toolkit.datasets._bytes import PinnedFile
@@ -72,11 +73,16 @@ def _convert(values: list[Any], before: Kind) -> tuple[Any, Kind] | None:
         return None
     try:
         if _holds_objects(next(filter(None, values), None)) or types == {dict}:
+            if any(any(value or ()) and not _holds_objects(value) for value in values):
+                return None
             values = list(map(_as_json, values))
         array = pa.array(values)
     except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
         return None
-    kind = common_kind(before, kind_of(array.type), untyped=True)
+    found = kind_of(array.type)
+    if found.leaf == "float64" and _holds_bools(values, found.depth):  # Arrow made them 1.0.
+        return None
+    kind = common_kind(before, found, untyped=True)
     return None if kind is None else (array, kind)
 
 
@@ -99,6 +105,12 @@ def _holds_objects(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_holds_objects, value))
     return isinstance(value, dict)
+
+
+def _holds_bools(values: Iterable[Any], depth: int) -> bool:
+    for _ in range(depth):
+        values = itertools.chain.from_iterable(filter(None, values))
+    return bool in set(map(type, values))
 
 
 def _as_json(value: object) -> object:
