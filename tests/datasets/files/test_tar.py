@@ -151,3 +151,19 @@ def test_a_link_is_not_passed_over(tmp_path, shard):
         archive.addfile(link)
     with pytest.raises(DataError, match=r"'b\.cls'.*link"):
         tar(path)
+
+
+def test_only_webdatasets_own_metadata_is_passed_over(tmp_path, shard):
+    path = shard(tmp_path / "a.tar", {"__meta__/a.cls": b"1", "__b.cls": b"2"})
+    assert list(datasets.TarDataset(path).tags) == ["__b"]
+
+
+def test_a_misspelt_key_gets_a_suggestion(tmp_path, shard):
+    with pytest.raises(DataError, match="Did you mean 'json'"):
+        datasets.TarDataset(shard(tmp_path / "a.tar", {"a.json": b"1"}), keys=["jsn"])
+
+
+def test_an_empty_array_says_nothing_of_the_type(tmp_path, shard):
+    path = shard(tmp_path / "a.tar", {"a.npy": np.array([]), "b.npy": np.ones((1, 2), np.int16)})
+    arrays = [seq["npy"] for seq in datasets.TarDataset(path)]
+    assert [(one.dtype, one.shape) for one in arrays] == [(np.int16, (0, 2)), (np.int16, (1, 2))]

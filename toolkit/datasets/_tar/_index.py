@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import re
 import shutil
 import tarfile
 import zipfile
@@ -26,6 +27,7 @@ SAMPLE, SUFFIX, START, SIZE, FORM, LENGTH = range(6)
 NO_FORM = -1
 
 _BLOCK = 1 << 20
+_METADATA = re.compile(r"__[^/]*__(/|$)")
 
 
 class Shard:
@@ -70,6 +72,7 @@ class Shard:
         members = []
         for tag, suffix, member, stream in self._members(folder):
             sample = tags.setdefault(tag, len(tags))
+            kind = suffixes.setdefault(suffix, len(suffixes))
             if self._wanted is not None and suffix not in self._wanted:
                 continue
             number, length = NO_FORM, 0
@@ -78,7 +81,6 @@ class Shard:
                 length = form.shape[0] if form.shape else 1
                 shape = (0, *form.shape[1:]) if form.shape else ()
                 number = forms.setdefault(form._replace(shape=shape), len(forms))
-            kind = suffixes.setdefault(suffix, len(suffixes))
             members.append((sample, kind, member.offset_data, member.size, number, length))
         names = json.dumps({"tags": [*tags], "suffixes": [*suffixes], "forms": [*forms]})
         table = np.array(members, np.int64).reshape(-1, 6)
@@ -102,7 +104,7 @@ class Shard:
                     folder_name, slash, name = member.name.rpartition("/")
                     stem, _, suffix = name.partition(".")
                     # As in WebDataset: hidden files and those without a suffix are no samples.
-                    if member.isdir() or not stem or not suffix or member.name.startswith("__"):
+                    if member.isdir() or not stem or not suffix or _METADATA.match(member.name):
                         continue
                     if not member.isreg() or member.issparse():
                         raise file.error(

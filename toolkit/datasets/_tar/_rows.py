@@ -47,9 +47,12 @@ class TarRows(FileRows):
         fail = functools.partial(DataError, dataset=dataset, file=self.names[0])
         if not len(self):
             raise fail("expected members with names such as 0001.jpg, found none.")
-        if unknown := [suffix for suffix in raw if suffix not in suffixes]:
-            hint = did_you_mean(unknown[0], suffixes)
-            raise fail(f"expected `raw` to name some of {suffixes}, found {unknown[0]!r}.{hint}")
+        for names in [*(keys or {}).values(), *([suffix] for suffix in raw)]:
+            if set(names).isdisjoint(suffixes):
+                raise fail(
+                    f"expected `keys` and `raw` to name some of {suffixes}, found {names[0]!r}."
+                    + did_you_mean(names[0], suffixes)
+                )
         self._keys: dict[str, _Key] = {}
         specs = {}
         for key, names in (keys or {suffix: [suffix] for suffix in suffixes}).items():
@@ -93,6 +96,8 @@ class TarRows(FileRows):
             return as_objects([value]).reshape(()).view(PythonValues)
         length = self._keys[key].members.item(index, LENGTH)
         shape = (length, *spec.shape[1:]) if spec.has_time else spec.shape
+        if spec.has_time and not length and value.shape[:1] == (0,):
+            return np.empty((0, *(size or 0 for size in spec.shape[1:])), spec.dtype)
         if value.shape != shape:
             problem = f"its header promises the shape {shape}, but it has {value.shape}."
             raise self._error(f"{problem} It is damaged.", key, index)
@@ -142,7 +147,9 @@ class TarRows(FileRows):
         members, decoder, _ = self._keys[key]
         if decoder.probe is None:
             return Spec(object, ())
-        numbers, firsts = np.unique(members[:, FORM], return_index=True)
+        # An empty array says nothing of the type, as long as another one does.
+        says = (members[:, LENGTH] > 0) | (not members[:, LENGTH].any())
+        numbers, firsts = np.unique(np.where(says, members[:, FORM], NO_FORM), return_index=True)
         found = sorted(zip(firsts.tolist(), numbers.tolist(), strict=True))
         forms = {first: all_forms[number] for first, number in found if number != NO_FORM}
         if not forms:
