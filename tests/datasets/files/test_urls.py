@@ -39,6 +39,22 @@ def test_objects_are_found_by_name_pattern_folder_and_range(s3):
     assert len(s3.requests("GET")) == 3
 
 
+def test_an_object_whose_name_looks_like_a_pattern_is_that_object(s3):
+    s3.put("a1.jsonl", jsonl(1))
+    assert numbers(s3.put("a[1].jsonl", jsonl(2))) == [2]
+    assert numbers(f"{s3.url}/a[0-9].jsonl") == [1]
+
+
+@pytest.mark.parametrize("name", ["a.bin?download=true", "a.idx?download=true", "B.BIN"])
+def test_megatrons_index_is_found_past_a_query_and_in_capitals(web, tmp_path, megatron, name):
+    megatron(tmp_path / "a", [[[1, 2]], [[3]]])
+    for suffix in "bin", "idx":
+        for served in f"a.{suffix}", f"B.{suffix.upper()}":
+            web.put(served, tmp_path / f"a.{suffix}")
+    tokens = datasets.TokenDataset(f"{web.url}/{name}", dtype="uint16")
+    assert tokens.lengths("data").tolist() == [2, 1]
+
+
 def test_each_kind_of_source_takes_a_url(s3, tmp_path, megatron, shard):
     megatron(tmp_path / "a", [[[1, 2]], [[3]]])
     shard(tmp_path / "a.tar.gz", {"s.cls": b"4"}, "w:gz")
@@ -139,10 +155,20 @@ def test_a_corpus_larger_than_the_cache_is_fetched_ahead_and_once(s3, cache_fold
     for epoch in range(1, 6):
         assert {seq["data"][0] for seq in dataset.epoch(epoch)} == {epoch - 1}
         finish_downloads()
-        gc.collect()
         assert f"{epoch}.bin" in s3.requests("GET")
         assert len(list(cache_folder.glob("*/content"))) <= 3
     assert sorted(s3.requests("GET")) == [f"{number}.bin" for number in range(6)]
+
+
+def test_the_tables_of_earlier_epochs_leave_the_cache(s3, cache_folder, monkeypatch):
+    monkeypatch.setenv("TOOLKIT_CACHE_LIMIT", "50kB")
+    rows = [json.dumps({"x": [number] * 2000}).encode() for number in range(4)]
+    files = [s3.put(f"{number}.jsonl", row) for number, row in enumerate(rows)]
+    tables = DistributeFilesDataset(files, datasets.TableDataset, partition_epoch=4)
+    loader = Loader(tables, batch_size=1)
+    for number in range(4):
+        assert [batch["x"][0, 0] for batch in loader] == [number]
+        assert len(list(cache_folder.glob("table-*/"))) <= 2
 
 
 @pytest.mark.parametrize("workers", [0, 2])

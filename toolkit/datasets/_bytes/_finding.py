@@ -61,7 +61,7 @@ def find_files(
     files: list[FilePath] = []
     for item in as_paths(given, option, dataset=dataset):
         for path in _count_out(item, dataset):
-            if _is_pattern(path):
+            if _is_pattern(path, dataset):
                 files += _matching(os.fspath(path), dataset)
             elif suffixes and _may_be_folder(path, suffixes) and is_folder(path, dataset=dataset):
                 files += _in_folder(path, suffixes, dataset)
@@ -110,11 +110,14 @@ def _count_out(path: FilePath, dataset: str) -> list[FilePath]:
     return [f"{before}{number:0{len(match[1])}}{after}" for number in numbers]
 
 
-def _is_pattern(path: FilePath) -> bool:
+def _is_pattern(path: FilePath, dataset: str) -> bool:
     """A file that really has such a name wins."""
-    if is_web_url(path):
+    name = os.fspath(path)
+    if is_web_url(name) or not glob.has_magic(name):
         return False
-    return glob.has_magic(os.fspath(path)) and not os.path.exists(os.path.expanduser(path))
+    if is_url(name):
+        return "*" in name or _describe(name, dataset) is None
+    return not os.path.exists(os.path.expanduser(name))
 
 
 def _may_be_folder(path: FilePath, suffixes: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,6 +28,7 @@ from toolkit.datasets._tokens._formats import Spans, TokenFile, open_tokens
 from toolkit.datasets._tokens._rows import TokenRows
 
 _SUFFIXES = (".bin", ".npy")
+_OF_A_PAIR = re.compile(r"\.(bin|idx)(?=$|\?)", re.IGNORECASE)  # Also before a URL's query.
 
 
 class TokenDataset(Dataset):
@@ -119,27 +121,35 @@ def _data_files(given: FilePath | Iterable[FilePath], dataset: str) -> list[str]
     for path in as_paths(given, "files", dataset=dataset):
         item = os.fspath(path)
         may_be_prefix = "?" not in item and not item.lower().endswith((*_SUFFIXES, ".idx"))
-        if may_be_prefix and _has_index(item, dataset):
+        if may_be_prefix and _is_there(f"{item}.idx", dataset):
             item += ".bin"
         found = find_files(item, "files", dataset=dataset, suffixes=_SUFFIXES)
         names += [os.fspath(name) for name in found]
-    data = set(names)
-    return [
-        name[:-3] + "bin" if name.endswith(".idx") else name
-        for name in names
-        if not (name.endswith(".idx") and name[:-3] + "bin" in data)
-    ]
+    listed = set(names)
+    pairs = ((name, _with_suffix(name, ".bin")) for name in names)
+    return [data for name, data in pairs if data == name or data not in listed]
+
+
+def _with_suffix(name: str, suffix: str) -> str:
+    """Return the .bin or .idx of a pair, in the same letter case. Any other name stays."""
+
+    def replace(found: re.Match[str]) -> str:
+        if found[0].lower() == suffix:
+            return found[0]
+        return suffix.upper() if found[0].isupper() else suffix
+
+    return _OF_A_PAIR.sub(replace, name, count=1)
 
 
 def _index_of(file: PinnedFile) -> PinnedFile | None:
-    prefix = file.location.removesuffix(".bin")
-    if prefix == file.location or not _has_index(prefix, file.dataset):
+    index = _with_suffix(file.location, ".idx")
+    if index == file.location or not _is_there(index, file.dataset):
         return None
-    return PinnedFile(f"{prefix}.idx", dataset=file.dataset)
+    return PinnedFile(index, dataset=file.dataset)
 
 
-def _has_index(prefix: str, dataset: str | None) -> bool:
+def _is_there(path: str, dataset: str | None) -> bool:
     try:
-        return is_file(f"{prefix}.idx", dataset=dataset)
+        return is_file(path, dataset=dataset)
     except PermissionError:  # A bucket that may not be listed denies what it does not have.
         return False

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -203,6 +204,8 @@ class DistributeFilesDataset(Wrapper):
         """Build the dataset of some files. Only the latest is kept open."""
         if self._open is None or self._open[0] != entries:
             self._open = None
+            if self._remote and self._first_spec:
+                gc.collect()  # Until a dataset is collected, its files cannot leave the cache.
             self._fetch(entries)
             files = [self.files[entry] for entry in entries]
             if os.getcwd() != self._folder:
