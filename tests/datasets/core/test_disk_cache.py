@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +148,23 @@ def test_a_rewritten_data_file_counts(tmp_path, hdf):
     for length in (2, 3):
         (tmp_path / "a.hdf").unlink(missing_ok=True)
         assert CachedDataset(hdf("a", {"x": length}), dir=tmp_path).lengths("data") == [length]
+
+
+def test_a_key_does_not_stand_for_the_data_files(tmp_path):
+    pytest.importorskip("pyarrow")
+    for number in (2, 30):
+        (tmp_path / "a.csv").write_text(f"x\n{number}")
+        source = {"class": "TableDataset", "files": tmp_path / "a.csv"}
+        assert CachedDataset(source, dir=tmp_path / "cache", key="v1")[0]["x"] == number
+
+
+def test_workers_do_not_repeat_each_others_draws(tmp_path, values):
+    def draw(seq):
+        time.sleep(0.01)  # So that both workers get a turn.
+        return {"ids": [np.random.randint(1 << 30)]}
+
+    drawn = values(cached_map(draw, tmp_path, num_workers=2), key="ids")
+    assert len(np.unique(drawn)) == 5
 
 
 def test_processes_share_one_build_that_survives_a_kill_and_follows_the_code(tmp_path):

@@ -29,7 +29,7 @@ class CachedDataset(Wrapper):
         dir: The folder for a cache on disk. By default, the toolkit's cache.
         num_workers: Processes that fill it; 0 means this one. By default, one for each core.
         key: Stands for the dataset's code and settings, which are then not looked at. Change it
-            whenever the sequences change.
+            whenever those change.
     """
 
     dataset: Dataset

@@ -1,5 +1,6 @@
 """A dataset's sequences in the cache on disk, and rows that read them from there."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -21,8 +22,10 @@ from toolkit.datasets._wrappers._caching import _format
 from toolkit.datasets._wrappers._caching._filling import default_workers, read_all
 from toolkit.datasets._wrappers._caching._inputs import Stamps, are_unchanged, stamps_of
 from toolkit.datasets._wrappers._caching._recipe import Recipe
+from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
 
 _INPUTS = "inputs.json"
+_OPAQUE = (TypeError, ValueError, RuntimeError, pickle.PicklingError)
 
 
 class DiskStore:
@@ -38,6 +41,7 @@ class DiskStore:
             workers = default_workers(len(rows)) if recipe else 0
         keys = [[name, one.dtype.str, one.shape] for name, one in rows.spec.items()]
         facts = [recipe.digest if recipe else key, keys, len(rows), digest(rows.tag_array())]
+        facts += [] if recipe else _data_versions(dataset)
         build = functools.partial(self._build, rows, workers, recipe.files if recipe else set())
         # What files the code reads is known only once it has run, so it cannot be in the name.
         for attempt in itertools.count():
@@ -88,12 +92,22 @@ class DiskStore:
 def _recipe_of(dataset: Dataset) -> Recipe:
     try:
         return Recipe(dataset)
-    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+    except _OPAQUE as error:
         raise ToolkitTypeError(
             f"CachedDataset cannot tell when {dataset.name!r} has changed, since it holds "
             f"something that cannot be looked into ({error}). Pass key='...', and change that "
             "text whenever the sequences change."
         ) from error
+
+
+def _data_versions(dataset: Dataset) -> list[Any]:
+    """A key stands for code and settings, and not for the files that the sources read."""
+    versions = []
+    for each in descendants(dataset):
+        if not isinstance(each, Wrapper) and type(each).__module__.startswith("toolkit."):
+            with contextlib.suppress(*_OPAQUE):
+                versions += Recipe(each).versions
+    return versions
 
 
 class _StoredRows(View):

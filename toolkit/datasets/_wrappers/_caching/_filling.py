@@ -16,6 +16,7 @@ import numpy as np
 from toolkit._errors import ToolkitRuntimeError
 from toolkit.datasets._base._progress import progress
 from toolkit.datasets._core._rows import Rows, read_noting_tag
+from toolkit.datasets._loading._generators import seed_generators
 from toolkit.datasets._wrappers._caching._format import Encoded, encode
 from toolkit.datasets._wrappers._caching._inputs import Stamps, noting_reads
 
@@ -96,6 +97,7 @@ def _end_with(parent: int) -> None:
 
 
 def _read_in_worker(span: range) -> _Piece | None:
+    seed_generators(span.start)  # Or every fork would repeat the others' draws.
     try:
         return _read(_inherited, span)
     except Exception:

@@ -31,10 +31,16 @@ _CLASS_MACHINERY |= {"__dataclass_params__", "__annotate_func__", "__annotations
 
 
 class Recipe:
-    """`files` are those whose names occur in it, which a library may read unseen."""
+    """The `digest` of a value.
+
+    Attributes:
+        files: Those whose names occur in it, which a library may read unseen.
+        versions: Of the data files that it holds.
+    """
 
     def __init__(self, value: object) -> None:
         self.files: set[str] = set()
+        self.versions: list[Any] = []
         self._hash = hashlib.sha256()
         # Holds on to each object, so that no other one gets its id.
         self._seen: dict[int, tuple[int, object]] = {}
@@ -91,6 +97,7 @@ class Recipe:
         if isinstance(value, functools.cached_property):
             return (value.func,)
         if isinstance(value, PinnedFile):
+            self.versions.append(value.identity)
             return (repr(value.identity).encode(),)
         if isinstance(value, CacheEntry):
             return (value.folder.name,)
