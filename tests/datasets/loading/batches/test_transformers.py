@@ -90,3 +90,16 @@ def test_each_document_has_the_loss_that_it_has_alone(model, prompt, options):
     ]
     assert dict(zip(batch.tags, found, strict=True)) == pytest.approx(alone, rel=1e-4)
     assert output.loss * (labels != -100).sum() == pytest.approx(sum(alone.values()), rel=1e-4)
+
+
+def test_what_a_tokenizer_has_padded_is_neither_attended_to_nor_predicted():
+    items = [
+        {"input_ids": [5, 6, 9], "attention_mask": [1, 1, 0]},
+        {"input_ids": [9, 7, 8], "attention_mask": [0, 1, 1]},
+        {"input_ids": [3, 4], "attention_mask": [1, 1]},
+    ]
+    inputs = Loader(MapDataset(items), batch_size=3, pad_values=9).peek().to_transformers()
+    assert inputs["attention_mask"].tolist() == [[1, 1, 0], [0, 1, 1], [1, 1, 0]]
+    assert inputs["labels"].tolist() == [[-100, 6, -100], [-100, -100, 8], [-100, 4, -100]]
+    packed = Loader(MapDataset(items[::2]), batch_size=1, pack=6).peek().to_transformers()
+    assert packed["labels"].tolist() == [[-100, 6, -100, -100, 4, -100]]

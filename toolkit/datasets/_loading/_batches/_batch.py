@@ -130,7 +130,10 @@ class Batch(Mapping[str, Any]):
                 "use to_torch() and mask()."
             )
         tokens, targets = (as_tensor(self[each], device, is_label=True) for each in (key, labels))
-        return model_inputs(tokens, targets, spans, is_packed=bool(self._layout.row_edges))
+        mask = None
+        if "attention_mask" in self._time_keys and self._spans("attention_mask") == spans:
+            mask = as_tensor(self["attention_mask"], device, is_label=True)
+        return model_inputs(tokens, targets, mask, spans, is_packed=bool(self._layout.row_edges))
 
     def to_torch(self, device: Any = None) -> "Batch":
         """Return a batch of tensors on `device`. Labels become int64; lengths stay on the CPU.

@@ -12,13 +12,18 @@ from toolkit.datasets._loading._batches._tensors import send
 _IGNORED = -100
 
 
-def model_inputs(tokens: Any, labels: Any, spans: Spans, *, is_packed: bool) -> dict[str, Any]:
+def model_inputs(
+    tokens: Any, labels: Any, mask: Any, spans: Spans, *, is_packed: bool
+) -> dict[str, Any]:
+    """`mask` is the dataset's own, if any: 0 where a tokenizer has padded the sequence."""
     torch = require("torch", purpose="Batch.to_transformers")
 
     def beside_tokens(array: Array) -> Any:
         return send(torch.from_numpy(array), tokens.device)
 
     is_data, positions = spans.segments() > 0, spans.positions()
+    if mask is not None:
+        labels = labels.masked_fill((mask == 0) | (mask.roll(1, 1) == 0), _IGNORED)
     inputs = {
         # A pad value such as -100 is no row of an embedding.
         "input_ids": tokens.masked_fill(beside_tokens(~is_data) & (tokens < 0), 0),
@@ -26,7 +31,8 @@ def model_inputs(tokens: Any, labels: Any, spans: Spans, *, is_packed: bool) -> 
         "labels": labels.masked_fill(beside_tokens(positions == 0), _IGNORED),
     }
     if not is_packed:
-        inputs["attention_mask"] = beside_tokens(is_data.astype(np.int64))
+        attended = beside_tokens(is_data.astype(np.int64))
+        inputs["attention_mask"] = attended if mask is None else attended * (mask != 0)
         if spans.left:
             inputs["position_ids"] = beside_tokens(positions)
         return inputs
