@@ -279,3 +279,15 @@ def test_a_segment_of_lossy_audio_is_that_part_of_the_whole(save, tmp_path, kind
     dataset = AudioDataset(save({"m.json": lines}), audio=RAW, targets=None)
     for at, seq in zip(starts, dataset, strict=True):
         assert np.abs(seq["data"][:, 0] - whole[int(at * 16_000) :][:4000]).max() < 1e-5
+
+
+def test_a_cut_wav_file_is_not_taken_for_a_shorter_one(tmp_path, sound):
+    whole = sound(RAMP, "WAV")
+    size = whole.index(b"data") + 4
+    (tmp_path / "cut.wav").write_bytes(whole[:4000])
+    (tmp_path / "piped.wav").write_bytes(whole[:size] + b"\xff" * 4 + whole[size + 4 :])
+    (tmp_path / "wav.scp").write_text("cut cut.wav\npiped piped.wav")
+    dataset = AudioDataset(tmp_path, audio=RAW, targets=None)
+    assert len(dataset[1]["data"]) == len(RAMP)
+    with pytest.raises(DataError, match=r"cut\.wav.*truncated"):
+        dataset[0]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,6 +17,10 @@ from toolkit.datasets._base._spec import Array
 _ROUNDING = 0.1
 # A damaged header may promise more samples than memory holds, so they are asked for in steps.
 _SAMPLES_PER_READ = 1 << 22
+# libsndfile takes a WAV file that was cut for a shorter one, and says so only in its log.
+_CUT_WAV = re.compile(r"^data : (\d+) \(should be (\d+)\)", re.MULTILINE)
+# A program that writes to a pipe cannot know the size, and promises at least this many bytes.
+_UNKNOWN_SIZE = 0x7FFF0000
 
 
 class Span(NamedTuple):
@@ -52,6 +57,8 @@ def decode_audio(file: BinaryIO, span: Span, dtype: type[np.floating[Any]]) -> t
         first = to_samples(span.start, rate)
         count = total - first if span.duration is None else to_samples(span.duration, rate)
         _check_span(span, total / rate, sound.channels)
+        if span.duration is not None and first + count >= total:
+            _check_uncut(sound)
         wanted = max(min(count, total - first), 0)
         audio = _whole_flac(file, sound) if wanted > 0.9 * total else None
         audio = _read(sound, first, wanted, dtype) if audio is None else audio[first:][:wanted]
@@ -82,6 +89,15 @@ def _check_span(span: Span, seconds: float, channels: int) -> None:
         raise DataError(
             f"expected the channel {max(span.channels)}, counted from 0, but the recording has "
             f"{channels} channel(s)."
+        )
+
+
+def _check_uncut(sound: Any) -> None:
+    sizes = _CUT_WAV.search(sound.extra_info) if sound.format.startswith("WAV") else None
+    if sizes and int(sizes[2]) + _ROUNDING * sound.samplerate < int(sizes[1]) < _UNKNOWN_SIZE:
+        raise DataError(
+            f"its header promises {sizes[1]} bytes of audio, but it has {sizes[2]}. The file is "
+            "truncated."
         )
 
 

@@ -65,6 +65,7 @@ def _records(path: str, most: int | None = None) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             is_list = number == 1 and line.startswith("[")
             hint = " Save the list's items one to a line." if is_list else ""
+            hint += " For Kaldi's files, give their folder." if path.endswith(".scp") else ""
             raise DataError(
                 f"expected one JSON object in each line, found {line!r:.100} "
                 f"({getattr(error, 'msg', 'it is too large')}).{hint}",
