@@ -15,7 +15,7 @@ from returnn.datasets.basic import _dataset_classes, get_dataset_class
 from returnn.datasets.generating import Task12AXDataset
 from returnn.sprint.cache import FileArchive
 
-from toolkit.datasets import Loader, MapDataset, PostprocessingDataset, to_returnn
+from toolkit.datasets import DataError, Loader, MapDataset, PostprocessingDataset, to_returnn
 from toolkit.registry import DATASETS
 
 STAND_IN = Path(__file__).parents[1] / "datasets" / "sprint" / "rasr_stand_in.py"
@@ -171,3 +171,15 @@ def test_returnn_trains_for_two_epochs_on_one_of_ours(tmp_path):
     assert [tag for batch in tags for tag in batch] == expected
     assert losses[-1] < losses[0]
     assert (tmp_path / "model.002.pt").exists()
+
+
+def test_an_option_that_only_returnns_engine_acts_on_is_refused():
+    with pytest.raises(TypeError, match="context_window"):
+        DATASETS.build({**COPY_TASK, "context_window": 3})
+
+
+def test_a_structure_does_not_reach_returnn_as_its_text():
+    dataset = init_dataset(to_returnn(MapDataset([{"data": [1], "meta": {"a": 1}}])))
+    dataset.init_seq_order(epoch=1)
+    with pytest.raises(DataError, match=r"'meta'.*found a dict"):
+        dataset.load_seqs(0, 1)

@@ -25,6 +25,7 @@ _OUR_OPTIONS = (
     "chunking",
     "min_chunk_size",
     "chunking_variance",
+    "context_window",
 )
 
 

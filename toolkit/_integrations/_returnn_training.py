@@ -9,7 +9,7 @@ from returnn.datasets.basic import DatasetSeq
 from returnn.datasets.cached2 import CachedDataset2
 
 from toolkit._errors import ToolkitValueError
-from toolkit.datasets import Seq
+from toolkit.datasets import DataError, Seq
 from toolkit.datasets._api import Inherited, Rows, Selected, as_dataset, count_of, iterate
 
 
@@ -69,10 +69,17 @@ class ToolkitDataset(CachedDataset2):  # type: ignore[misc]
         if found is None:
             return None
         seq, done = found
-        arrays = {
-            key: each.astype(str) if each.dtype == object else each for key, each in seq.items()
-        }
+        arrays = {key: self._for_returnn(seq, key) for key in seq}
         return DatasetSeq(seq_idx, arrays, seq_tag=seq.tag, complete_frac=done)
+
+    def _for_returnn(self, seq: Seq, key: str) -> Any:
+        array = np.asarray(seq[key])
+        if not array.dtype.hasobject:
+            return array
+        if odd := [type(each).__name__ for each in array.flat if not isinstance(each, str)]:
+            problem = f"RETURNN takes numbers and text, found a {odd[0]}. Convert it in a map_seq."
+            raise DataError(problem, dataset=self.dataset.name, tag=seq.tag, key=key)
+        return array.astype(str)
 
     def supports_sharding(self) -> bool:
         return True

@@ -41,7 +41,7 @@ _REFUSED_OPTIONS = {
 }
 # With these values, or with None, RETURNN does nothing either.
 _IDLE_VALUES = {
-    "chunking": (0, "0", "0:0", ""),
+    "chunking": (0, "0", "0:0", "", (0, 0), [0, 0]),
     "min_chunk_size": (0,),
     "chunking_variance": (0,),
     "context_window": (0, 1),
@@ -171,7 +171,8 @@ class Dataset:
     @classmethod
     def _is_idle_option(cls, key: str, value: object) -> bool:
         """Whether it is one of the refused options, with a value that asks for nothing."""
-        is_idle = isinstance(value, int | float | str) and value in _IDLE_VALUES.get(key, ())
+        is_plain = isinstance(value, int | float | str | tuple | list)
+        is_idle = is_plain and value in _IDLE_VALUES.get(key, ())
         return key in cls._refused_options and (value is None or is_idle)
 
     @functools.cached_property
@@ -401,6 +402,7 @@ def as_dataset(dataset: DatasetLike) -> Dataset:
         advice = " A string is never evaluated: write the dict itself."
     elif hasattr(type(found), "__getitem__"):
         advice = " Wrap it: MapDataset(source)."
-    raise ToolkitTypeError(
-        f"Expected a Dataset or a dict with a 'class'; found a {type(found).__name__}.{advice}"
-    )
+    kind = type(found).__name__
+    if kind == "Dataset":
+        kind = f"{type(found).__module__}.{kind}"
+    raise ToolkitTypeError(f"Expected a Dataset or a dict with a 'class'; found a {kind}.{advice}")

@@ -178,6 +178,7 @@ def test_map_outputs_takes_dims_and_may_keep_the_other_keys():
 def test_options_whose_value_does_nothing_pass(hdf):
     idle = {"chunking": "0", "shuffle_frames_of_nseqs": 0, "context_window": None}
     assert len(DATASETS.build(hdf("a", {"x": 1}, **idle))) == 1
+    assert len(DATASETS.build(hdf("c", {"x": 1}, chunking=(0, 0)))) == 1
     with pytest.raises(TypeError, match=r"Loader\(chunking"):
         DATASETS.build(hdf("b", {"x": 1}, chunking="10:5"))
 
