@@ -5,7 +5,13 @@ import sys
 import numpy as np
 import pytest
 
-from toolkit.datasets import LmDataset, Loader, SamplingBytePairEncoding, SentencePieces
+from toolkit.datasets import (
+    LmDataset,
+    Loader,
+    SamplingBytePairEncoding,
+    SentencePieces,
+    TableDataset,
+)
 
 TEXT = "the otter swims there\nthe other otters swim\nthese swans trot to the otter\n" * 4
 
@@ -68,3 +74,18 @@ def test_sampling_bpe_takes_long_pieces_or_by_chance_short_ones():
     cuts = {tuple(pieces.encode("abc", rng)) for _ in range(50)}
     assert cuts == {(2, 4), (1, 5), (1, 3, 4)}
     assert {pieces.decode(cut) for cut in cuts} == {"abc"}
+
+
+def test_a_column_of_a_table_is_drawn_anew_in_each_epoch(tmp_path):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "a.csv").write_text("text,name,n\n" + "abc abc abc,x,7\n" * 8)
+    labels = ["UNK", "a@@", "ab@@", "b@@", "c", "bc"]
+    pieces = SamplingBytePairEncoding(labels=labels, breadth_prob=0.5)
+    dataset = TableDataset(tmp_path / "a.csv", vocabularies={"text": pieces})
+    first, second = ([seq["text"].tolist() for seq in dataset.epoch(n)] for n in (1, 2))
+    assert first != second
+    assert set(map(pieces.decode, first)) == {"abc abc abc"}
+    (batch,) = Loader(dataset, batch_size=8, pack=9)
+    rows = dict(zip(batch.tags, batch["text"], strict=True))
+    assert [np.trim_zeros(rows[tag]).tolist() for tag in dataset.tags] == first
+    assert (batch["name"].tolist(), batch["n"].tolist()) == (["x"] * 8, [7] * 8)

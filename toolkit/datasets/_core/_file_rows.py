@@ -81,8 +81,11 @@ class EndToEndRows(FileRows):
         return self.read_many(np.array([index]))[0]
 
     def read_many(self, indices: Indices) -> list[dict[str, Array]]:
+        return self.read_keys(indices, self.spec)
+
+    def read_keys(self, indices: Indices, keys: Collection[str]) -> list[dict[str, Array]]:
         seqs: list[dict[str, Array]] = [{} for _ in range(len(indices))]
-        for key, (frames, lengths) in self.concatenated(indices, self.spec).items():
+        for key, (frames, lengths) in self.concatenated(indices, keys).items():
             if frames.dtype.hasobject:
                 frames = frames.view(PythonValues)
             timed = self.spec[key].has_time

@@ -22,10 +22,10 @@ from toolkit.datasets._bytes import (
     pin_files,
     read_literal,
 )
-from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._tables._lines import Request
 from toolkit.datasets._tables._parts import COMPRESSIONS, TableFile, reader_of
 from toolkit.datasets._tables._rows import Choice, TableRows
+from toolkit.datasets._text._sampling._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
 
 # A plain .json in a folder is more often a note about the data than the data.
@@ -37,7 +37,7 @@ _IN_FOLDERS = (
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
 
-class TableDataset(Dataset):
+class TableDataset(DrawingDataset):
     """Rows of Parquet, Arrow, JSONL or CSV files. Each column is a key.
 
     A column of lists has a time axis. Text, bytes and structures reach a `map_seq` as Python's

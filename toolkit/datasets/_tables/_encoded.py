@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from toolkit.datasets._base._errors import is_excused
 from toolkit.datasets._base._spec import Array, Indices, Spec
 from toolkit.datasets._tables._columns import Column, Values
+from toolkit.datasets._text._counting import count_each
 from toolkit.datasets._text._vocabulary import Vocabulary
 
 
@@ -35,6 +35,16 @@ class Encoded(Column):
         lengths = np.array(list(map(len, encoded)), np.int64)
         return np.fromiter(itertools.chain.from_iterable(encoded), np.int64), lengths
 
+    def draw(self, index: int, rng: np.random.Generator | None) -> Array:
+        """Return one row's ids. Without `rng`, they are those of `frames`."""
+        try:
+            (text,) = self._texts.values(np.array([index]))
+            ids = self._vocabulary._sample(text, rng) if rng else self._vocabulary.encode(text)
+        except Exception as error:
+            self._blame(error, index)
+            raise
+        return np.array(ids, np.int32)
+
     def lengths(self) -> Indices:
         return self._lengths
 
@@ -43,13 +53,4 @@ class Encoded(Column):
 
     @functools.cached_property
     def _lengths(self) -> Indices:
-        lengths = np.zeros(self._count, np.int64)
-        for index in range(self._count):
-            try:
-                (text,) = self._texts.values(np.array([index]))
-                lengths[index] = len(self._vocabulary.encode(text))
-            except Exception as error:
-                self._blame(error, index)
-                if not is_excused(error):
-                    raise
-        return lengths
+        return count_each(self._count, lambda index: len(self.draw(index, None)))

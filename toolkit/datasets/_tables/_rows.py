@@ -17,6 +17,7 @@ from toolkit.datasets._core._rows import Fingerprint, Location, Padded, digest, 
 from toolkit.datasets._tables._arrow import arrow
 from toolkit.datasets._tables._columns import Chunks, Column, Values, open_column
 from toolkit.datasets._tables._encoded import Encoded
+from toolkit.datasets._text._sampling._drawing import DrawingRows
 from toolkit.datasets._text._vocabulary import Vocabulary
 
 # In a table that was made from a text file: where each row starts.
@@ -51,7 +52,7 @@ class Choice:
     ignore_labels: Sequence[int] = ()
 
 
-class TableRows(EndToEndRows):
+class TableRows(EndToEndRows, DrawingRows):
     """The rows of some tables, end to end.
 
     Args:
@@ -73,6 +74,8 @@ class TableRows(EndToEndRows):
         self._columns = {key: self._open(key) for key in keys}
         specs = {key: column.spec for key, column in self._columns.items()}
         self.spec = ignoring(choice.ignore_labels, specs)
+        drawn = sorted(key for key, vocabulary in choice.vocabularies.items() if vocabulary._draws)
+        self.draws = {key: number for number, key in enumerate(drawn, 1)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy maps the files again, and keeps the tags."""
@@ -132,6 +135,13 @@ class TableRows(EndToEndRows):
             return joined
         self._find_fault(key, indices)
         raise failure
+
+    def draw(self, index: int, key: str, rng: np.random.Generator) -> Array:
+        column, indices = self._columns[key], np.array([index])
+        if isinstance(column, Encoded) and key in self.draws:
+            self._check_files(indices)
+            return column.draw(index, rng)
+        return self.read_keys(indices, [key])[0][key]
 
     def _frames(self, key: str, indices: Indices) -> Padded:
         frames, lengths = self._columns[key].frames(indices)
