@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from toolkit import ToolkitError
 from toolkit.datasets import (
     DataError,
     ExternSprintDataset,
@@ -139,3 +140,17 @@ os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
     wait_until_ended(json.loads((tmp_path / "seen").read_text())["pids"])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"sprintTrainerExecPath": None},
+        {"sprintConfigStr": "--a='b"},
+        {"timeout": "1"},
+        {"input_stddev": 0},
+    ],
+)
+def test_a_wrong_option_is_named(option):
+    with pytest.raises(ToolkitError, match=next(iter(option))):
+        ExternSprintDataset(**{"sprintTrainerExecPath": RASR, "sprintConfigStr": "", **option})

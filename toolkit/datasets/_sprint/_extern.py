@@ -7,6 +7,7 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._base._errors import DataError, blaming
 from toolkit.datasets._base._options import whole_number
 from toolkit.datasets._base._spec import Array, Spec
-from toolkit.datasets._bytes import FilePath, absolute
+from toolkit.datasets._bytes import FilePath, absolute, as_paths
 from toolkit.datasets._core._checks import infer_spec
 from toolkit.datasets._core._rows import Fingerprint, digest
 from toolkit.datasets._core._tags import decode_tags
@@ -83,10 +84,13 @@ class ExternSprintDataset(StreamSource):
         for option in self._order_options.given():
             if option in _OPTIONS_OF_RASR:
                 self._warn_no_effect(option, "RASR decides the order; set it in sprintConfigStr")
-        self._command = [*_program(sprintTrainerExecPath), *_arguments(sprintConfigStr)]
+        self._command = [*_program(sprintTrainerExecPath, self.name), *_arguments(sprintConfigStr)]
         # A function often returns the path of a copy on this node, which a resume will not have.
         given = [sprintConfigStr] if isinstance(sprintConfigStr, str) else sprintConfigStr
         self._fixed_arguments = [] if callable(given) else [x for x in given if not callable(x)]
+        for option, value in ("input_stddev", input_stddev), ("timeout", timeout or 1):
+            if not isinstance(value, Real) or value <= 0:
+                raise ToolkitValueError(f"Expected a positive number as {option}, found {value!r}.")
         self._folder, self._timeout = os.getcwd(), timeout
         self._stddev, self._adds_zero = input_stddev, str_add_final_zero
         self._frames_per_label = whole_number(
@@ -213,8 +217,9 @@ class ExternSprintDataset(StreamSource):
         return arrays
 
 
-def _program(given: Any) -> list[str]:
-    program, *rest = map(os.fsdecode, given if isinstance(given, list | tuple) else [given])
+def _program(given: Any, dataset: str) -> list[str]:
+    words = as_paths(given, "sprintTrainerExecPath", dataset=dataset)
+    program, *rest = (os.fspath(word) for word in words)
     return [absolute(program) if os.path.exists(absolute(program)) else program, *rest]
 
 
@@ -222,8 +227,12 @@ def _arguments(given: Any) -> list[str]:
     given = given() if callable(given) else given
     if not isinstance(given, str | list | tuple):
         raise ToolkitTypeError(f"Expected text or a list as sprintConfigStr, found {given!r}.")
+    try:
+        items = shlex.split(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise ToolkitValueError(f"Cannot split sprintConfigStr {given!r}: {error}.") from None
     arguments = []
-    for item in shlex.split(given) if isinstance(given, str) else given:
+    for item in items:
         text = str(item() if callable(item) else item)
         arguments += shlex.split(os.environ.get(text[1:], "")) if text[:1] == "$" else [text]
     return arguments
