@@ -11,6 +11,7 @@ from toolkit.datasets import (
     Dataset,
     DummyDataset,
     HDFDataset,
+    Loader,
     MapDataset,
     Seq,
     Spec,
@@ -214,3 +215,23 @@ def test_a_getitem_that_epochs_would_pass_by_is_refused(base, args, advice):
 
     with pytest.raises(TypeError, match=f"'Doubled' defines __getitem__.*{advice}"):
         Doubled(*args)
+
+
+def test_a_batch_of_unpadded_rows_is_named():
+    class Uneven(Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return {"data": np.arange(index + 1)}
+
+        def __getitems__(self, indices):
+            return {"data": [self[index]["data"] for index in indices]}
+
+    with pytest.raises(DataError, match=r"'data'.*Pad them"):
+        Loader(Uneven(), batch_size=2).peek()
+
+
+def test_a_list_of_bytes_keeps_their_last_zeros():
+    frames = [b"a\0", b"\0\0"]
+    assert MapDataset([{"frames": frames}])[0]["frames"].tolist() == frames

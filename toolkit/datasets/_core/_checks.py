@@ -164,6 +164,9 @@ def _as_array(value: Any, wanted: Spec | None, key: str, fail: _Fail) -> Array:
         raise fail("expected an array", found, key=key) from error
     if array.dtype.kind in TEXT_KINDS:
         array = array.astype(object, copy=False)
+        if isinstance(value, list | tuple):  # NumPy's own text drops zero bytes at the end.
+            exact = np.array(value, object)
+            array = exact if all(isinstance(item, str | bytes) for item in exact.flat) else array
         for item in array.flat:
             if not isinstance(item, str | bytes):
                 raise fail("expected numbers or text", reprlib.repr(item), key=key)

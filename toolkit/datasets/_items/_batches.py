@@ -59,7 +59,12 @@ class BatchedItemRows(ItemRows):
     def _trim(self, key: str, given: object, indices: Indices, pad_value: Any) -> Padded:
         """Cut a padded array to its longest row, and replace whatever it was padded with."""
         spec = self.spec[key]
-        values = np.asarray(given, object if spec.dtype.hasobject else None)
+        try:
+            values = np.asarray(given, object if spec.dtype.hasobject else None)
+        except ValueError:
+            problem = "expected __getitems__ to return a padded array, found rows that differ."
+            advice = "Pad them, or return a list of items."
+            raise DataError(f"{problem} {advice}", dataset=self._dataset, key=key) from None
         lengths = self.lengths(key)[indices] if spec.has_time else np.ones(len(indices), np.int64)
         shape = (len(indices), *(int(lengths.max()) if n is None else n for n in spec.shape))
         if spec.has_time and values.ndim > 1:
