@@ -5,6 +5,7 @@ The sections at larger sizes need about 6 GB of disk, and run only if --only nam
 """
 
 import argparse
+import ctypes
 import os
 import tempfile
 import time
@@ -31,6 +32,13 @@ LARGE_SECTIONS = {
 }
 
 
+def keep_freed_memory() -> None:
+    """Give the peers their best case, in which glibc does not fault in each batch's pages anew."""
+    mmap_threshold, trim_threshold = -3, -1
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sections = SECTIONS | LARGE_SECTIONS
@@ -39,6 +47,7 @@ def main() -> None:
     parser.add_argument("--dir", help="where the files go; for a cold cache, not a RAM disk")
     parser.add_argument("--cpu-time", action="store_true", help="steadier on a busy machine")
     args = parser.parse_args()
+    keep_freed_memory()
     clock = time.process_time if args.cpu_time else time.perf_counter
     with tempfile.TemporaryDirectory(dir=args.dir) as folder:
         for section in args.only:
