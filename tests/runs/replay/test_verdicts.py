@@ -130,6 +130,13 @@ def test_a_library_that_the_program_only_looks_for_is_not_imported_for_its_trial
     assert verdict()["tags"] == ["seq-83"]
 
 
+def test_a_batch_that_lacks_some_kind_of_sequence_blames_the_code(world, verdict):
+    plant = "for n, item in enumerate(data): item['mark'] = int(n % 8 == 0 and n not in (80, 104))"
+    world(f"1 / int(batch['mark'].sum())\n{LOG}", plant)
+    found = verdict()
+    assert (found["verdict"], found["tags"]) == ("code", [])
+
+
 def test_too_many_rows_blame_the_size(world, verdict):
     step = f"if len(batch.tags) > 11:\n    raise MemoryError\n{LOG}"
     world(step, order="sorted_reverse", max_frames=60)

@@ -66,12 +66,12 @@ class Isolation:
         culprits = _culprits(finding, self._baseline, is_first=True)
         # Once the loss has long been growing, or a cache filling, some sequence is one too many.
         is_late = self._growth is not None and self._growth.step < (self._step_of(culprits[0]) or 0)
-        if is_late and not self._fails_afresh(culprits[0]):
+        if is_late and not self._fails_afresh(culprits[0].number):
             return self._acquit(search, Finding(why_not="returns"))
         is_stateful = self._trial.route.last is None and search.comes_with_unseen_stand_ins(
             finding.groups
         )
-        if is_stateful and not self._fails_afresh(culprits[0]):
+        if is_stateful and not self._fails_afresh(culprits[0].number):
             return self._acquit(search, Finding(why_not="any data"))
         comes_again = search.comes_with_other_augmentation(finding.groups[0])
         if comes_again is None:
@@ -103,7 +103,7 @@ class Isolation:
         else:
             if len(groups[0]) > 1 or not search.fails_alone(groups[0][0]):
                 return self._acquit(search, Finding(why_not="together"))
-            if not self._fails_afresh(culprits[0]):
+            if not self._fails_afresh(culprits[0].number):
                 return self._acquit(search, Finding(why_not="returns"))
             self._say("More such sequences follow in the next batches. Check the whole dataset.")
         self.culprits = culprits
@@ -114,10 +114,10 @@ class Isolation:
         each = "Each of these sequences fails:" if len(groups) == len(culprits) else together
         return Verdict("sequences", each, tags=tags)
 
-    def _fails_afresh(self, culprit: Culprit) -> bool:
-        """Tell whether the batches from the culprit's on fail in a program that has just begun."""
+    def _fails_afresh(self, first: int | None) -> bool:
+        """Tell whether the batches from number `first` on fail in a program that has just begun."""
         route = self._trial.route
-        last = len(self._baseline.batches) - (culprit.number or 0)
+        last = len(self._baseline.batches) - (first or 0)
         untrained = replace(route, checkpoint=None, last=last, from_failure=False)
         return (
             self._run(replace(self._trial, route=untrained)).signature == self._baseline.signature
@@ -150,6 +150,9 @@ class Isolation:
             elif self._trial.expected[0] == "not finite":
                 hint = f" Too high a learning rate can do that to the weights.{hint}"
             return Verdict("code", f"{_NO_SEQUENCE}: {words} or its state.{hint}")
+        if why == "returns" and self._fails_afresh(len(self._baseline.batches) - 1):
+            words = "that batch fails untrained too, and so do other mixes of sequences"
+            return Verdict("code", f"{_NO_SEQUENCE}: {words}. Make the code take such a batch.")
         if why == "returns":
             words = "other sequences only put the failure off, so it is the weights or other state"
             return Verdict("weights", f"{_NO_SEQUENCE}: {words}.")
