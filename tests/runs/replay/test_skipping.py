@@ -68,6 +68,29 @@ def test_a_tag_is_skipped_in_the_loader_that_did_the_harm(cli, write, tmp_path):
         }
 
 
+def test_a_sequence_that_spoilt_the_statistics_is_skipped_there_and_in_the_training(
+    cli, write, metrics
+):
+    job = """
+    from toolkit import params, runs
+    from toolkit.datasets import Loader, MapDataset
+
+    def train():
+        data = MapDataset([{"x": float("nan" if n == 61 else 1)} for n in range(64)])
+        total = sum(b["x"].sum() for b in Loader(data, batch_size=8, name="sums", fixed_epoch=1))
+        for batch in Loader(data, batch_size=4, name="train"):
+            runs.current().log(loss=batch["x"].mean() / total)
+        with runs.current().checkpoint():
+            pass
+
+    config = lambda: params.of(train)
+    """
+    for run, given, nans in (("bare", "seq-61", 0), ("named", "sums:seq-61", 1)):
+        cli("run", write("job.py", job), "--dir", run)
+        cli("resume", run, "--skip", given)
+        assert [row["loss"] for row in metrics(run)] == [1 / 63] * (16 - nans) + ["NaN"] * nans
+
+
 def test_a_sequence_that_cannot_be_read_is_skipped(cli, experiment):
     bad = {"BAD_FETCH": "2:seq-11"}
     cli("run", experiment, "loader.num_workers=1", "--dir", "run", env=bad)

@@ -133,6 +133,11 @@ class Trial:
     is_quiet: bool = True
     measured: Measured = field(default_factory=dict)
 
+    @property
+    def may_read(self) -> bool:
+        """If the run failed in reading, reading a suspect only to look at it could fail as well."""
+        return all(mark.stage != "fetching" for mark in self.route.position.loaders)
+
 
 class GivenBatch(NamedTuple):
     """`step` is the last that had been logged when the batch was asked for."""
@@ -147,13 +152,17 @@ class GivenBatch(NamedTuple):
 
 
 class Whereabouts(NamedTuple):
-    """A loader that has a tag. `last_use` is the latest batch with it, up to the failure."""
+    """A loader that has a tag. `last_use` is the latest batch with it, up to the failure.
+
+    `content` is a digest of the sequence, where that can be read and other loaders may have it.
+    """
 
     loader: str
     tag: str
     resumes: bool
     last_use: BatchAddress | None
     shown: str = ""
+    content: bytes | None = None
 
 
 @dataclass

@@ -149,9 +149,10 @@ class _Inquiry:
         if verdict.kind == "sequences":
             self._show(trial, isolation.culprits)
             # Two loaders may well both have a `seq-7`.
-            named = {c.tag: f"{c.batch.loader}:" for c in isolation.culprits}
-            named = named if len(route.position.loaders) > 1 else {}
-            skips = shlex.join(f"--skip={named.get(tag, '')}{tag}" for tag in verdict.tags)
+            named = (f"{c.batch.loader}:{c.tag}" for c in isolation.culprits)
+            is_alone = len(route.position.loaders) == 1
+            tags = verdict.tags if is_alone else dict.fromkeys(named)
+            skips = shlex.join(f"--skip={tag}" for tag in tags)
             verdict = replace(verdict, command=f"toolkit resume {self._name} {skips}")
         elif not is_final and route.last is not None and not self._can_run_exact:
             verdict = self._too_costly("No sequence of the last batches is to blame")

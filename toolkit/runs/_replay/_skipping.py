@@ -1,5 +1,6 @@
 """`resume --skip`: which loaders have the tags, and which checkpoint they have not harmed."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from toolkit.runs._report._summary import RunSummary, summarize
 from toolkit.runs._resume._saved_config import secret_overrides
 from toolkit.runs._store._checkpoints import Checkpoint, resumable_checkpoints
 from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._store._metrics import read_rows
 
 
 def plan_skipping(
@@ -24,7 +26,7 @@ def plan_skipping(
         raise ToolkitValueError(f"The run {folder} is still running. Stop it first.")
     failure = failure_of(summary)
     candidates = locate(summary, tags, overrides)
-    culpable = _loader_that_cures(summary, failure, candidates, overrides) if failure else None
+    culpable = _loaders_that_cure(summary, failure, candidates, overrides) if failure else set()
     places = [place for group in candidates for place in _choose(group, culpable, failure)]
     by_loader: dict[str, list[str]] = {}
     for place in places:
@@ -42,29 +44,30 @@ def plan_skipping(
     return Skipping(by_loader, checkpoint.path.name if checkpoint else None)
 
 
-def _loader_that_cures(
+def _loaders_that_cure(
     summary: RunSummary,
     failure: Failure,
     candidates: Sequence[Sequence[Whereabouts]],
     overrides: Sequence[str],
-) -> str | None:
-    """Where training and held-out data have the same tags, try leaving them out of each."""
+) -> set[str]:
+    """Where several loaders have the same tags, try leaving them out of each, and then of all."""
     loaders = {place.loader for group in candidates if len(group) > 1 for place in group}
     routes = Routes(summary, failure)
     if not loaders or failure.may_be_a_hang:  # A trial that hangs would never answer.
-        return None
+        return set()
     route = routes.exact if routes.is_affordable(routes.exact) else [*routes.cheap(None)][-1]
-    curing = []
     with Trials(summary.folder, secret_overrides(overrides)) as trials:
-        for loader in loaders:
+
+        def cures(chosen: set[str]) -> bool:
             left_out: dict[str, list[str]] = {}
-            for place in (p for group in candidates for p in _choose(group, loader, failure)):
+            for place in (p for group in candidates for p in _choose(group, chosen, failure)):
                 left_out.setdefault(place.loader, []).append(place.tag)
-            if not failure.came_back(
-                trials.run(Trial(route, failure.signature, left_out=left_out))
-            ):
-                curing.append(loader)
-    return curing[0] if len(curing) == 1 else None
+            trial = Trial(route, failure.signature, left_out=left_out)
+            return not failure.came_back(trials.run(trial))
+
+        if curing := {loader for loader in loaders if cures({loader})}:
+            return curing if len(curing) == 1 else set()
+        return loaders if cures(loaders) else set()
 
 
 def _proven(
@@ -90,18 +93,23 @@ def _proven(
 
 
 def _choose(
-    places: Sequence[Whereabouts], loader: str | None, failure: Failure | None
+    places: Sequence[Whereabouts], loaders: set[str], failure: Failure | None
 ) -> Sequence[Whereabouts]:
-    """Take that loader, or else the one that failed on the tag, or else those that train."""
+    """Take those loaders, or else the one that failed on the tag, or else those that train.
+
+    With them goes any other that has the very same sequence, as one for statistics does.
+    """
     in_hand = (
         {mark.loader: mark.address[:2] for mark in failure.position.batches} if failure else {}
     )
-    return (
-        [place for place in places if place.loader == loader]
+    chosen = (
+        [place for place in places if place.loader in loaders]
         or [p for p in places if p.last_use and in_hand.get(p.loader) == p.last_use[:2]]
         or [place for place in places if place.resumes]
         or places
     )
+    contents = {place.content for place in chosen} - {None}
+    return [place for place in places if place in chosen or place.content in contents]
 
 
 def _unharmed(
@@ -114,6 +122,11 @@ def _unharmed(
     nan = summary.nan if summary.nan and summary.nan.is_lasting else None
     was_ended = summary.status in ("interrupted", "stopped") and nan is None
     is_held_out = bool(places) and not any(place.resumes for place in places)
+    if is_held_out and nan is not None:
+        # It may have fed the training all the same, with statistics. Then the NaN is in the metric
+        # that is logged the most.
+        counts = Counter(name for row in read_rows(summary.folder.metrics) for name in row)
+        is_held_out = counts[nan.metric] < max(counts[name] for name in counts if name != "step")
     if failure is None or was_ended or is_held_out or not checkpoints:
         return next(iter(checkpoints), None)
     if nan is not None:  # Also if the run went on, and then crashed.

@@ -1,5 +1,9 @@
 """Answering what only the program's own loaders know: where a tag is, and what a batch holds."""
 
+import contextlib
+import hashlib
+import pickle
+
 from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress, show_sequences
 from toolkit.runs._replay._plan import Locating, OutcomeFile, Showing, Trial, Whereabouts
 from toolkit.runs._store._positions import describe_batch
@@ -17,6 +21,7 @@ class Answers:
         self._question = trial.question
         self._notes = notes
         self._marks = {mark.loader: mark.address for mark in trial.route.position.loaders}
+        self._may_read = trial.may_read
         self._unmet = set(self._marks)
         self._found: list[Whereabouts] = []
 
@@ -52,7 +57,16 @@ class Answers:
         if not (is_known or somewhere):
             return None
         shown = _show(loader, handle, somewhere, (tag,)) if show and somewhere else ""
-        return Whereabouts(loader, tag, handle.resumes, last_use, shown)
+        compares = self._may_read and len(self._marks) > 1
+        content = _digest(handle, somewhere, tag) if compares and somewhere else None
+        return Whereabouts(loader, tag, handle.resumes, last_use, shown, content)
+
+
+def _digest(handle: LoaderHandle, address: BatchAddress, tag: str) -> bytes | None:
+    with contextlib.suppress(Exception):
+        seq = handle.read(SequenceAddress(address, handle.tags(address).index(tag)))
+        return hashlib.sha256(pickle.dumps(dict(seq))).digest()
+    return None
 
 
 def _show(loader: str, handle: LoaderHandle, address: BatchAddress, tags: tuple[str, ...]) -> str:

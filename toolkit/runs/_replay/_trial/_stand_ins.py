@@ -39,8 +39,7 @@ class Editor:
         self._notes = notes
         self._measured = trial.measured
         self._pools: dict[str, list[_Member]] = {}
-        # If the run failed in reading, reading a suspect only to measure it could fail as well.
-        self._may_read = all(mark.stage != "fetching" for mark in trial.route.position.loaders)
+        self._may_read = trial.may_read
 
     def revise(
         self,
