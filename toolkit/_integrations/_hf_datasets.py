@@ -79,7 +79,8 @@ class _Table:
 class _ArrowRows(Selected):
     """A corpus, although made like an epoch. Its tags and fingerprint are those of `ItemRows`."""
 
-    def __init__(self, source: Any, choice: Choice) -> None:
+    def __init__(self, source: Any, choice: Choice, items: ItemRows) -> None:
+        self._dataset, self._items = source, items
         selection = _selection(source)
         super().__init__(TableRows([_Table(source)], choice, selection), selection)
         self._has_tags = choice.tag is not None
@@ -97,6 +98,15 @@ class _ArrowRows(Selected):
     def identities(self, indices: Indices) -> Indices:
         return indices
 
+    @property
+    def _direct(self) -> Any:
+        """The program may yet call `set_transform`, after which only the items will do."""
+        return self._items if self._dataset.format["type"] == "custom" else super()
+
+    def lengths(self, key: str) -> Indices:
+        lengths: Indices = self._direct.lengths(key)
+        return lengths
+
     def sort_lengths(self) -> Indices:
         timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
         return self.lengths("data" if "data" in timed else min(timed))
@@ -112,17 +122,17 @@ class _ArrowRows(Selected):
 
     def read_many(self, indices: Indices) -> list[dict[str, Any]]:
         """Text stays an array for a `map_seq`, as it is from any other `MapDataset`."""
-        seqs = self._naming_faults(super().read_many, indices)
+        seqs = self._naming_faults(self._direct.read_many, indices)
         for key in self._texts:
             for seq in seqs:
                 seq[key] = np.asarray(seq[key])
         return seqs
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
-        return self._naming_faults(super().gather, indices, pad_values)
+        return self._naming_faults(self._direct.gather, indices, pad_values)
 
     def concatenated(self, indices: Indices, keys: Collection[str]) -> dict[str, Padded]:
-        return self._naming_faults(super().concatenated, indices, keys)
+        return self._naming_faults(self._direct.concatenated, indices, keys)
 
     def _naming_faults(self, fetch: Callable[..., T], indices: Indices, *more: object) -> T:
         """The table's errors count rows before the selection, which the user does not see."""
@@ -139,7 +149,7 @@ def _direct_rows(source: Any, items: ItemRows, choice: Choice) -> Rows | None:
     if not all(_is_plain(source, key, spec) for key, spec in items.spec.items()):
         return None
     try:
-        rows = _ArrowRows(source, choice)
+        rows = _ArrowRows(source, choice, items)
         ours, theirs = rows.read(0), items.read(0)
     except DataError:
         return None

@@ -141,3 +141,10 @@ def test_the_files_that_the_library_exports_are_read(source, tmp_path):
     ]
     assert rows == plain.to_list()
     assert datasets.TableDataset(tmp_path / "a.parquet", tag="id").tags == list(plain["id"])
+
+
+def test_a_transform_that_is_set_after_wrapping_is_followed():
+    rows = hf.Dataset.from_dict({"ids": [[1, 2], [3]]})
+    dataset = MapDataset(rows)
+    rows.set_transform(lambda batch: {"ids": [[*ids, 9] for ids in batch["ids"]]})
+    assert Loader(dataset, batch_size=1, pack=5).peek()["ids"].tolist() == [[1, 2, 9, 3, 9]]
