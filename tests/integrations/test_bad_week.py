@@ -97,6 +97,7 @@ def test_a_preempted_run_meets_an_outage_and_a_nan_and_goes_on(s3, torchrun, cli
     found = cli("replay", "run", "--isolate").stdout
     assert found.splitlines()[-1] == f"train.jsonl:{POISONED}"
     assert "transformer.h.0.ln_1" in found
+    assert "made from prompt: string[] 'w1 poison'" in found
     assert f"train.jsonl, line {POISONED + 1}" in found
     assert cli("resume", "run", "--skip", f"train.jsonl:{POISONED}").returncode == 0
     assert list(losses("run")) == list(range(1, 17))

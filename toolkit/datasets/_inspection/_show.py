@@ -1,7 +1,8 @@
 """Sequences as a person reads them, and what sets each apart from the rest of its batch."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from toolkit.datasets._core._tags import encode_tags, sample_tags
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._inspection._readable import readable
 from toolkit.datasets._inspection._selection import Selection, stored_rows
+from toolkit.datasets._wrappers._postprocessing import PostprocessingDataset
+from toolkit.datasets._wrappers._wrapper import descendants
 
 _MAX_SEQUENCES = 64
 _SEARCHED_IN_A_STREAM = 1_000_000  # It may never end.
@@ -40,11 +43,15 @@ def _show(
     shown = list(picked[:_MAX_SEQUENCES])
     characters = max(_CHARACTERS // max(len(shown), 1), _LEAST_CHARACTERS)
     traits = [{key: _Traits.of(np.asarray(seq[key])) for key in seq} for seq in batch]
+    texts = _texts_before_mapping(dataset, locations)
     lines = []
     for at in shown:
         seq = batch[at]
         lines.append(f"Sequence {seq.tag!r}")
         lines += [f"  in {_escaped(str(found))}" for found in locations.get(seq.tag, ())]
+        for key, array in texts.get(seq.tag, {}).items():
+            text = readable(array, key, None, numbers=0, characters=characters)
+            lines += [f"  made from {_escaped(key)}: {text}"] * (key not in seq)
         for key in list(seq)[:_MAX_KEYS]:
             array = np.asarray(seq[key])
             text = readable(array, key, dataset, numbers=characters // 40, characters=characters)
@@ -144,17 +151,37 @@ def _span(numbers: Sequence[float]) -> str:
 
 
 def _locate(dataset: Dataset | None, tags: Sequence[str]) -> dict[str, list[Location]]:
-    """Say where the tags lie. One that several sequences have could be any, so it is left out."""
     if dataset is None or (rows := stored_rows(dataset)) is None:
         return {}
+    return {tag: rows.locate(index)[:_MAX_LOCATIONS] for tag, index in _find(rows, tags).items()}
+
+
+def _find(rows: Rows, tags: Collection[str]) -> dict[str, int]:
+    """Give each tag's index. One that several sequences have could be any, so it is left out."""
     known, wanted = rows.tag_array(), encode_tags(tags)
     candidates = np.flatnonzero(np.isin(known, wanted))
     indices = (candidates[known[candidates] == tag] for tag in wanted)
-    return {
-        tag: rows.locate(found.item())[:_MAX_LOCATIONS]
-        for tag, found in zip(tags, indices, strict=True)
-        if len(found) == 1
-    }
+    return {tag: found.item() for tag, found in zip(tags, indices, strict=True) if len(found) == 1}
+
+
+def _texts_before_mapping(
+    dataset: Dataset | None, locations: Mapping[str, list[Location]]
+) -> dict[str, dict[str, Array]]:
+    """Where a user's function tokenizes, no vocabulary is known, but the text that it got is."""
+    texts = {}
+    for outer in descendants(dataset) if dataset is not None and locations else ():
+        if not isinstance(outer, PostprocessingDataset):
+            continue
+        keys = [key for key, spec in outer.dataset.spec.items() if spec.dtype.hasobject]
+        if not keys or (rows := stored_rows(outer.dataset)) is None:
+            continue
+        for tag, index in _find(rows, locations).items():
+            # Another source's sequence may have the same tag.
+            if locations[tag] and rows.locate(index)[:_MAX_LOCATIONS] == locations[tag]:
+                with contextlib.suppress(Exception):  # Why it cannot be read is shown anyway.
+                    arrays = rows.read(index)
+                    texts[tag] = {key: arrays[key] for key in keys[:_MAX_KEYS]}
+    return texts
 
 
 def _escaped(name: str) -> str:
