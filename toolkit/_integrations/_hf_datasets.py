@@ -6,7 +6,7 @@ can make them (a transform, an image to decode, another framework's tensors), it
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -99,13 +99,12 @@ class _ArrowRows(Selected):
         return indices
 
     @property
-    def _direct(self) -> Any:
+    def _direct(self) -> Rows:
         """The program may yet call `set_transform`, after which only the items will do."""
-        return self._items if self._dataset.format["type"] == "custom" else super()
+        return self._items if self._dataset.format["type"] == "custom" else cast(Rows, super())
 
     def lengths(self, key: str) -> Indices:
-        lengths: Indices = self._direct.lengths(key)
-        return lengths
+        return self._direct.lengths(key)
 
     def sort_lengths(self) -> Indices:
         timed = [key for key, spec in self.spec.items() if spec.has_time] or list(self.spec)
