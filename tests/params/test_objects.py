@@ -64,16 +64,23 @@ SCRIPT = """
     class Fixed:
         n: int = 1
 
-    config = dict(
-        fixed=Fixed(), hydra=OmegaConf.create(dict(a=1, b="${a}", rows=[dict(x=1)])), f=lambda: 0
-    )
+    @dataclasses.dataclass
+    class Typed:
+        amp: bool | None = None
+        name: str | None = None
+
+    hydra = OmegaConf.create(dict(a=1, b="${a}", rows=[dict(x=1)]), flags=dict(struct=True))
+    config = dict(fixed=Fixed(), typed=Typed(), hydra=hydra, f=lambda: 0)
     with runs.start(config, dir="run"):
         print("got", config["hydra"].b, config["hydra"].rows[0].x, config["f"]())
+        print(config["typed"], hydra.get("new"))
 """
 
 
 def test_a_resumes_overrides_reach_the_programs_object_unless_it_is_frozen(write, python, cli):
     assert "got 1 1 0" in python(write("train.py", SCRIPT)).stdout
-    assert "got 2 3 0" in cli("resume", "run", "hydra.a=2", "hydra.rows[0].x=3").stdout
+    overrides = ["hydra.a=2", "hydra.rows[0].x=3", "+hydra.new=4", "typed.amp=no", "typed.name=7"]
+    assert "got 2 3 0\nTyped(amp=False, name='7') 4" in cli("resume", "run", *overrides).stdout
     refused = cli("resume", "run", "fixed.n=2")
-    assert "Cannot override fixed.n: the program's Fixed is frozen" in refused.stderr
+    assert refused.stderr.startswith("error: Cannot override fixed.n: the program's Fixed is")
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)

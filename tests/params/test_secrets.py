@@ -24,10 +24,11 @@ def saved(tree, folder):
         [f"url=https://me:{KEY}@example.invalid"],
         [f"db={{password: {KEY}}}"],
         [f"api_keys=[{KEY}, x]"],
+        [f"command=[upload, --api-key, {KEY}]"],
         [f"source={KEY}", "password=${source}"],
         [f"api_key={KEY}", f"note=see {KEY}", "same=${note}"],
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_secret_is_in_no_saved_file_and_the_rest_is(tmp_path, overrides):
     tree = params.of(train, pad_token="<blank>").Override(*overrides)

@@ -88,3 +88,20 @@ def test_plus_adds_a_setting_and_tilde_deletes_one(node):
     with pytest.raises(ToolkitError, match=r"exists.*\+\+a"):
         tree.Override("+e=1", "+a=2")
     assert "e" not in tree
+
+
+@pytest.mark.parametrize(
+    ("typed", "text", "expected"),
+    [
+        ("5", "1.0", 1.0),
+        ("0", "1e-2", 0.01),
+        ("5", "1e3", 1000),
+        ("5", "2.5e3", 2500),
+        ("'no'", "false", False),
+        ("'no'", "de", "de"),
+        ("de", "false", "false"),
+    ],
+)
+def test_a_value_without_a_default_says_little_about_its_type(write, typed, text, expected):
+    tree = params.load(write("config.yaml", f"value: {typed}"), f"value={text}")
+    assert repr(tree.value) == repr(expected)

@@ -97,3 +97,9 @@ def test_a_version_2_folder_still_reports_replays_and_resumes(cli, tmp_path, met
     assert cli("replay", "run", "--isolate").stdout.splitlines()[-1] == "seq-11"
     assert "at step 4" in cli("resume", "run", "--skip=seq-11").stdout
     assert metrics("run")[-1] == {"step": 8, "total": 14.0}
+
+
+def test_a_programs_own_config_is_not_said_to_differ_from_defaults(cli, tmp_path):
+    with runs.start({"rate": 0.1}, dir=tmp_path / "run"):
+        pass
+    assert "\nSettings\n  rate  0.1" in cli("report", "run").stdout

@@ -34,13 +34,14 @@ from toolkit.params._tree._node import (
     new_node,
 )
 from toolkit.params._typing._annotations import (
+    TRUTH,
     class_of,
     describe_type,
     options,
     type_of,
     union_of,
 )
-from toolkit.params._typing._from_text import NONE_WORDS, read_value
+from toolkit.params._typing._from_text import NONE_WORDS, guess, read_value
 from toolkit.params._values._containers import CONTAINERS, items_of
 from toolkit.params._values._deferred import SECRET_NUMBER, UNSET, is_unsaved, is_withheld
 from toolkit.params._values._faults import is_collected, prefixed, raise_faults
@@ -48,6 +49,7 @@ from toolkit.params._values._keys import QUOTED, join_key, split_key
 from toolkit.params._values._origins import COMMAND_LINE, assignments_in
 
 _LIKE_A_SECRET = "a1b2c3d4e5f6g7h8"
+_POWER_OF_TEN = re.compile(r".*[eE]\+?0*[1-9]\d*")  # As in `steps=1e6`.
 # Quotes let a dict's key hold an `=`.
 _KEY_WITH_QUOTES = re.compile(rf"(?:\[(?:{QUOTED})\]|[^=])++(?==)")
 
@@ -242,7 +244,7 @@ def _read(spot: Spot, text: str) -> Any:
                 f"{spot.key} is a node, not a value. Set one of its keys, "
                 f"or its target with {spot.key}.cls={text}."
             )
-        annotation = _inferred_type(spot)
+        annotation = _inferred_type(spot, text)
         if is_none and (annotation is not str or _default(spot) is None):
             return None
     elif is_none and _default(spot) is None:
@@ -273,7 +275,7 @@ def _default(spot: Spot) -> Any:
     return value if is_default else UNSET
 
 
-def _inferred_type(spot: Spot) -> Any:
+def _inferred_type(spot: Spot, text: str) -> Any:
     """Return the type of the default, or else of the present value."""
     try:
         present = Reader().at(spot.node, [spot.name, *spot.indices])
@@ -282,4 +284,10 @@ def _inferred_type(spot: Spot) -> Any:
     kinds = [type_of(_default(spot)), type_of(present)]
     if kinds == [float, int]:
         return float
+    # Without a default, a whole number may as well be a float, and YAML's `no` a bool.
+    spelled = type(guess(text))
+    if kinds == [Any, int] and spelled is float and not _POWER_OF_TEN.fullmatch(text):
+        return float
+    if kinds == [Any, str] and spelled is bool and present.isalpha() and present.lower() in TRUTH:
+        return bool
     return union_of(kinds)

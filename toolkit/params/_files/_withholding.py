@@ -1,6 +1,7 @@
 """Which values of a tree are credentials, so that no file of a run holds them."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from toolkit._secrets import environment_secrets, known_secrets, secrets_in, spellings
@@ -40,9 +41,7 @@ def secrets_of(tree: Tree) -> list[str]:
         for prefix, node in tree._node.walk()
         for name in node.values
         for value in _own_values(node, name)
-        for key, item in _items(value, child_key(prefix, name))
-        if may_be_secret(item)
-        for secret in secrets_in(key, item)
+        for secret in _secrets(value, child_key(prefix, name))
     ]
     return list(dict.fromkeys(found))
 
@@ -57,15 +56,18 @@ def _own_values(node: Node, name: str) -> list[Any]:
     return values
 
 
-def _items(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def _secrets(value: Any, key: str) -> Iterator[str]:
     if is_namedtuple(value) or is_dataclass_instance(value):
         value = fields_of(value)
     if not isinstance(value, CONTAINERS):
-        yield key, value
+        yield from secrets_in(key, value) if may_be_secret(value) else ()
         return
+    for before, word in pairwise(value) if type(value) in (list, tuple) else ():
+        if type(before) is type(word) is str and before.startswith("--"):  # A command's words.
+            yield from secrets_in(before, word) if not word.startswith("--") else ()
     for step, item in items_of(value):
         # A list's items go by the list's name, as in `api_keys: [a, b]`.
-        yield from _items(item, f"{key}[{step!r}]" if isinstance(step, str) else key)
+        yield from _secrets(item, f"{key}[{step!r}]" if isinstance(step, str) else key)
 
 
 def secrets_to_hide(tree: Tree) -> list[str]:

@@ -1,5 +1,6 @@
 """A program's own config object as a tree, and a tree's changes put back into that object."""
 
+import contextlib
 import importlib
 import re
 from collections.abc import Mapping
@@ -42,7 +43,7 @@ def tree_of(config: object) -> Any:
             "A config is a Params tree, a mapping, a dataclass, an argparse.Namespace or a "
             f"DictConfig; found {type(config).__name__}."
         )
-    return _Converter(config, has_links).node(entries, [])
+    return _Converter(config, has_links).node(config, entries, [])
 
 
 def write_back(tree: Tree, config: object) -> None:
@@ -57,10 +58,14 @@ def _entries(value: Any) -> dict[Any, Any] | None:
         return peek_all(value._node)
     if isinstance(value, Mapping):
         return dict(value)
-    if is_dataclass_instance(value):
-        return fields_of(value)
     if isinstance(value, SimpleNamespace) or is_instance_of(value, "argparse", "Namespace"):
         return dict(vars(value))
+    return _typed_fields(value)
+
+
+def _typed_fields(value: Any) -> dict[str, Any] | None:
+    if is_dataclass_instance(value):
+        return fields_of(value)
     if is_instance_of(value, "pydantic", "BaseModel"):
         return dict(value)
     if fields := getattr(type(value), "__attrs_attrs__", None):
@@ -84,8 +89,9 @@ class _Converter:
         self._has_links = has_links
         self._above = [id(root)]
 
-    def node(self, entries: dict[Any, Any], trail: Trail) -> Any:
+    def node(self, value: Any, entries: dict[Any, Any], trail: Trail) -> Any:
         node = new_node(PLAIN)
+        node.made_from = type(value) if _typed_fields(value) else None
         for name, key in _keys_by_name(list(entries)).items():
             node.assign(name, self._value(entries[key], [*trail, (name, True)]), _ORIGIN)
         return node.tree
@@ -114,7 +120,7 @@ class _Converter:
                 return value
             return type(value)(self._value(x, [*trail, (i, False)]) for i, x in enumerate(value))
         if entries and all(isinstance(key, str) and key.isidentifier() for key in entries):
-            return self.node(entries, trail)
+            return self.node(value, entries, trail)
         return {key: self._value(item, [*trail, (key, False)]) for key, item in entries.items()}
 
 
@@ -168,15 +174,19 @@ def _plain(value: Any) -> Any:
 
 def _put(owner: Any, key: Any, value: Any, setting: str) -> None:
     is_mapping = isinstance(owner, Mapping)
+    unlocked: Any = contextlib.nullcontext()
+    if is_instance_of(owner, "omegaconf", "DictConfig"):  # Hydra's own `+key` and `~key` do so too.
+        unlocked = importlib.import_module("omegaconf").open_dict(owner)
     try:
-        if is_mapping and value is UNSET:
-            del owner[key]
-        elif is_mapping:
-            owner[key] = value
-        elif value is UNSET:
-            delattr(owner, key)
-        else:
-            setattr(owner, key, value)
+        with unlocked:
+            if is_mapping and value is UNSET:
+                del owner[key]
+            elif is_mapping:
+                owner[key] = value
+            elif value is UNSET:
+                delattr(owner, key)
+            else:
+                setattr(owner, key, value)
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise ToolkitTypeError(

@@ -37,9 +37,10 @@ class Spot(NamedTuple):
 
     @property
     def declared_type(self) -> Any:
+        from toolkit.params._targets._schema import schema_of
         from toolkit.params._typing._annotations import type_inside
 
-        schema = self.node.schema
+        schema = schema_of(self.node.made_from) if self.node.made_from else self.node.schema
         return type_inside(schema.annotation(self.name) if schema else Any, self.indices)
 
 

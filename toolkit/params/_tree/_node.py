@@ -67,6 +67,7 @@ class Node:
         "help",
         "history",
         "kind",
+        "made_from",
         "parent",
         "ready",
         "schema",
@@ -84,6 +85,7 @@ class Node:
         self.help: dict[str, str] = {}
         self.frozen = THAWED
         self.schema: Schema | None = None  # Of a call, once its target is imported.
+        self.made_from: type | None = None  # A program's config class, whose fields have types.
         # References start from `parent`. A copy keeps it, but is in no `slot` of it.
         self.parent: Node | None = None
         self.slot: str | None = None

@@ -8,8 +8,9 @@ from types import TracebackType
 from typing import Any
 
 from toolkit import diagnostics
-from toolkit._errors import ToolkitTypeError, add_note, contextmanager
+from toolkit._errors import ToolkitError, ToolkitTypeError, add_note, contextmanager
 from toolkit.datasets._api import rank_from_environment
+from toolkit.diagnostics._api import printable
 from toolkit.params._api import tree_of, write_back
 from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._lifecycle import print_crash, recording
@@ -18,6 +19,8 @@ from toolkit.runs._live._request import Request, Skipping
 from toolkit.runs._live._run import Run
 from toolkit.runs._replay._trial._server import serving_trials
 from toolkit.runs._resume import _handover
+
+_BAD_INPUT = 2
 
 
 @contextmanager
@@ -57,23 +60,26 @@ def start(
     names = (trackers,) if isinstance(trackers, str) else tuple(trackers)
     names += ("tensorboard",) if tensorboard else ()
     request = Request(dir, seed, resume, names, stall, stop_on_nan or None)
-    if handover := _handover.receive():
-        _handover.catch_up(settings, handover)
-        write_back(settings, config)
-        if handover.pipes is not None:
-            with serving_trials(handover) as run:
-                yield run
-            return
-        request = _resuming(handover, request)
-    elif parents := _resumed_by_parent():
-        _handover.catch_up(settings, parents)
-        write_back(settings, config)
-    started = None
+    handover, started = _handover.receive(), None
     try:
-        with recording(settings, request) as started:
+        if earlier := handover or _resumed_by_parent():
+            _handover.catch_up(settings, earlier)
+            write_back(settings, config)
+        if handover is None:
+            session = recording(settings, request)
+        elif handover.pipes is None:
+            session = recording(settings, _resuming(handover, request))
+        else:
+            session = serving_trials(handover)
+        with session as started:
             yield started
     except BaseException as error:
-        if started is not None and started._end is not None and started._end.report is not None:
+        if handover and started is None and isinstance(error, ToolkitError):
+            # The mistake is in the command that started this script, so end as a command does.
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+            raise SystemExit(_BAD_INPUT) from None
+        is_trial = handover is not None and handover.pipes is not None
+        if started is not None and not is_trial and started._end and started._end.report:
             _report_if_uncaught(started, started._end.report, error)
         raise
 

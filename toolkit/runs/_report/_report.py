@@ -60,7 +60,10 @@ def background(summary: RunSummary) -> Iterator[Section]:
     """Yield what the run was, and how far it came."""
     yield Section("Run", list(_facts(summary)))
     changed = [(k, s.text, s.where) for k, s in summary.settings.items() if not s.is_default]
-    yield Section("Settings that differ from the defaults", changed, "" if changed else "None.")
+    # A program's own config object has no defaults that we know of.
+    has_defaults = summary.record["config"] or len(changed) < len(summary.settings)
+    heading = "Settings that differ from the defaults" if has_defaults else "Settings"
+    yield Section(heading, changed, "" if changed else "None.")
     if summary.metrics:
         rows = [(name, _metrics.format_number(value)) for name, value in summary.metrics.items()]
         yield Section("Last metrics", rows)
