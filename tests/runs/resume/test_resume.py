@@ -138,3 +138,23 @@ def test_one_job_of_a_hydra_multirun_resumes_by_itself(cli, python, write, tmp_p
     resumed = cli("resume", "runs/2", "steps=2")
     assert resumed.returncode == 0, resumed.stderr
     assert [len(metrics(f"runs/{lr}")) for lr in (1, 2, 3)] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_script_that_changes_its_folder_is_started_again_in_the_first(
+    cli, python, write, metrics, is_absolute
+):
+    source = """
+    import os
+    from toolkit import runs
+
+    os.chdir("outputs")
+    with runs.start({}, dir="run") as run:
+        run.log(loss=1)
+    """
+    script = write("train.py", source)
+    write("outputs/log", "")
+    assert python(script if is_absolute else script.name).returncode == 0
+    resumed = cli("resume", "outputs/run")
+    assert resumed.returncode == 0, resumed.stderr
+    assert metrics("outputs/run/earlier/1") == metrics("outputs/run")

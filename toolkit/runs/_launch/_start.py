@@ -1,5 +1,6 @@
 """`runs.start`: a run in the user's own script."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -21,6 +22,9 @@ from toolkit.runs._replay._trial._server import serving_trials
 from toolkit.runs._resume import _handover
 
 _BAD_INPUT = 2
+_imported_in = None
+with contextlib.suppress(OSError):
+    _imported_in = os.getcwd()
 
 
 @contextmanager
@@ -72,6 +76,8 @@ def start(
         else:
             session = serving_trials(handover)
         with session as started:
+            if handover is None:
+                _note_starting_folder(started)
             yield started
     except BaseException as error:
         if handover and started is None and isinstance(error, ToolkitError):
@@ -82,6 +88,19 @@ def start(
         if started is not None and not is_trial and started._end and started._end.report:
             _report_if_uncaught(started, started._end.report, error)
         raise
+
+
+def _note_starting_folder(run: Run) -> None:
+    """The script or Hydra may have changed the folder, but its command works only in the first."""
+    attempt = run._attempt
+    if run.rank or not attempt.record["script"] or len(attempt.record["attempts"]) > 1:
+        return
+    # Python has made the script's path absolute. If it was typed so, our import is the earliest.
+    file, typed = str(sys.modules["__main__"].__file__), os.sep + sys.argv[0]
+    first = file.removesuffix(typed) if file.endswith(typed) else _imported_in
+    if first and first != attempt.record["cwd"]:
+        attempt.record["cwd"] = first
+        attempt.folder.write(attempt.record)
 
 
 def _resumed_by_parent() -> _handover.Handover | None:

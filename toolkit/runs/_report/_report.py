@@ -173,7 +173,7 @@ def _stack_as_json(sighting: Sighting | None) -> list[dict[str, Any]] | None:
 def _facts(summary: RunSummary) -> Iterator[tuple[str, ...]]:
     first, *later = summary.record["attempts"]
     yield "command", shlex.join(["python", *first["command"][1:]])
-    yield "started", f"{_moment(first['started'])} on {first['host']}, in {first['cwd']}"
+    yield "started", f"{_moment(first['started'])} on {first['host']}, in {summary.record['cwd']}"
     for attempt in later:
         origin = f"checkpoint {attempt['checkpoint']}" if attempt["checkpoint"] else "the start"
         changes = f", with {shlex.join(attempt['overrides'])}" if attempt["overrides"] else ""
