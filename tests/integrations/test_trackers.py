@@ -259,6 +259,14 @@ def test_a_resume_at_step_0_does_not_purge_that_step_from_tensorboard(start, tmp
     assert [event.step for event in events if event.HasField("session_log")] == [0, 1]
 
 
+def test_tensorboard_takes_a_setting_that_no_float_holds(tmp_path, capfd):
+    pytest.importorskip("tensorboardX")
+    with runs.start({"seed": 2**70 + 1}, dir=tmp_path / "run", trackers=["tensorboard"]):
+        pass
+    assert capfd.readouterr().err == ""
+    assert b"%d" % (2**70 + 1) in next(tmp_path.glob("run/*/events*")).read_bytes()
+
+
 def test_tensorboard_takes_a_nan_quietly(start, tmp_path, capfd, caplog):
     pytest.importorskip("tensorboardX")
     with start(trackers=["tensorboard"]) as run:

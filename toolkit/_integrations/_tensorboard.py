@@ -1,5 +1,6 @@
 """TensorBoard's event files, in the run's own folder."""
 
+import functools
 import json
 import socket
 import textwrap
@@ -30,22 +31,17 @@ class TensorBoard(Tracker):
         # Readers drop what earlier files have from this step on.
         restart = SessionLog(status=SessionLog.START)
         self._write(0 if run.step is None else run.step + 1, time.time(), session_log=restart)
-        columns = {
-            key: value if isinstance(value, str | int | float) else json.dumps(value)
-            for key, value in run.settings.items()
-        }
+        columns = {key: _column(value) for key, value in run.settings.items()}
         # Every event has a step. These wait for one that the run really has.
         self._waiting = [summary.hparams(columns, {})[1]]
         self._file.flush()
 
     def log(self, rows: Sequence[TrackedRow]) -> None:
-        from tensorboardX import summary
-
         for row in rows:
             self._step = row.step
             self._write_waiting()
             for name, value in row.values.items():
-                scalar = summary.scalar(name, 0.0)  # Given a NaN, it would log a warning each time.
+                scalar = _scalar(name)
                 scalar.value[0].simple_value = value
                 self._write(row.step, row.time, summary=scalar)
         self._file.flush()
@@ -67,6 +63,20 @@ class TensorBoard(Tracker):
         from tensorboardX.proto.event_pb2 import Event
 
         self._file.write(Event(step=step, wall_time=moment, **content).SerializeToString())
+
+
+@functools.cache
+def _scalar(name: str) -> Any:
+    """Made once and without its value: tensorboardX logs a line for each odd name and each NaN."""
+    from tensorboardX import summary
+
+    return summary.scalar(name, 0.0)
+
+
+def _column(value: Any) -> str | float:
+    """TensorBoard keeps numbers as floats, which would round a long seed or refuse it."""
+    is_exact = isinstance(value, str | float) or (isinstance(value, int) and abs(value) <= 2**53)
+    return value if is_exact else json.dumps(value)
 
 
 def _next_file(folder: Path) -> Path:
