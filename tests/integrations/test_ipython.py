@@ -20,6 +20,7 @@ def test_the_terminal_gets_reports_and_the_debugger_works(python, tmp_path):
     assert "run_code" not in result.stdout
     assert "ipdb> 43" in result.stdout
     assert "+-- 1 of 1" in result.stdout
+    assert "Exception Group Traceback" not in result.stderr
     assert "`%absent` not found" in result.stderr
     assert "local  index = 49" not in result.stdout
 

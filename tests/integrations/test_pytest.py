@@ -11,7 +11,7 @@ TESTS = """
 
     def test_assert():
         width, password = 6 * 7, "hunter" + "2-48"
-        assert width == len([password])
+        assert width == len([password]), password
 
     def test_fixture(broken): ...
     def test_unknown_fixture(absent): ...
@@ -53,7 +53,9 @@ def test_the_flag_gives_reports_and_changes_no_outcome(run_pytest, tmp_path):
     assert "fixture 'absent' not found" in output
     assert "in test_plain_fail" not in output
     assert "pluggy" not in output.partition("rootdir")[2]
-    assert "local  width = 42" in (tmp_path / "out.xml").read_text()
+    junit = (tmp_path / "out.xml").read_text()
+    assert "local  width = 42" in junit
+    assert "hunter2-48" not in output + junit
 
 
 def test_without_the_flag_nothing_changes_or_is_imported(run_pytest):

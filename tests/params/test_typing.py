@@ -105,3 +105,8 @@ def test_plus_adds_a_setting_and_tilde_deletes_one(node):
 def test_a_value_without_a_default_says_little_about_its_type(write, typed, text, expected):
     tree = params.load(write("config.yaml", f"value: {typed}"), f"value={text}")
     assert repr(tree.value) == repr(expected)
+
+
+def test_a_node_without_a_target_gets_no_hint_to_set_one(write):
+    with pytest.raises(ToolkitError, match=r"is a node, not a value\. Set one of its keys\.$"):
+        params.load(write("config.yaml", "model: {dim: 1}"), "model=small")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
 import sys
 from types import TracebackType
@@ -52,11 +54,14 @@ def _show(
         text = printable(f"{failure.type}: {failure.message}".partition("\n")[0].rstrip(": "))
     else:
         text = report.text(color=sys.stdout.isatty() and shell.colors.lower() != "nocolor")
-    if _has_group(error):  # IPython prints Python's own traceback for these.
+    stderr: Any = sys.stderr
+    if _has_group(error):  # IPython prints Python's own traceback for these, secrets and all.
         print(text)
+        stderr = io.StringIO()
     attributes_of(error)[_RENDER] = text.splitlines
     try:
-        shell.showtraceback((kind, error, traceback))
+        with contextlib.redirect_stderr(stderr):
+            shell.showtraceback((kind, error, traceback))
     finally:
         del attributes_of(error)[_RENDER]
 

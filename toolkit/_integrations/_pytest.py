@@ -44,7 +44,8 @@ class _Reports:
 
 
 def _replace_traceback(result: Any, error: BaseException) -> None:
-    from toolkit.diagnostics._api import capture_traceback, library_of
+    from toolkit._secrets import HIDDEN
+    from toolkit.diagnostics._api import capture_traceback, failure_of, library_of
 
     # An unknown fixture, a doctest and `pytest.fail(pytrace=False)` have forms of their own.
     crash = getattr(result.longrepr, "reprcrash", None)
@@ -53,7 +54,11 @@ def _replace_traceback(result: Any, error: BaseException) -> None:
     traceback = error.__traceback__
     while traceback and library_of(traceback.tb_frame.f_code.co_filename) in _RUNNERS:
         traceback = traceback.tb_next
-    result.longrepr = _Failure(capture_traceback(error, traceback or error.__traceback__), crash)
+    report = capture_traceback(error, traceback or error.__traceback__)
+    failure = failure_of(report)
+    if HIDDEN in failure.message:  # The short summary and a JUnit file repeat the message.
+        crash.message = f"{failure.type}: {failure.message}"
+    result.longrepr = _Failure(report, crash)
 
 
 class _Failure:

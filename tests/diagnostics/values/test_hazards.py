@@ -25,12 +25,12 @@ SHOW = """
 def test_a_tensor_whose_storage_was_freed_or_shrunk_is_not_read(crash):
     pytest.importorskip("torch")
     result = crash(f"""{SHOW}
-    import torch
+    import collections, torch
     for size in (0, 2004):
         flat = torch.ones(1000)
         view = flat[500:504]
         flat.untyped_storage().resize_(size)
-        held = Holder(view)
+        held = Holder(collections.deque([view]) if size else view)
         for kind in (ValueError, Wordy):
             try:
                 raise kind([view, held])

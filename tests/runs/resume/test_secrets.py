@@ -50,6 +50,14 @@ def test_a_secret_in_the_config_file_comes_from_there_again(cli, write, leaks):
     assert leaks() == []
 
 
+def test_a_replay_hides_a_secret_that_only_the_config_names(cli, write):
+    write("job.py", "def train(**db): raise ValueError(*db.values())")
+    cli("run", write("job.yaml", f"class: job.train\npassword: {KEY}"), "--dir", "run")
+    replayed = cli("replay", "run")
+    assert "same failure" in replayed.stdout
+    assert KEY not in replayed.stdout + replayed.stderr
+
+
 def test_ordinary_words_are_saved(cli, write):
     env = {"SORT_KEY": "transcript"}
     cli("run", write("job.py", CONFIG), "pad_token=<p>", "path=transcript", "--dir=run", env=env)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import re
 import sys
+import types
 
 from toolkit.diagnostics._values import _static as static
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 _MOST_OBJECTS = 300
 _SCALARS = (str, int, float, bool, bytes, type(None))
+_CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType)
 # Before PyTorch 2.8, and in NCCL and cuDNN still, only the message tells of a device's failure.
 # Where this misses one, the first read that fails ends the reading.
 _DEVICE_FAILURE = (
@@ -86,4 +89,6 @@ def _parts(value: Any) -> Any:
     for base in (list, tuple):
         if static.is_a(value, base):
             return base.__iter__(value)
-    return () if static.is_a(value, (type, type(sys))) else static.fields(value).values()
+    if static.is_a(value, _CODE):  # It leads to whole modules, which no `repr` prints.
+        return ()
+    return static.fields(value).values() or gc.get_referents(value)  # Such as a deque or a set.

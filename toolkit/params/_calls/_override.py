@@ -238,11 +238,12 @@ def _read(spot: Spot, text: str) -> Any:
     if annotation is Any and is_withheld(spot.value):
         annotation = int if spot.value.args[0] == SECRET_NUMBER else str
     is_none = text.strip() in NONE_WORDS
+    has_target = isinstance(spot.value, Tree) and spot.value._node.kind != PLAIN
     if annotation is Any:
         if isinstance(spot.value, Tree) and not is_none and not text.startswith("${"):
+            other = f", or its target with {spot.key}.cls={text}" if has_target else ""
             raise UnreadableValueError(
-                f"{spot.key} is a node, not a value. Set one of its keys, "
-                f"or its target with {spot.key}.cls={text}."
+                f"{spot.key} is a node, not a value. Set one of its keys{other}."
             )
         annotation = _inferred_type(spot, text)
         if is_none and (annotation is not str or _default(spot) is None):
@@ -259,8 +260,7 @@ def _read(spot: Spot, text: str) -> Any:
         advice = f" For another target, write {spot.key}.cls={text}."
         raise UnreadableValueError(
             f"{spot.key} ({COMMAND_LINE}): expected {describe_type(annotation)}; "
-            f"found {brief(text, spot.name)}."
-            + (advice if isinstance(spot.value, Tree) else f" {error}".rstrip())
+            f"found {brief(text, spot.name)}." + (advice if has_target else f" {error}".rstrip())
         ) from None
 
 

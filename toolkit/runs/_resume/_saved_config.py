@@ -7,7 +7,7 @@ from typing import Any
 from toolkit import params
 from toolkit._errors import ToolkitFileNotFoundError, ToolkitValueError
 from toolkit._secrets import HIDDEN, MaskedArguments, remember
-from toolkit.params._api import check, fill_unsaved, import_config, unsaved_keys
+from toolkit.params._api import check, fill_unsaved, import_config, secrets_of, unsaved_keys
 from toolkit.runs._store._folder import RunFolder
 
 
@@ -21,6 +21,7 @@ def saved_tree(folder: RunFolder, overrides: Sequence[str] = ()) -> params.Param
         config = f"{file}:{record['function']}" if record["function"] else file
         fill_unsaved(tree, params.load(config, *recorded_overrides(record["attempts"][:1])))
     check(tree.Override(*overrides))
+    remember(secrets_of(tree))  # For a replay's reports, which no live run has told.
     return tree
 
 
