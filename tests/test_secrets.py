@@ -38,6 +38,7 @@ def test_a_credential_is_known_by_its_name(key, value):
         ("pad_token", "endoftext50256"),
         ("tokenizer.image_token", "image00001"),
         ("token", "[unused1234]"),
+        ("client_token_limit", "4000"),
         ("SORT_KEY", "length"),
         ("TEXT_KEY", "transcript"),
         ("DATA_KEY", "librispeech960h"),

@@ -33,7 +33,7 @@ _SECRET_NAME = (
     rf"|(?:{_SERVICES})_?token|(?:{_KEY_OWNERS})_?keys?))(?![a-z])"
     # `password_file` and `api_key_name` only say where a credential is.
     r"(?!.*_(?:file|path|dir|name|env|var|url|type|len|length|size|count|prompt|required"
-    r"|mode|backend|provider|source|enabled|policy|dim)s?$)"
+    r"|mode|backend|provider|source|enabled|policy|dim|limit|budget|timeout)s?$)"
 )
 # In ML code these are as often a piece of text, so the value decides.
 _DOUBTFUL_NAME = r"(?:^|_)(?:token|bearer|auth|pwd|pw|pass|sig|signature)[_\d]*$"

@@ -18,7 +18,7 @@ import argparse
 from toolkit import runs
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--api-key")
+parser.add_argument("-k", "--api-key")
 parser.add_argument("--lr", type=float, default=0.1)
 arguments = parser.parse_args()
 with runs.start(arguments, dir="run"):
@@ -37,7 +37,7 @@ def test_a_secret_override_must_be_given_again(cli, write, leaks, override):
     for command in ("resume", "replay"):
         refused = cli(command, "run")
         assert refused.returncode == 2
-        assert f"{override.partition('=')[0]}=VALUE" in refused.stderr
+        assert refused.stderr.endswith(f" {override.replace(KEY, 'VALUE')}\n")
     assert "same failure" in cli("replay", "run", override).stdout
     assert KEY in cli("resume", "run", override).stdout
     assert leaks() == []
@@ -72,6 +72,12 @@ def test_a_scripts_secret_flag_must_be_given_again(cli, python, write, leaks, fl
     assert refused.stderr.endswith(" -- --api-key=VALUE\n")
     assert f"got {KEY} 0.5" in cli("resume", "run", "lr=0.5", "--", f"--api-key={KEY}").stdout
     assert leaks() == []
+
+
+def test_the_hint_for_a_joined_flag_works_and_the_mask_does_not(cli, python, write):
+    python(write("own.py", SCRIPT), f"-k{KEY}")
+    assert cli("resume", "run", "--", "-k<hidden>").stderr.endswith(" -- -kVALUE\n")
+    assert f"got {KEY}" in cli("resume", "run", "--", f"-k{KEY}").stdout
 
 
 def test_a_resume_says_that_the_variable_of_a_secret_is_no_longer_set(cli, write, leaks):

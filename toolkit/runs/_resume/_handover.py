@@ -5,6 +5,7 @@ Such a script is started again, and its `runs.start` finds in the environment wh
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -77,7 +78,7 @@ def script_command(folder: RunFolder, given: Sequence[str]) -> tuple[list[str], 
         name, is_apart = _name_of_secret(recorded, at)
         word = next((word for word in unused if _gives(word, name, recorded[at])), None)
         if word is None:
-            missing.append(f"{name}=VALUE" if name else recorded[at].replace(HIDDEN, "VALUE"))
+            missing.append(f"{name}={recorded[at]}" if is_apart and name else recorded[at])
         else:
             unused.remove(word)
             command[at] = word.partition("=")[2] if is_apart and name else word
@@ -96,6 +97,10 @@ def _name_of_secret(command: Sequence[str], at: int) -> tuple[str | None, bool]:
 
 
 def _gives(word: str, name: str | None, masked: str) -> bool:
+    if HIDDEN in word:
+        return False
     if name is not None:
         return word.startswith(f"{name}=")
-    return MaskedArguments([word]).shown == [masked] or (masked == HIDDEN and "=" not in word)
+    if masked == HIDDEN:
+        return "=" not in word or MaskedArguments([word]).shown == [masked]
+    return bool(re.fullmatch(".+".join(map(re.escape, masked.split(HIDDEN))), word))

@@ -1,5 +1,6 @@
 """A run's saved values, bound to today's code."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,7 @@ def require_secrets(
     latest = {_key(item): item for attempt in attempts for item in attempt["overrides"]}
     given = set(map(_key, overrides))
     missing = [
-        f"{key}=VALUE"
+        f"{key}={item.partition('=')[2]}"
         for key, item in latest.items()
         if HIDDEN in item and key not in given and any(lost.startswith(key) for lost in unsaved)
     ]
@@ -66,10 +67,11 @@ def require_secrets(
         raise secrets_lacking(folder, missing)
 
 
-def secrets_lacking(folder: RunFolder, words: Sequence[str]) -> ToolkitValueError:
+def secrets_lacking(folder: RunFolder, masked: Sequence[str]) -> ToolkitValueError:
+    words = shlex.join(word.replace(HIDDEN, "VALUE") for word in masked)
     return ToolkitValueError(
         f"The run {folder} was given a secret, which is never saved. Give it again, at the end of "
-        f"this command: {' '.join(words)}"
+        f"this command: {words}"
     )
 
 
