@@ -8,6 +8,7 @@ from toolkit.params._files._save import fill_unsaved, save_what_can_be, unsaved_
 from toolkit.params._files._withholding import secrets_of
 from toolkit.params._formats._documents._interpolation import is_per_start
 from toolkit.params._formats._objects import tree_of, write_back
+from toolkit.params._tree._brief import told_apart
 from toolkit.params._views._diff import diff
 from toolkit.params._views._export import shown_values
 from toolkit.params._views._inspection import check_file, describe_settings
@@ -29,6 +30,7 @@ __all__ = [
     "secrets_of",
     "shown_values",
     "split_config",
+    "told_apart",
     "tree_of",
     "unsaved_keys",
     "write_back",

@@ -71,6 +71,12 @@ def test_runs_share_a_chart_with_their_differences_and_best_and_last_values(make
     assert "1 1 at step 2 2 2.5 at step 2" in shown.text  # What hovering over step 2 shows.
 
 
+def test_a_difference_shows_at_the_end_of_a_long_value_and_between_experiments(make, page):
+    make("a", [], cls="fit", rate=0.25, init="deep/" * 30 + "first.pt")
+    make("b", [], cls="tune", rate=0.75, init="deep/" * 30 + "second.pt")
+    assert all(word in page().text for word in ("0.25", "0.75", "first.pt", "second.pt"))
+
+
 @pytest.mark.parametrize(
     ("name", "header"),
     [

@@ -8,6 +8,7 @@ from toolkit.params._tree._spelling import Call, Writer, may_be_secret
 from toolkit.params._values._deferred import NAMES, TF_DTYPE, UNSET
 
 _LENGTH = 100
+_CONTEXT = 30  # Characters before the first difference.
 
 
 class _ReadableWriter(Writer):
@@ -54,5 +55,22 @@ def brief(
     text = _ReadableWriter().spell(value)
     if "'" in text or '"' in text:
         text = hide_known(hide_secrets(text), known)
-    text = text.replace("\n", " ")
+    return cut_short(text.replace("\n", " "), limit)
+
+
+def cut_short(text: str, limit: int | None = _LENGTH) -> str:
     return text if limit is None or len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def told_apart(texts: Sequence[str]) -> list[str]:
+    """Cut texts short; if some would then look the same, show them from where they part."""
+    short = [cut_short(text) for text in texts]
+    alike: dict[str, set[str]] = {}
+    for start, text in zip(short, texts, strict=True):
+        alike.setdefault(start, set()).add(text)
+    for at, text in enumerate(texts):
+        if len(group := alike[short[at]]) > 1:
+            pairs = enumerate(zip(min(group), max(group), strict=False))
+            start = next((i for i, (x, y) in pairs if x != y), len(min(group))) - _CONTEXT
+            short[at] = f"...{text[start : start + 3 * _CONTEXT]}..."
+    return short

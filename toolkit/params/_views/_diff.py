@@ -3,13 +3,12 @@
 import os
 from typing import Any, NamedTuple
 
-from toolkit._secrets import HIDDEN
 from toolkit.params._files._config_file import ConfigFile
 from toolkit.params._files._opening import import_config, read_config
 from toolkit.params._formats._documents._interpolation import is_per_start
 from toolkit.params._formats._literals import read_literal
 from toolkit.params._targets._modules import isolated
-from toolkit.params._tree._brief import brief
+from toolkit.params._tree._brief import told_apart
 from toolkit.params._tree._compare import is_equal, is_same
 from toolkit.params._tree._node import CALLS, is_draft
 from toolkit.params._tree._placeholder import Placeholder
@@ -21,8 +20,6 @@ from toolkit.params._values._ref import Ref
 from toolkit.params._views._listing import Setting, list_settings
 from toolkit.params._views._programs import as_a_program_has_them, has_plain_targets
 from toolkit.registry._api import registered_name
-
-_CONTEXT = 30
 
 
 class Difference(NamedTuple):
@@ -171,15 +168,5 @@ def _is_written_as(typed: Any, value: Any) -> bool:
     return isinstance(typed, bool) == isinstance(value, bool) and is_equal(typed, value)
 
 
-def _texts(a: Setting, b: Setting) -> tuple[str, str]:
-    """Return both values; where they are long and start alike, from where they part."""
-    if a.text != b.text or HIDDEN in a.text:
-        return a.text, b.text
-    first, second = brief(a.value, a.key, None), brief(b.value, b.key, None)
-    pairs = enumerate(zip(first, second, strict=False))
-    shared = next((i for i, (x, y) in pairs if x != y), min(len(first), len(second)))
-    start = max(0, shared - _CONTEXT)
-    if first == second or not start:
-        return a.text, b.text
-    end = start + 3 * _CONTEXT
-    return f"...{first[start:end]}...", f"...{second[start:end]}..."
+def _texts(a: Setting, b: Setting) -> list[str]:
+    return told_apart([a.whole, b.whole]) if a.text == b.text else [a.text, b.text]

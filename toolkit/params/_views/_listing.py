@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from toolkit.params._files._withholding import secrets_to_hide
 from toolkit.params._settings._reading import peek
-from toolkit.params._tree._brief import brief
+from toolkit.params._tree._brief import brief, cut_short
 from toolkit.params._tree._compare import is_same
 from toolkit.params._tree._node import PARTIAL, PLAIN, Node, Tree
 from toolkit.params._tree._spelling import literal
@@ -21,6 +21,7 @@ class Setting(NamedTuple):
 
     key: str
     text: str  # Short, on one line, with secrets hidden; `1` and `'1'` differ.
+    whole: str  # The same, but not cut short.
     is_default: bool
     where: str  # The latest origin.
     value: Any  # With references followed, and placeholders left as they are.
@@ -68,13 +69,14 @@ def _settings(
         for step, item in items_of(raw):
             yield from _settings(node, name, f"{key}[{step!r}]", item, value[step], known)
     else:
-        text = brief(raw, key, known=known)
+        parts = [brief(raw, key, None, known=known)]
         if holds(raw, Ref):
             value = raw if holds(value, Tree) else value
-            text = text if value is raw else f"{brief(value, key, known=known)} = {text}"
+            parts = parts if value is raw else [brief(value, key, None, known=known), *parts]
         if name == "cls" and node.kind == PARTIAL:
-            text = f"partial({text})"
-        yield Setting(key, text, _is_default(node, name), node.where(name), value, node, name)
+            parts = [f"partial({parts[0]})"]
+        texts = " = ".join(map(cut_short, parts)), " = ".join(parts)
+        yield Setting(key, *texts, _is_default(node, name), node.where(name), value, node, name)
 
 
 def _is_default(node: Node, name: str) -> bool:

@@ -9,7 +9,12 @@ from toolkit.diagnostics._api import page, render_fragment
 from toolkit.runs._report import _chart, _report
 from toolkit.runs._report._curves import read_curves
 from toolkit.runs._report._report import Section
-from toolkit.runs._report._summary import RunSummary, distinguishing_settings, format_duration
+from toolkit.runs._report._summary import (
+    RunSummary,
+    differing_settings,
+    distinguishing_settings,
+    format_duration,
+)
 from toolkit.runs._store._checkpoints import read_checkpoint
 from toolkit.runs._store._metrics import read_rows
 
@@ -71,19 +76,22 @@ def _cells(texts: Sequence[str], tag: str = "td") -> str:
 
 
 def _overview(summaries: Sequence[RunSummary], labels: Sequence[str]) -> str:
-    keys = _differing_keys(summaries)
-    rows = [f"<tr>{_cells(['run', 'status', 'duration', *keys, 'events'], 'th')}</tr>"]
+    columns = _columns(summaries)
+    rows = [f"<tr>{_cells(['run', 'status', 'duration', *columns, 'events'], 'th')}</tr>"]
     for number, (summary, label) in enumerate(zip(summaries, labels, strict=True), 1):
         switch = f'<label><input type="checkbox" id="r{number}" checked> {label}</label>'
-        settings = (summary.settings[key].text if key in summary.settings else "" for key in keys)
+        settings = (column[number - 1] for column in columns.values())
         texts = [_report.status_words(summary), format_duration(summary.seconds), *settings]
         cells = _cells([*texts, "; ".join(_events(summary))])
         rows.append(f'<tr class="r{number}"><td>{switch}</td>{cells}</tr>')
     return f'<div class="wide"><table class="rows">{"".join(rows)}</table></div>'
 
 
-def _differing_keys(summaries: Sequence[RunSummary]) -> list[str]:
-    return list(dict.fromkeys(key for own in distinguishing_settings(summaries) for key in own))
+def _columns(summaries: Sequence[RunSummary]) -> dict[str, list[str]]:
+    """Leave out a setting that differs only in that other experiments do not have it."""
+    telling = {key for own in distinguishing_settings(summaries) for key in own}
+    columns = differing_settings(summaries).items()
+    return {key: texts for key, texts in columns if key in telling or len({*texts} - {""}) > 1}
 
 
 def _events(summary: RunSummary) -> Iterator[str]:

@@ -4,7 +4,7 @@ import json
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from toolkit.diagnostics import Report
@@ -99,7 +99,10 @@ def as_json(summary: RunSummary, live: LiveRanks | None = None) -> dict[str, Any
         "status": summary.status,
         "seconds": summary.seconds,
         "metrics": {k: _metrics.to_json_value(v) for k, v in summary.metrics.items()},
-        "settings": {key: asdict(setting) for key, setting in summary.settings.items()},
+        "settings": {
+            key: {"text": one.text, "where": one.where, "is_default": one.is_default}
+            for key, one in summary.settings.items()
+        },
         "failures": [_ending_as_json(ending) for ending in summary.endings],
         "hang": hang and hang._asdict(),
         "nan": nan

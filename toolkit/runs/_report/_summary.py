@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit import ToolkitError, params
-from toolkit.params._api import list_settings
+from toolkit.params._api import list_settings, told_apart
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._crash import Ending, failures
 from toolkit.runs._store._folder import RunFolder, Status, last_sign_of_life
@@ -20,6 +20,7 @@ from toolkit.runs._store._nan_note import NanNote, first_nan
 @dataclass(frozen=True)
 class ShownSetting:
     text: str
+    whole: str
     where: str
     is_default: bool
 
@@ -61,23 +62,31 @@ def summarize(folder: RunFolder) -> RunSummary:
     )
 
 
+def differing_settings(summaries: Sequence[RunSummary]) -> dict[str, list[str]]:
+    """Return each setting that is not the same in all runs, with its text in each, or ""."""
+    keys = dict.fromkeys(key for summary in summaries for key in summary.settings)
+    columns = {k: [s.settings[k].whole if k in s.settings else "" for s in summaries] for k in keys}
+    return {key: told_apart(texts) for key, texts in columns.items() if len(set(texts)) > 1}
+
+
 def distinguishing_settings(summaries: Sequence[RunSummary]) -> list[dict[str, str]]:
     """Return, for each run, the settings in which it differs from runs of the same experiment."""
     experiments = [s.settings["cls"].text if "cls" in s.settings else None for s in summaries]
     alike = Counter(experiments)
     sharing = Counter(
-        (experiment, key, setting.text)
+        (experiment, key, setting.whole)
         for experiment, summary in zip(experiments, summaries, strict=True)
         for key, setting in summary.settings.items()
     )
+    columns = differing_settings(summaries)
     return [
         {
-            key: setting.text
+            key: columns[key][row]
             for key, setting in summary.settings.items()
-            if sharing[experiment, key, setting.text] < alike[experiment]
+            if sharing[experiment, key, setting.whole] < alike[experiment]
             or (key == "cls" and len(alike) > 1)
         }
-        for experiment, summary in zip(experiments, summaries, strict=True)
+        for row, (experiment, summary) in enumerate(zip(experiments, summaries, strict=True))
     ]
 
 
@@ -91,5 +100,7 @@ def _settings(folder: RunFolder) -> dict[str, ShownSetting]:
     # A damaged config file must not hide the crash that the user came to read.
     with contextlib.suppress(ToolkitError):
         for setting in list_settings(params.load(folder.path)):
-            settings[setting.key] = ShownSetting(setting.text, setting.where, setting.is_default)
+            settings[setting.key] = ShownSetting(
+                setting.text, setting.whole, setting.where, setting.is_default
+            )
     return settings
