@@ -61,6 +61,15 @@ def test_a_missing_secret_is_asked_for_and_the_mask_is_refused(tmp_path, node):
     assert node(mask_token="").Override("mask_token=<hidden>").mask_token == "<hidden>"
 
 
+@pytest.mark.parametrize(
+    "setting", ["api_key: <hidden>", "db: {url: 'pg://me:<hidden>@host'}", "url: <a secret>"]
+)
+def test_a_mask_in_a_file_such_as_a_runs_copy_is_not_built(write, setting):
+    tree = params.load(write("copy.yaml", f"class: builtins.dict\n{setting}"))
+    with pytest.raises(ToolkitError, match=r"copy\.yaml:2\): .* is only how a secret is shown"):
+        tree.Instantiate()
+
+
 def test_a_resume_takes_a_secret_from_the_config_and_asks_for_one_from_an_override(write, cli):
     write("job.py", "def job(api_key: str, password: str): print(api_key[:3], password[:3])")
     write("a.yaml", "class: job.job\napi_key: InTheFile12345\npassword: InTheFile67890")

@@ -1,17 +1,19 @@
 """Finding every fault of a tree before anything is built."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from toolkit._errors import ToolkitError, ToolkitTypeError
+from toolkit._errors import ToolkitError, ToolkitTypeError, ToolkitValueError
 from toolkit._suggest import did_you_mean
 from toolkit.params._settings._binding import bind, conform, unknown_argument
 from toolkit.params._settings._reading import BrokenReferenceError, Reader
 from toolkit.params._tree._node import CALLS, OF, PLAIN, Node, Tree
 from toolkit.params._tree._placeholder import Placeholder
-from toolkit.params._values._containers import ATOMS, leaves
-from toolkit.params._values._deferred import UNSET
+from toolkit.params._values._containers import ATOMS, CONTAINERS, items_of, leaves
+from toolkit.params._values._deferred import SECRET, UNSET
 from toolkit.params._values._faults import cause_of, prefixed, raise_faults, with_cause
+
+_LIKE_A_SECRET = "a1b2c3d4e5f6g7h8"
 
 
 def check(tree: Tree, given: Mapping[str, Any] | None = None) -> None:
@@ -95,12 +97,35 @@ class _Checker:
             self.attempt(lambda c=child: self.visit(c, will_be_built=will_be_built and passes_on))
         value = self._reader.setting(node, name)
         _require_resolved(node, name, value)
+        for key, text in _possible_masks(value, name):  # As in a run's copy of its config file.
+            if not node.was_never_set(name):
+                refuse_mask(node.key(key), text, node.where(name))
         if node.kind in CALLS:
             for _, leaf in leaves(value):
                 if isinstance(leaf, Tree) and leaf._node.kind != PLAIN:
                     self.visit(leaf._node, will_be_built=will_be_built)
         if node.schema is not None and not node.was_never_set(name):
             conform(node, name, value, node.origin(name))
+
+
+def _possible_masks(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if type(value) is str and "<" in value:
+        yield key, value
+    for step, item in items_of(value) if isinstance(value, CONTAINERS) else ():
+        if type(item) not in ATOMS or (type(item) is str and "<" in item):
+            yield from _possible_masks(item, f"{key}[{step!r}]")
+
+
+def refuse_mask(key: str, text: str, where: str) -> None:
+    """What stands for a secret in our output must not reach a program as its value."""
+    from toolkit._secrets import HIDDEN, secrets_in
+
+    is_masked = HIDDEN in text and secrets_in(key, text.replace(HIDDEN, _LIKE_A_SECRET))
+    if is_masked or text == f"<{SECRET}>":
+        raise ToolkitValueError(
+            f"{key} ({where}): {HIDDEN if is_masked else text} is only how a secret is shown. "
+            f"Give the value itself, as {key}=VALUE."
+        )
 
 
 def _is_argument(node: Node) -> bool:

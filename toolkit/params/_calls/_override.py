@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolkit._errors import ToolkitAttributeError, ToolkitError, ToolkitValueError
-from toolkit._secrets import HIDDEN, secrets_in
 from toolkit._suggest import did_you_mean
+from toolkit.params._calls._check import refuse_mask
 from toolkit.params._settings._binding import (
     bind_if_possible,
     conform,
@@ -48,7 +48,6 @@ from toolkit.params._values._faults import is_collected, prefixed, raise_faults
 from toolkit.params._values._keys import QUOTED, join_key, split_key
 from toolkit.params._values._origins import COMMAND_LINE, assignments_in
 
-_LIKE_A_SECRET = "a1b2c3d4e5f6g7h8"
 _POWER_OF_TEN = re.compile(r".*[eE]\+?0*[1-9]\d*")  # As in `steps=1e6`.
 # Quotes let a dict's key hold an `=`.
 _KEY_WITH_QUOTES = re.compile(rf"(?:\[(?:{QUOTED})\]|[^=])++(?==)")
@@ -229,11 +228,7 @@ def _set(spot: Spot, key: str, text: str, edit: Edit) -> None:
 
 
 def _read(spot: Spot, text: str) -> Any:
-    if HIDDEN in text and secrets_in(spot.key, text.replace(HIDDEN, _LIKE_A_SECRET)):
-        raise UnreadableValueError(
-            f"{spot.key} ({COMMAND_LINE}): {HIDDEN} is only how a secret is shown. "
-            f"Give the value itself, as {spot.key}=VALUE."
-        )
+    refuse_mask(spot.key, text, COMMAND_LINE)
     annotation = spot.declared_type
     if annotation is Any and is_withheld(spot.value):
         annotation = int if spot.value.args[0] == SECRET_NUMBER else str

@@ -66,8 +66,8 @@ def told_apart(texts: Sequence[str]) -> list[str]:
     """Cut texts short; if some would then look the same, show them from where they part."""
     short = [cut_short(text) for text in texts]
     alike: dict[str, set[str]] = {}
-    for start, text in zip(short, texts, strict=True):
-        alike.setdefault(start, set()).add(text)
+    for shown, text in zip(short, texts, strict=True):
+        alike.setdefault(shown, set()).add(text)
     for at, text in enumerate(texts):
         if len(group := alike[short[at]]) > 1:
             pairs = enumerate(zip(min(group), max(group), strict=False))

@@ -19,7 +19,7 @@ def as_a_program_has_them(settings: Sequence[Setting]) -> Iterator[Setting]:
     """Spell targets as `_target_`, and list a dict's items one by one."""
     for one in settings:
         if one.name == "cls" and isinstance(one.value, Placeholder):
-            target = {TARGET_KEY: str(one.value)}
+            target: dict[str, object] = {TARGET_KEY: str(one.value)}
             target |= {PARTIAL_KEY: True} if one.node.kind == PARTIAL else {}
             yield from _below(one.key.removesuffix("cls").removesuffix("."), target)
         elif isinstance(one.value, dict) and one.value and all(map(_is_name, one.value)):
