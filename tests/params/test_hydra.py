@@ -187,3 +187,9 @@ def test_a_programs_run_differs_from_its_file_by_its_overrides_alone(write, pyth
         {"key": "model.make._target_", "a": "'builtins.list'", "b": "'builtins.set'"},
     ]
     assert done.stderr.endswith("cannot be saved: out\n")
+
+
+def test_an_override_after_a_pattern_wins_over_it(write):
+    file = write("job.yaml", "defaults: [_self_]\nbody: {drop: 0.5}\nhead: {drop: 0.5}")
+    tree = params.load(file, "**.drop=0.0", "head.drop=0.1")
+    assert (tree.body.drop, tree.head.drop) == (0.0, 0.1)

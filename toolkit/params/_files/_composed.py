@@ -1,5 +1,6 @@
 """A YAML file with a `defaults` list: what Hydra composes from it, as a table."""
 
+import fnmatch
 import importlib
 import re
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ def compose(source: ConfigFile, overrides: Sequence[str]) -> tuple[Table, list[s
             f"{source.file} is for Hydra to compose, which reads only names that end in .yaml. "
             "Rename it."
         )
-    ours = [item for item in overrides if not isinstance(item, str) or _is_our_override(item)]
+    ours = _our_overrides(overrides)
     try:
         hydra = importlib.import_module("toolkit._integrations._hydra")
         composed = hydra.compose(source.file, [item for item in overrides if item not in ours])
@@ -40,6 +41,18 @@ def compose(source: ConfigFile, overrides: Sequence[str]) -> tuple[Table, list[s
     table: Table = _Tabulator(composed, str(source.file)).value(composed.raw, ())
     require_within_limits(table, str(source.file))
     return table, ours
+
+
+def _our_overrides(overrides: Sequence[str]) -> list[str]:
+    """Ours are applied last, so an exception to a pattern before it has to be ours too."""
+    ours: list[str] = []
+    for item in overrides:
+        key = str(item).partition("=")[0]
+        patterns = (str(earlier).partition("=")[0].replace("**.", "*") for earlier in ours)
+        is_exception = key[:1].isidentifier() and any(fnmatch.fnmatchcase(key, p) for p in patterns)
+        if not isinstance(item, str) or _is_our_override(item) or is_exception:
+            ours.append(item)
+    return ours
 
 
 class _Tabulator:
