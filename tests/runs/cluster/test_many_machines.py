@@ -43,7 +43,9 @@ def test_a_ddp_crash_is_blamed_on_its_rank_and_replays_alone(torchrun, cli, writ
     report = cli("report", folder).stdout
     assert "rank 1 failed first" in report
     assert "rank 0  ended because of it" in report
-    replayed = cli("replay", folder, env={"BAD": "1", "GLOO_SOCKET_IFNAME": "lo"})
+    # What rank 0 inherits when `torchrun -m toolkit resume --skip` runs the program alone.
+    inherited = {"TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
+    replayed = cli("replay", folder, env={"BAD": "1", **inherited})
     assert "The same failure came back" in replayed.stdout
 
 

@@ -30,6 +30,15 @@ _LAUNCH_VARIABLES = (
     ("MASTER_PORT", "MASTER_ADDR"),
     ("SLURM_STEP_ID",),
 )
+# Lightning and accelerate believe these before `WORLD_SIZE`.
+_SIZE_VARIABLES = (
+    "SLURM_NTASKS",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_NNODES",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+)
 
 
 def meeting_place(parent: Path, name: str) -> Path:
@@ -172,8 +181,14 @@ def store_environment(*, is_again: bool) -> dict[str, str]:
 
 
 def one_rank_environment() -> dict[str, str]:
-    """Return the variables with which `init_process_group` works in a single process."""
+    """Return the variables with which `init_process_group` works in a single process.
+
+    That may be a child of rank 0, as for `resume --skip`, and must not wait for the launcher's
+    other ranks or its store.
+    """
     return {
+        **{name: "1" for name in _SIZE_VARIABLES if name in os.environ},
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
         "RANK": "0",
         "LOCAL_RANK": "0",
         "WORLD_SIZE": "1",
