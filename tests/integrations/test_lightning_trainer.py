@@ -1,7 +1,9 @@
 import importlib
 import json
 import math
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -193,6 +195,47 @@ def test_a_trainer_that_spawns_is_refused(tmp_path):
         pytest.raises(ValueError, match="strategy='ddp'"),
     ):
         run.attach(trainer)
+
+
+def fit_sample(folder, stop_at=None):
+    """Made `samples/lightning-v1`, with `stop_at=2`. The numbers depend on no random draw."""
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch, index):
+            if index + 1 == stop_at:
+                stop()
+            self.log_dict({"item": batch.item(), "weight": self.weight.item()})
+            return -self.weight * batch.item()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1, momentum=0.5)
+
+    with runs.start({}, dir=folder, resume=True) as run:
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=1,
+            log_every_n_steps=1,
+            enable_checkpointing=False,
+            **quiet,
+        )
+        run.attach(trainer).fit(Model(), data.DataLoader([1.0, 2.0, 3.0, 4.0], shuffle=True))
+
+
+def test_a_run_that_the_first_version_stopped_goes_on(tmp_path):
+    shutil.copytree(Path(__file__).with_name("samples") / "lightning-v1", tmp_path / "run")
+    fit_sample(tmp_path / "run", stop_at=1)  # Which it would reach only by starting again.
+    found = [(row["step"], row["item"], row["weight"]) for row in rows(tmp_path / "run")]
+    assert found == [
+        (1, 1.0, 0.0),
+        (2, 2.0, 1.0),
+        (3, 4.0, 3.5),
+        (4, 3.0, 8.75),
+    ]  # As if undisturbed.
 
 
 EXPERIMENT = """
