@@ -270,6 +270,45 @@ def test_a_report_has_the_batch_and_the_item_that_could_not_be_read(tmp_path, wo
     assert "['seq-8', 'seq-9', 'seq-10', 'seq-11']" in report
 
 
+def test_a_report_has_the_batch_of_a_worker_that_died_and_not_the_loops(tmp_path):
+    class Fatal(Noisy):
+        def __getitem__(self, index):
+            while index == 9 and not (tmp_path / "in the loop").exists():
+                time.sleep(0.01)
+            return os.kill(os.getpid(), signal.SIGKILL) if index == 9 else index
+
+    def loop(run):
+        for _ in run.attach(data.DataLoader(Fatal(), 4, num_workers=2)):
+            (tmp_path / "in the loop").touch()
+            time.sleep(60)
+
+    with pytest.raises(RuntimeError, match="worker"), runs.start({}, dir=tmp_path / "run") as run:
+        loop(run)
+    tags = ["seq-8", "seq-9", "seq-10", "seq-11"]
+    assert f"batch = 2, tags = {tags}" in (tmp_path / "run/crash.txt").read_text()
+    position = (tmp_path / "run/.state/positions/rank0.json").read_text()
+    assert "fetching" in position
+    assert "seq-9" in position
+
+
+@pytest.mark.parametrize("dataset", [Noisy, NoisyStream])
+def test_with_drop_last_a_batch_stays_full_without_a_skipped_item(tmp_path, dataset):
+    def batches(run):
+        return [
+            batch.int().tolist()
+            for batch in run.attach(data.DataLoader(dataset(), 4, drop_last=True))
+        ]
+
+    with runs.start({}, dir=tmp_path / "run") as run:
+        before = batches(run)
+    file = tmp_path / "run/run.json"
+    skipped = {"loader#1": ["seq-5", "seq-6"]}
+    file.write_text(json.dumps({**json.loads(file.read_text()), "skipped": skipped}))
+    with runs.start({}, dir=tmp_path / "run", resume=True) as run:
+        after = batches(run)
+    assert after == [before[0], before[1][::3] + before[0][:2], *before[2:]]
+
+
 EXPERIMENT = """
     import os, torch
     from torch.utils import data

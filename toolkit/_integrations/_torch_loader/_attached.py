@@ -23,6 +23,11 @@ class _Handles(Participant):
         super().__init__(attempt)
         self.by_name: dict[str, TorchHandle] = {}
 
+    def end(self, event: Any) -> None:
+        if event.error is not None:
+            for handle in self.by_name.values():
+                handle.blame_lost_batch(event.error)
+
 
 class AttachedLoader(DataLoader[Any]):  # type: ignore[misc]
     """Iterates for the run. Every attribute is that of the user's loader."""
@@ -42,7 +47,8 @@ class AttachedLoader(DataLoader[Any]):  # type: ignore[misc]
         object.__setattr__(self, "handle", handle)
         handle.has_trainer = has_trainer
         if (handles := attempt.find(_Handles)) is None:
-            attempt.participants.append(handles := _Handles(attempt))
+            # First, so that it hears of a crash before the position and the report are written.
+            attempt.participants.insert(0, handles := _Handles(attempt))
         if loaders := attempt.find(Loaders):
             loaders.adopt(handle)
             name = loaders.names[handle]

@@ -21,6 +21,7 @@ from toolkit._integrations._torch_loader._source import (
     derive_seed,
 )
 from toolkit._integrations._torch_loader._streams import Stream
+from toolkit._integrations._torch_loader._workers import Assignments
 from toolkit.datasets import Seq
 from toolkit.datasets._api import BatchAddress, LoaderHandle, SequenceAddress, Stage, supervisor
 from toolkit.diagnostics._api import loop_context, mark_progress
@@ -84,6 +85,8 @@ class TorchHandle(LoaderHandle):
         self._position = _Position()
         self._left_out: frozenset[str] = frozenset()
         self._current: _Progress | None = None  # The iteration that the position belongs to.
+        self._latest: _Progress | None = None  # The last that had it, also once it is over.
+        self._assignments: Assignments | None = None
         self._looks_to_come = 0
         self._has_looped = False
         self._picked: dict[SequenceAddress, Member] = {}
@@ -109,6 +112,13 @@ class TorchHandle(LoaderHandle):
     def end_epoch(self) -> None:
         if self._position.step:
             self._position, self._current = self._position.next_epoch(), None
+
+    def blame_lost_batch(self, error: BaseException) -> None:
+        """If a worker has died, make the batch that it was reading the place of the failure."""
+        lost = self._assignments.lost_by(error) if self._assignments else None
+        if lost and (progress := self._latest) and (loaders := self.attempt.find(Loaders)):
+            progress.address, progress.tags = lost
+            loaders.failed_to_fetch(self, *lost)
 
     def step_among(self, count: int) -> int:
         """Return the step at the same share of an epoch that has `count` batches now."""
@@ -202,14 +212,17 @@ class TorchHandle(LoaderHandle):
     def _source(self) -> Source:
         has_peers = self._share[1] > 1
         keeps_count = has_peers or self.has_trainer or self.preparation.counts_batches
-        omissions = Omissions(self._left_out, keeps_count, has_peers and not self.resumes)
+        drops_last = getattr(self.loader.batch_sampler, "drop_last", False)
+        keeps_sizes = drops_last or (has_peers and not self.resumes)
+        omissions = Omissions(self._left_out, keeps_count, keeps_sizes)
         proposed = derive_seed(self.attempt.record["seed"], self._users_seed, self._name)
         seed = self._records.seed(proposed)
         # Skipping a training sequence must not take the one of that number from an evaluation.
         prefix = "" if self.resumes else f"{self._name}/"
         if self._is_stream:
             return Stream(self.loader, seed, prefix, omissions)
-        return Indexed(self.loader, seed, prefix, omissions, self._records)
+        self._assignments = Assignments(self.loader)
+        return Indexed(self.loader, seed, prefix, omissions, self._records, self._assignments)
 
     def _iterate(self) -> Generator[Any, None, None]:
         if self._current is not None:  # An earlier iteration is still open.
@@ -233,7 +246,7 @@ class TorchHandle(LoaderHandle):
         self._report(progress, "finished")
 
     def _epoch(self, progress: _Progress) -> Generator[Any, None, bool]:
-        self._current = progress
+        self._current = self._latest = progress
         epoch, gave_any = self._position.epoch, False
         with self.preparation.epoch(epoch):
             reading = self._begin(self._address)
@@ -248,7 +261,7 @@ class TorchHandle(LoaderHandle):
                 if (fetched := reading.fetch(number)) is None:
                     break
                 number += 1
-                self._current = progress
+                self._current = self._latest = progress
                 self._move(epoch, number, reading)
                 if not fetched.tags:
                     continue

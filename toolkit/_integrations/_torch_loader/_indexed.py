@@ -22,7 +22,11 @@ from toolkit._integrations._torch_loader._source import (
     Window,
     derive_seed,
 )
-from toolkit._integrations._torch_loader._workers import StandInWorker, with_workers_of
+from toolkit._integrations._torch_loader._workers import (
+    Assignments,
+    StandInWorker,
+    with_workers_of,
+)
 from toolkit.datasets._api import BatchAddress, OwnGenerators, note_tag
 
 # A sampler with more batches than this, or no length, may be endless. It is asked as they are due.
@@ -48,8 +52,9 @@ def length_of(thing: Any) -> int | None:
 class _Reader(Dataset[Fetched | Failure]):  # type: ignore[misc]
     """Reads and collates as a `DataLoader` does, with draws that depend on the batch alone."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], assignments: Assignments) -> None:
         self.dataset: Any = loader.dataset
+        self._assignments = assignments
         self._collate = loader.collate_fn
         self._in_workers = loader.num_workers > 0
         self._collates_items = loader.batch_sampler is not None
@@ -58,12 +63,13 @@ class _Reader(Dataset[Fetched | Failure]):  # type: ignore[misc]
         self.is_batched = self._collates_items or self._takes_lists
 
     def __getitem__(self, task: Task) -> Fetched | Failure:
-        try:
+        if not self._in_workers:
             return self.fetch(*task)
-        except Exception as error:
-            if not self._in_workers:
-                raise
-            return Failure(error)
+        with self._assignments.reading(task[0]):
+            try:
+                return self.fetch(*task)
+            except Exception as error:
+                return Failure(error)
 
     def fetch(self, seed: int, members: Sequence[Member]) -> Fetched:
         if not members:
@@ -113,10 +119,11 @@ class Indexed(Source):
         prefix: str,
         omissions: Omissions,
         records: Records,
+        assignments: Assignments,
     ) -> None:
         super().__init__(loader, seed, prefix, omissions)
-        self._records = records
-        self._reader = _Reader(loader)
+        self._records, self._assignments = records, assignments
+        self._reader = _Reader(loader, assignments)
         self._size = length_of(loader.dataset) or 0
         self._plans: dict[tuple[int, int], Plan] = {}
         self._tasks = _Tasks()
@@ -133,10 +140,7 @@ class Indexed(Source):
     def results(self, plan: Plan, first: BatchAddress) -> Iterator[Fetched | Failure]:
         numbers = itertools.takewhile(plan.has, itertools.count(first.batch))
         self._tasks.epoch = first.epoch
-        self._tasks.due = (
-            (self._seed_at(first._replace(batch=number)), self.kept_of(plan, number) or [])
-            for number in numbers
-        )
+        self._tasks.due = (self._task(plan, first._replace(batch=number)) for number in numbers)
         loader = self._persistent
         if loader is None:
             seed = derive_seed(self.seed, first.epoch, first.rank)
@@ -201,6 +205,11 @@ class Indexed(Source):
     @functools.cached_property
     def _stand_in(self) -> StandInWorker:
         return StandInWorker(self.loader, self.loader.dataset, 0, self.seed)
+
+    def _task(self, plan: Plan, address: BatchAddress) -> Task:
+        seed, members = self._seed_at(address), self.kept_of(plan, address.batch) or []
+        self._assignments.give(seed, address, members)
+        return seed, members
 
     def _seed_at(self, address: BatchAddress) -> int:
         return derive_seed(self.seed, *address[:3])

@@ -1,6 +1,7 @@
 """What the two kinds of dataset share: those that a sampler indexes, and streams."""
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +36,7 @@ class Omissions:
 
     Attributes:
         keeps_count: No batch may be passed over, since ranks or a trainer count them.
-        keeps_sizes: No batch may shrink, since ranks gather their results.
+        keeps_sizes: No batch may shrink, since ranks gather their results, or for `drop_last`.
     """
 
     tags: frozenset[str] = frozenset()
@@ -47,10 +48,9 @@ class Omissions:
         missing = (len(planned) if self.keeps_sizes else self.keeps_count) - len(kept)
         if missing <= 0:
             return kept
-        return kept + (kept[:1] or self._first_kept(neighbours)) * missing
-
-    def _first_kept(self, members: Iterator[Member]) -> list[Member]:
-        return next(([member] for member in members if member.tag not in self.tags), [])
+        # Its own come last: the same item twice in a batch spoils a contrastive loss.
+        others = (m for m in itertools.chain(neighbours, kept) if m.tag not in self.tags)
+        return kept + list(itertools.islice(itertools.cycle(others), missing))
 
 
 class Window(Generic[Entry]):

@@ -1,9 +1,12 @@
 """PyTorch's workers at work for us, and this process standing in for one of them in a replay."""
 
 import functools
+import multiprocessing
 import os
+import re
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +15,8 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from toolkit._errors import contextmanager
-from toolkit.datasets._api import OwnGenerators
+from toolkit._integrations._torch_loader._source import Member
+from toolkit.datasets._api import BatchAddress, OwnGenerators
 
 
 def with_workers_of(
@@ -35,6 +39,43 @@ def with_workers_of(
         generator=torch.Generator().manual_seed(seed),  # Or it would draw from the global one.
         **options,
     )
+
+
+class Assignments:
+    """Which batch each worker is reading. A batch goes by its seed.
+
+    PyTorch raises a worker's death at once, while the loop is at an earlier, innocent batch.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        workers = loader.num_workers
+        self._pids_and_seeds = multiprocessing.RawArray("q", 2 * workers) if workers else []
+        self._given: deque[tuple[int, BatchAddress, list[Member]]] = deque(
+            maxlen=workers * ((loader.prefetch_factor or 0) + 1)
+        )
+
+    def give(self, seed: int, address: BatchAddress, members: list[Member]) -> None:
+        self._given.append((seed, address, members))
+
+    @contextmanager
+    def reading(self, seed: int) -> Iterator[None]:
+        """In a worker."""
+        info: Any = get_worker_info()
+        self._pids_and_seeds[2 * info.id : 2 * info.id + 2] = [os.getpid(), seed]
+        yield
+        self._pids_and_seeds[2 * info.id] = 0
+
+    def lost_by(self, error: BaseException) -> tuple[BatchAddress, list[str]] | None:
+        """Return the first batch that a dead worker had. Only torch's wording names the dead."""
+        message = str(next(iter(error.args), "")) if type(error) is RuntimeError else ""
+        if not (named := re.match(r"DataLoader worker \(pid(?:\(s\))? ([\d, ]+)\)", message)):
+            return None
+        seeds = dict(zip(self._pids_and_seeds[::2], self._pids_and_seeds[1::2], strict=True))
+        lost = {seeds.get(int(pid)) for pid in named[1].split(",")}
+        for seed, address, members in self._given:
+            if seed in lost:
+                return address, [member.tag for member in members]
+        return None
 
 
 class StandInWorker:

@@ -105,6 +105,12 @@ class Loaders(Participant):
         for hear in self._listeners:
             hear(event)
 
+    def failed_to_fetch(self, handle: LoaderHandle, address: BatchAddress, tags: list[str]) -> None:
+        """Note a batch that the loop has not come to, so nothing else hears of it."""
+        if positions := self.attempt.find(Positions):
+            event = BatchEvent(self.names[handle], address, "fetching", lambda: tags, False)
+            positions.batch(event)
+
     def peeking(
         self, handle: LoaderHandle, address: BatchAddress, tags: Callable[[], Sequence[str]]
     ) -> contextlib.AbstractContextManager[None]:
