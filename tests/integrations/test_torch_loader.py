@@ -144,6 +144,23 @@ def test_a_resume_is_exact_for_a_program_that(tmp_path, habit, crash_at):
     assert resumed(tmp_path / "cut", make, crash_at, **options) == whole[crash_at - 1 :]
 
 
+def test_a_resume_at_the_end_of_a_zip_ends_the_longer_loaders_epoch_too(tmp_path):
+    def epochs(run):
+        shorter, longer = (run.attach(data.DataLoader(range(size))) for size in (2, 3))
+        iter(longer)  # This alone uses up nothing.
+        for _ in range(2):
+            yield from (int(item) for _, item in zip(shorter, longer, strict=False))
+
+    for taken, rest in ((1, [1, 0, 1]), (2, [0, 1])):
+        with runs.start({}, dir=tmp_path / str(taken)) as run:
+            items = epochs(run)
+            assert [next(items) for _ in range(taken)] == [0, 1][:taken]
+            with run.checkpoint():
+                pass
+        with runs.start({}, dir=tmp_path / str(taken), resume=True) as run:
+            assert list(epochs(run)) == rest
+
+
 def test_the_number_of_workers_changes_nothing(tmp_path):
     assert train(tmp_path / "a", LOADERS["shuffled"]) == train(tmp_path / "b", LOADERS["workers"])
 

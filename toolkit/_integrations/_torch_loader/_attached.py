@@ -1,9 +1,10 @@
 """What `run.attach` returns for a `DataLoader`."""
 
 import functools
+import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -93,9 +94,20 @@ class AttachedLoader(DataLoader[Any]):  # type: ignore[misc]
 class _Iteration:
     """Has a length, as PyTorch's iterators do, and keeps its loader alive."""
 
-    def __init__(self, loader: AttachedLoader, batches: Iterator[Any]) -> None:
+    def __init__(self, loader: AttachedLoader, batches: Generator[Any, None, None]) -> None:
         self._batches = batches
         self._loader = loader
+        self._passes = self._count_passes()
+
+    def __del__(self) -> None:
+        # After a resume at the end of `zip(shorter, this)`, nothing asks this one for a batch.
+        is_unasked = inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED
+        if is_unasked and self._count_passes() > self._passes:
+            self._loader.handle.end_epoch()
+
+    def _count_passes(self) -> int:
+        loaders = self._loader.handle.attempt.find(Loaders)
+        return loaders.passes if loaders else 0
 
     def __iter__(self) -> "_Iteration":
         return self

@@ -110,8 +110,9 @@ class TorchHandle(LoaderHandle):
         self._current = earlier._current
 
     def end_epoch(self) -> None:
-        if self._position.step:
-            self._position, self._current = self._position.next_epoch(), None
+        """End the epoch that a resume is in, unless an iteration has taken it up."""
+        if self._position.step and self._current is None:
+            self._position = self._position.next_epoch()
 
     def blame_lost_batch(self, error: BaseException) -> None:
         """If a worker has died, make the batch that it was reading the place of the failure."""

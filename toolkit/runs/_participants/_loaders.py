@@ -25,11 +25,12 @@ from toolkit.runs._participants._positions import Positions
 
 
 class Loaders(Participant):
-    """The `Supervisor` of every loader in the process."""
+    """The `Supervisor` of every loader in the process. `passes` counts those that ran dry."""
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self.names = LoaderNames()
+        self.passes = 0
         self._to_restore = dict(
             attempt.resumed_from.state["loaders"] if attempt.resumed_from else {}
         )
@@ -101,6 +102,7 @@ class Loaders(Participant):
     ) -> None:
         if stage != "in use":
             self.names.note_move(handle, has_batch=stage == "fetching")
+            self.passes += stage == "finished"
         event = BatchEvent(self.names[handle], address, stage, tags, handle.resumes)
         for hear in self._listeners:
             hear(event)
