@@ -153,6 +153,30 @@ def test_a_stop_saves_after_a_whole_step(tmp_path, name, stop_at, goes_on_at):
     assert rows(tmp_path / "cut") == rows(tmp_path / "whole")
 
 
+def test_a_stop_waits_for_an_accumulation_under_manual_optimization(tmp_path):
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = torch.nn.Linear(1, 1), False
+
+        def training_step(self, batch, index):
+            if index == 0:
+                stop()
+            self.manual_backward(self.net(batch.float()).sum())
+            if index % 3 == 2:
+                self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False
+    )
+    with pytest.raises(SystemExit), runs.start({}, dir=tmp_path / "run") as run:
+        run.attach(trainer).fit(Model(), data.DataLoader(range(9)))
+    assert trainer.global_step == 1
+
+
 def test_lightnings_file_is_the_runs_and_its_own_logger_still_writes(tmp_path):
     fit(tmp_path / "run", logger=lightning.loggers.CSVLogger(tmp_path / "csv"))
     (ours,) = (tmp_path / "run/checkpoints").rglob("*.ckpt")

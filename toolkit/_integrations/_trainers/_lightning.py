@@ -82,6 +82,7 @@ class _Hooks:
         self._numbers: dict[str, int] = {}  # How many loaders each stage has asked for.
         self._sigterm_handler: Any = None
         self._has_begun = False
+        self._stepped: set[int] = set()  # The ids of the optimizers that stepped in this batch.
         override(trainer, "fit", self._fit)
         override(trainer.strategy, "process_dataloader", self._process_dataloader)
         override(trainer.fit_loop.epoch_loop, "advance", self._before_batch)
@@ -155,9 +156,20 @@ class _Hooks:
         trainer = self._trainer
         self._saving.forget_restart()
         done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        if done and done % trainer.accumulate_grad_batches == 0:
+        if done and done % trainer.accumulate_grad_batches == 0 and not self._gathers_by_hand():
             self._at_rest()
+        self._stepped.clear()
         return advance(*args, **kwargs)
+
+    def _gathers_by_hand(self) -> bool:
+        """Under manual optimization, only the gradients tell of an accumulation."""
+        return not self._trainer.lightning_module.automatic_optimization and any(
+            weight.grad is not None
+            for optimizer in self._trainer.optimizers
+            if id(optimizer) not in self._stepped
+            for group in optimizer.param_groups
+            for weight in group["params"]
+        )
 
     def _after_epoch(self, end_epoch: Method) -> None:
         end_epoch()
@@ -194,6 +206,9 @@ class _Hooks:
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._numbers.clear()  # Loaders that are asked for from now on replace the earlier ones.
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        self._stepped.add(id(optimizer))
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
