@@ -115,6 +115,15 @@ def test_a_resume_gives_the_whole_curve_of_an_undisturbed_run(tmp_path, kind, cr
         assert curve(tmp_path / "cut", name) == curve(tmp_path / "whole", name) != []
 
 
+@pytest.mark.parametrize("kind", ["list", "stream"])
+def test_a_resume_neither_skips_an_epochs_evaluation_nor_repeats_the_first(tmp_path, kind):
+    options = {"eval_strategy": "epoch", "eval_on_start": True, "save_steps": 3, "max_steps": 4}
+    with pytest.raises(Crash):
+        train(tmp_path / "run", DATA[kind](), At(4, crash), **options)
+    train(tmp_path / "run", DATA[kind](), At(3, crash), **options)
+    assert [step for step, _ in curve(tmp_path / "run", "eval_loss")] == [0, 3, 4]
+
+
 @pytest.mark.parametrize("stop_at", [2, 3], ids=["in mid-epoch", "at an epoch's end"])
 def test_a_stop_saves_and_loses_no_step(tmp_path, stop_at):
     options = {"save_strategy": "no", "eval_strategy": "epoch"}

@@ -45,7 +45,7 @@ class RunCallback(TrainerCallback):  # type: ignore[misc]
         self._feed: Feed | None = None
         self._evaluated: dict[str, AttachedLoader] = {}
         self._nan: float | None = None
-        self._is_stopping = self._is_due_to_stop = False
+        self._is_stopping = self._is_due_to_stop = self._owes_save = False
         # The filter logs the recent average in place of a loss that is not finite.
         trainer.args.logging_nan_inf_filter = False
         for name in (
@@ -87,9 +87,12 @@ class RunCallback(TrainerCallback):  # type: ignore[misc]
         if start is True:
             start = get_last_checkpoint(trainer.args.output_dir)
         start = training.first_start(os.path.abspath(start) if start else None)
+        evaluates_first = trainer.args.eval_on_start
+        trainer.args.eval_on_start = evaluates_first and training.files is None
         try:
             return train(str(training.files) if training.files else start, *args, **kwargs)
         finally:
+            trainer.args.eval_on_start = evaluates_first
             self._training = self._feed = None
 
     def _get_train_dataloader(self, make: Method) -> Any:
@@ -177,13 +180,17 @@ class RunCallback(TrainerCallback):  # type: ignore[misc]
             return
         self._is_stopping = self._is_stopping or self._run.stopping
         # At an epoch's last step, its evaluation and log come first: a resume would skip them.
-        if not float(state.epoch).is_integer():
+        is_stream_over = getattr(self._feed, "end_of_dataloader", False)
+        if not (float(state.epoch).is_integer() or is_stream_over or control.should_training_stop):
             self._save_if_stopping(control)
+        elif "epoch" in (args.eval_strategy, args.logging_strategy):
+            self._owes_save, control.should_save = control.should_save, False
         if not control.should_log:
             training.tell_of_nan(state.global_step, self._nan)
         control.should_save &= not self._run.replaying
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save, self._owes_save = control.should_save or self._owes_save, False
         self._save_if_stopping(control)
         control.should_save &= not self._run.replaying
 
