@@ -65,11 +65,13 @@ class _Reader(Dataset[Fetched | Failure]):  # type: ignore[misc]
     def __getitem__(self, task: Task) -> Fetched | Failure:
         if not self._in_workers:
             return self.fetch(*task)
-        with self._assignments.reading(task[0]):
-            try:
-                return self.fetch(*task)
-            except Exception as error:
-                return Failure(error)
+        self._assignments.note_reading(task[0])
+        try:
+            return self.fetch(*task)
+        except Exception as error:
+            return Failure(error)
+        finally:
+            self._assignments.note_reading(-1)
 
     def fetch(self, seed: int, members: Sequence[Member]) -> Fetched:
         if not members:

@@ -57,13 +57,10 @@ class Assignments:
     def give(self, seed: int, address: BatchAddress, members: list[Member]) -> None:
         self._given.append((seed, address, members))
 
-    @contextmanager
-    def reading(self, seed: int) -> Iterator[None]:
-        """In a worker."""
+    def note_reading(self, seed: int) -> None:
+        """In a worker. -1 stands for no batch."""
         info: Any = get_worker_info()
         self._pids_and_seeds[2 * info.id : 2 * info.id + 2] = [os.getpid(), seed]
-        yield
-        self._pids_and_seeds[2 * info.id] = 0
 
     def lost_by(self, error: BaseException) -> tuple[BatchAddress, list[str]] | None:
         """Return the first batch that a dead worker had. Only torch's wording names the dead."""
