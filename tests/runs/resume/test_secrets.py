@@ -58,6 +58,13 @@ def test_a_replay_hides_a_secret_that_only_the_config_names(cli, write):
     assert KEY not in replayed.stdout + replayed.stderr
 
 
+def test_a_secret_that_is_no_setting_is_not_in_the_copy_of_the_code(cli, write, leaks, tmp_path):
+    job = write("job.py", f"{CONFIG}\ndict(api_key={KEY!r}, pad_token='[PAD]')")
+    cli("run", job, "--dir", "run")
+    assert "pad_token='[PAD]'" in (tmp_path / "run/config/job.py").read_text()
+    assert leaks() == []
+
+
 def test_ordinary_words_are_saved(cli, write):
     env = {"SORT_KEY": "transcript"}
     cli("run", write("job.py", CONFIG), "pad_token=<p>", "path=transcript", "--dir=run", env=env)

@@ -20,7 +20,7 @@ from toolkit._errors import (
 )
 from toolkit._files import write_atomically
 from toolkit._run_record import NEWEST_VERSION
-from toolkit._secrets import MaskedArguments, hide_known, remember
+from toolkit._secrets import MaskedArguments, hide_known, hide_secrets, remember
 from toolkit.params import Params
 from toolkit.params._api import save_what_can_be, secrets_of
 from toolkit.runs._live import _ranks
@@ -260,7 +260,8 @@ def _record_attempt(
     code_folder = source.parent if source else Path.cwd()
     if source is not None and source.is_file():
         folder.config_copy.mkdir(exist_ok=True)
-        text = hide_known(os.fsdecode(source.read_bytes()))
+        text = os.fsdecode(source.read_bytes())
+        text = hide_known(hide_secrets(text, is_code=source.suffix == ".py"))
         write_atomically(folder.config_copy / source.name, os.fsencode(text))
     process = _provenance.describe_process(code_folder)
     if process["git"] and process["git"]["dirty"]:

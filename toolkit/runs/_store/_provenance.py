@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from toolkit._secrets import MaskedArguments, hide_known
+from toolkit._secrets import MaskedArguments, hide_known, hide_secrets
 
 _MAX_DIFF_BYTES = 10_000_000
 _GIT_SECONDS = 20
@@ -30,7 +30,7 @@ def uncommitted_diff(code_folder: Path) -> bytes:
     diff = _git(code_folder, "diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD") or b""
     if len(diff) > _MAX_DIFF_BYTES:
         diff = diff[:_MAX_DIFF_BYTES] + b"\n# Cut: the diff has %d bytes.\n" % len(diff)
-    return os.fsencode(hide_known(os.fsdecode(diff)))
+    return os.fsencode(hide_known(hide_secrets(os.fsdecode(diff), is_code=True)))
 
 
 def _package_versions() -> dict[str, str]:
