@@ -197,7 +197,7 @@ def test_of_two_trainings_each_gets_only_its_own_checkpoint(tmp_path):
     assert curve(tmp_path / "cut") == curve(tmp_path / "whole")
 
 
-def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path):
+def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path, cli):
     items = [*ITEMS[:9], {"input_ids": [50] * 6, "labels": [0] * 6}, *ITEMS[10:]]
     trainer = make_trainer(tmp_path / "output", items)
     trainer._get_train_sampler = lambda *_: range(22)
@@ -205,6 +205,7 @@ def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path):
         run.attach(trainer).train()
     report = next((tmp_path / "run").rglob("crash*.txt")).read_text()
     assert "tags_in_use = ['seq-8', 'seq-9', 'seq-10', 'seq-11']" in report
+    assert "tags in use: ['seq-8', 'seq-9', 'seq-10', 'seq-11']" in cli("report", "run").stdout
 
 
 def test_trls_trainer_resumes_too(tmp_path):

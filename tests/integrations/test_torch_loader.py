@@ -375,6 +375,13 @@ def test_a_replay_names_the_item_and_a_resume_goes_on_without_it(tmp_path, write
     assert sum(json.loads(line)["rows"] for line in after) == 39
 
 
+def test_a_streams_item_that_cannot_be_read_gets_no_verdict(write, cli):
+    unreadable = EXPERIMENT.replace("7 if index == 29", "1 / 0 if index == 29")
+    cli("run", write("e.py", unreadable), "kind=stream", "--dir", "r")
+    found = json.loads(cli("replay", "r", "--isolate", "--json").stdout)
+    assert (found["verdict"], found["tags"]) == ("undecided", [])
+
+
 def test_a_replay_has_the_batches_of_the_rank_that_failed(write, torchrun, cli):
     bad_on_rank_1 = next(iter(data.DistributedSampler(range(40), 2, 1)))
     config = write("e.py", EXPERIMENT.replace("29", str(bad_on_rank_1)))

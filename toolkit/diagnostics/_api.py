@@ -15,7 +15,7 @@ from toolkit.diagnostics._process._output import print_report
 from toolkit.diagnostics._process._patches import Patches
 from toolkit.diagnostics._process._workers import attach_worker_text, worker_text
 from toolkit.diagnostics._render._text import printable
-from toolkit.diagnostics._report import failure_of, render_fragment, skim_report
+from toolkit.diagnostics._report import context_of, failure_of, render_fragment, skim_report
 from toolkit.diagnostics._source._files import names_in_statement
 from toolkit.diagnostics._source._frames import library_of
 
@@ -31,6 +31,7 @@ __all__ = [
     "capture_lines",
     "capture_standing",
     "capture_traceback",
+    "context_of",
     "failure_of",
     "install_with",
     "is_installed",

@@ -115,6 +115,11 @@ def render_fragment(report: Report, *, styled: bool = False) -> str:
     return fragment(report._chain, styled=styled)
 
 
+def context_of(report: Report) -> dict[str, str]:
+    """Return the facts of `diagnostics.context`, as the report shows them. Inner ones win."""
+    return {name: text for facts in report._chain[-1]["context"] for name, text in facts.items()}
+
+
 def failure_of(report: Report) -> Failure:
     """Return what was raised and where, to compare one crash with another."""
     from toolkit.diagnostics._model._failure import Failure

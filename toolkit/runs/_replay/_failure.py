@@ -13,6 +13,7 @@ _ANY_DEATH: Signature = ("killed",)
 # Only the stored report is left of the error. PyTorch raises it at once, while the loop is still
 # some batches before the worker's.
 _WORKER_DIED = re.compile(r"worker (\(pid.*\) )?((was|is) killed by|exited)")
+_WORKER_HUNG = "DataLoader timed out"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,14 @@ class Failure:
     @property
     def is_nan(self) -> bool:
         return self.signature[0] == "not finite"
+
+    @property
+    def is_in_untagged_item(self) -> bool:
+        """Whether it failed in reading what had no tag yet, so that no trial could swap that."""
+        batch = self.position.batch
+        if batch is not None and batch.stage == "fetching":
+            return not batch.tags
+        return self.batches_ahead > 0
 
     def came_back(self, outcome: Outcome) -> bool:
         found = outcome.signature
@@ -73,7 +82,7 @@ def _from_ending(summary: RunSummary, ending: Ending) -> Failure:
     signature, may_be_a_hang = _ANY_DEATH, True
     if ending.report is not None and summary.status != "interrupted":
         signature, may_be_a_hang = signature_of(ending.report), ending.is_consequence
-    if signature[0].endswith("StallError"):
+    if signature[0].endswith("StallError") or _WORKER_HUNG in ending.headline:
         signature, may_be_a_hang = STALL, True
     # A replay reads in its own process, which then dies as the loader's worker did.
     if _WORKER_DIED.search(ending.headline):

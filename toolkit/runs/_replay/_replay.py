@@ -154,6 +154,9 @@ class _Inquiry:
             tags = verdict.tags if is_alone else dict.fromkeys(named)
             skips = shlex.join(f"--skip={tag}" for tag in tags)
             verdict = replace(verdict, command=f"toolkit resume {self._name} {skips}")
+        elif verdict.kind == "code" and self._failure.is_in_untagged_item:
+            words = "Cannot decide: it fails while a stream is read, at an item that has no tag yet"
+            verdict = Verdict("undecided", f"{words}. --pdb stops at the failure.", False)
         elif not is_final and route.last is not None and not self._can_run_exact:
             verdict = self._too_costly("No sequence of the last batches is to blame")
         elif not is_final and self._may_be_in_checkpoint(route, outcome):

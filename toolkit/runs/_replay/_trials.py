@@ -106,7 +106,7 @@ class Trials:
         handover = Handover(str(self._folder.path), self._overrides, pipes=[hears, answers])
         # Without it, a GPU reports an error at some later line.
         environment = {**os.environ, **handover.environment(), "CUDA_LAUNCH_BLOCKING": "1"}
-        if self._record["attempts"][-1]["distributed"]:
+        if self._record["attempts"][-1]["distributed"] or "RANK" in os.environ:
             environment |= _ranks.one_rank_environment()
         # Only the first shows what the program prints as it loads, which may be an error.
         hushed = subprocess.DEVNULL if is_quiet and self.count > 1 else None

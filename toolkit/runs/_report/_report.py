@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit.diagnostics import Report
+from toolkit.diagnostics._api import context_of
 from toolkit.runs._report._ranks import LiveRanks, grouped_stacks, progress_rows
 from toolkit.runs._report._summary import RunSummary, format_duration
 from toolkit.runs._store import _metrics
@@ -139,7 +140,15 @@ def _ending_sections(summary: RunSummary) -> Iterator[Section]:
     # Where no rank stands out, any one's batch would look guilty.
     if (batch := first.position.batch) and (hang is None or first.is_awaited):
         stage = "was being fetched" if batch.stage == "fetching" else "was in use"
-        yield Section("Batch", text=f"{batch} {stage}\n{_tags(batch)}")
+        text = f"{batch} {stage}\n{_tags(batch)}"
+        if in_use := _tags_in_use(first):
+            text = f"The trainer had fetched up to {batch}\ntags in use: {in_use}"
+        yield Section("Batch", text=text)
+
+
+def _tags_in_use(ending: Ending) -> str | None:
+    """A trainer that fetches several batches at once notes in the report which one it was at."""
+    return context_of(ending.report).get("tags_in_use") if ending.report else None
 
 
 def _has_ranks(summary: RunSummary) -> bool:
