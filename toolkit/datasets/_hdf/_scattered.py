@@ -35,8 +35,7 @@ class ScatteredBatch:
             starts, lengths = self._starts[share], self._lengths[share]
             self._values[self._rows[share]] = storage.gather(handle, starts, lengths, self._longest)
             return
-        for row, (start, length) in zip(self._rows[share].tolist(), spans, strict=True):
-            storage.read_row(handle, start, length, self._values[row])
+        storage.read_rows(handle, spans, (self._values[row] for row in self._rows[share].tolist()))
 
     def finish(self) -> Array:
         """Return the rows in the batch's order, padded with zeros or empty text."""

@@ -8,7 +8,7 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -29,6 +29,8 @@ _LONG_BYTES = 8192
 _STEP = b"\xff" * _LONG_BYTES + bytes(_LONG_BYTES)
 # A gather's fixed cost is that of copying about this many short sequences one by one.
 _WORTH_A_GATHER = 16
+# With fewer rows in each, a batch has so many files that their mappings would not last.
+_WORTH_A_MAPPING = 4
 # Listing more chunks than this would hold up the opening, so it waits for the first read.
 _CHUNKS_LISTED_AT_OPEN = 2_000_000
 
@@ -73,15 +75,15 @@ class Storage:
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
         """Return several sequences as rows of `longest` frames, padded with `blank`."""
         values = _recycling.empty((len(starts), longest, *self.frame_shape), self.dtype)
-        for row, start, length in zip(values, starts.tolist(), lengths.tolist(), strict=True):
-            self.read_row(handle, start, length, row)
+        self.read_rows(handle, list(zip(starts.tolist(), lengths.tolist(), strict=True)), values)
         return values
 
-    def read_row(self, handle: Handle, start: int, length: int, row: Array) -> None:
-        """Fill `row` with one sequence, and the rest of it with `blank`."""
-        if length and self.frame_bytes:
-            self.read_into(handle, start, row[:length])
-        row[length:] = self.blank
+    def read_rows(self, handle: Handle, spans: list[Span], rows: Iterable[Array]) -> None:
+        """Fill each of `rows` with one sequence, and the rest of it with `blank`."""
+        for row, (start, length) in zip(rows, spans, strict=True):
+            if length and self.frame_bytes:
+                self.read_into(handle, start, row[:length])
+            row[length:] = self.blank
 
     def read_bytes(self, handle: Handle, spans: list[Span]) -> list[bytes] | None:
         """Return some short sequences, if there are so few that this is quicker than `gather`."""
@@ -112,21 +114,24 @@ class Contiguous(Storage):
             done += more
 
     def gather(self, handle: Handle, starts: Indices, lengths: Indices, longest: int) -> Array:
-        if (mapped := handle.mapped) is None or not self.frame_bytes:
-            return super().gather(handle, starts, lengths, longest)
-        if self.is_short(longest) and longest <= self.frames:
+        is_short = self.is_short(longest) and longest <= self.frames
+        if is_short and (mapped := handle.mapped) is not None:
             size, count = self.frame_bytes, self.frames - longest + 1
             runs = np.ndarray(count, _blob(longest * size), mapped, self.offset, (size,))
             try:
                 return self._cut(runs[starts], lengths, longest)
             except IndexError:
                 pass  # A row at the end of the array, whose padding would reach past it.
+        return super().gather(handle, starts, lengths, longest)
+
+    def read_rows(self, handle: Handle, spans: list[Span], rows: Iterable[Array]) -> None:
+        is_worth_it = self.frame_bytes and len(spans) >= _WORTH_A_MAPPING
+        if not is_worth_it or (mapped := handle.mapped) is None:
+            return super().read_rows(handle, spans, rows)
         frames = np.ndarray((self.frames, *self.frame_shape), self.dtype, mapped, self.offset)
-        values = _recycling.empty((len(starts), longest, *self.frame_shape), self.dtype)
-        for row, start, length in zip(values, starts.tolist(), lengths.tolist(), strict=True):
+        for row, (start, length) in zip(rows, spans, strict=True):
             row[:length] = frames[start : start + length]
             row[length:] = 0
-        return values
 
     def read_bytes(self, handle: Handle, spans: list[Span]) -> list[bytes] | None:
         size, offset = self.frame_bytes, self.offset
