@@ -59,19 +59,23 @@ def _measure(bench: Bench, corpus: Corpus) -> dict[str, float]:
     arrays, plan = read_all(path), plan_of(path, corpus)
     _require_same_batches(path, corpus, arrays, plan)
     options = {"class": "HDFDataset", "files": [str(path)], "seq_ordering": ORDERING}
-    # Long sequences are copied fastest one by one, and short ones all at once.
-    from_ram = (peers.slices, peers.gathers)
-    rates = {
-        "Ours": bench.rate(epochs_of(open_hdf(path), corpus)),
-        "Ours, with opening": bench.rate(lambda: epochs_of(open_hdf(path), corpus)()),
-        "Limit": max(bench.peer_rate(partial(way, arrays, corpus, plan)) for way in from_ram),
-        "RETURNN": bench.peer_rate(peers.returnn(options, corpus.max_frames)),
-        "h5py loop": bench.peer_rate(partial(peers.h5py_loop, path, corpus, plan)),
+    ours = {
+        "Ours": epochs_of(open_hdf(path), corpus),
+        "Ours, with opening": lambda: epochs_of(open_hdf(path), corpus)(),
+    }
+    others = {
+        "Limit": partial(peers.slices, arrays, corpus, plan),
+        "Gathers": partial(peers.gathers, arrays, corpus, plan),
+        "RETURNN": peers.returnn(options, corpus.max_frames),
+        "h5py loop": partial(peers.h5py_loop, path, corpus, plan),
     }
     if not corpus.chunks:
         dataset = peers.as_arrow_files(arrays, corpus, path.with_suffix(".arrow"))
         for name, form in (("Hugging Face", "numpy"), ("Raw Arrow", "arrow")):
-            rates[name] = bench.peer_rate(partial(peers.hugging_face, dataset, form, corpus, plan))
+            others[name] = partial(peers.hugging_face, dataset, form, corpus, plan)
+    rates = bench.rates(ours, others)
+    # Long sequences are copied fastest one by one, and short ones all at once.
+    rates["Limit"] = max(rates["Limit"], rates.pop("Gathers"))
     return rates
 
 

@@ -36,7 +36,7 @@ def smooth(seq: Mapping[str, Array]) -> dict[str, Array]:
 
 def run(bench: Bench) -> None:
     # Workers' time is not in this process's CPU time.
-    bench = replace(bench, clock=time.perf_counter, repeats=2)
+    bench = replace(bench, clock=time.perf_counter, rounds=5)
     headers = ["Workload", "Workers", "Ours", "DataLoader", "Ratio (target)", "vs one over RAM"]
     rows = [
         *_rows(bench, "Tokens, a light function", TOKENS.scaled(bench.scale / 8), halve),
@@ -54,8 +54,10 @@ def _rows(bench: Bench, name: str, corpus: Corpus, function: Map) -> Iterator[li
         stored = {key: h5[place] for key, place in PLACES.items()}
         others = [_Sliced(arrays, corpus, function) for arrays in (stored, read_all(path))]
         for workers in (0, 2):
-            ours = bench.rate(epochs_of(mapped, corpus, num_workers=workers, start_method="fork"))
-            theirs, in_ram = (bench.rate(_data_loader(each, plan, workers)) for each in others)
+            loaders = [epochs_of(mapped, corpus, num_workers=workers, start_method="fork")]
+            loaders += [_data_loader(each, plan, workers) for each in others]
+            contenders = dict(zip(("ours", "h5py", "RAM"), loaders, strict=True))
+            ours, theirs, in_ram = bench.rates(contenders).values()
             yield [name, workers, ours, theirs, versus(ours / theirs, 1), f"{ours / in_ram:.2f}"]
 
 

@@ -11,6 +11,7 @@ from loader_benchmark.corpora import ORDERING, Corpus
 from toolkit.datasets import Dataset, HDFDataset, Loader
 
 Batches = Iterable[Mapping[str, Any]]
+Contender = Callable[[], Batches]  # Starts an epoch.
 
 
 @dataclass(frozen=True)
@@ -20,30 +21,33 @@ class Bench:
     folder: Path
     scale: float
     clock: Callable[[], float] = time.perf_counter
-    repeats: int = 5
-    seconds: float = 1.5  # No further repeat is started after this long.
-    peer_seconds: float = 0.6
+    rounds: int = 7
+    peer_seconds: float = 0.3
 
     def file(self, corpus: Corpus) -> Path:
         path = self.folder / f"{corpus.count}-{corpus.dim}-{corpus.chunks}.hdf"
         return path if path.exists() else corpus.write(path)
 
-    def rate(self, batches: Callable[[], Batches]) -> float:
-        """Return the best sequences a second over whole epochs, with all that `batches` does."""
-        rates: list[float] = []
-        start = self.clock()
-        while not rates or (len(rates) < self.repeats and self.clock() - start < self.seconds):
-            rates.append(self.rate_once(batches))
-        return max(rates)
+    def rates(
+        self, whole: Mapping[str, Contender], in_part: Mapping[str, Contender] | None = None
+    ) -> dict[str, float]:
+        """Return each one's best sequences a second. They take turns, as a machine's speed varies.
 
-    def rate_once(self, batches: Callable[[], Batches]) -> float:
+        Those in `whole` are timed over an epoch with all that they do. Those in `in_part` are timed
+        from their second batch on and for a limited time, so their set-up is not counted.
+        """
+        best = dict.fromkeys([*whole, *(in_part or ())], 0.0)
+        for _ in range(self.rounds):
+            for name, batches in whole.items():
+                best[name] = max(best[name], self.rate_once(batches))
+            for name, batches in (in_part or {}).items():
+                best[name] = max(best[name], self._partial_rate(iter(batches())))
+        return best
+
+    def rate_once(self, batches: Contender) -> float:
         start = self.clock()
         count = sum(len(batch["data"]) for batch in batches())
         return count / (self.clock() - start)
-
-    def peer_rate(self, batches: Callable[[], Batches]) -> float:
-        """Time a peer from its second batch on, for a limited time: its set-up is not counted."""
-        return max(self._partial_rate(iter(batches())) for _ in range(3))
 
     def _partial_rate(self, batches: Iterator[Mapping[str, Any]]) -> float:
         next(batches)

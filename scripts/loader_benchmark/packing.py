@@ -43,7 +43,8 @@ def run(bench: Bench) -> None:
 
     if sum(int(batch["input_ids"].sum()) for batch in loader()) != tokens.sum():
         raise SystemExit("The packed batches do not hold the documents' tokens.")
-    (own, own_rows), (peer, peer_rows) = _best(bench, ours), _best(bench, theirs)
+    turns = [(_timed(bench, ours), _timed(bench, theirs)) for _ in range(bench.rounds)]
+    (own, own_rows), (peer, peer_rows) = map(min, zip(*turns, strict=True))
     print_table(
         f"Packing {count:,} documents into rows of {WIDTH:,} tokens",
         ["Packer", "Documents a second", "Rows are full to", "Ratio (target)"],
@@ -55,11 +56,8 @@ def run(bench: Bench) -> None:
     print(_METHOD)
 
 
-def _best(bench: Bench, work: Callable[[], int]) -> tuple[float, int]:
-    """Return the least seconds of three tries, and the number of rows."""
-    tries = []
-    for _ in range(3):
-        start = bench.clock()
-        rows = work()
-        tries.append((bench.clock() - start, rows))
-    return min(tries)
+def _timed(bench: Bench, work: Callable[[], int]) -> tuple[float, int]:
+    """Return the seconds, and the number of rows."""
+    start = bench.clock()
+    rows = work()
+    return bench.clock() - start, rows

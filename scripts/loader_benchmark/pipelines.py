@@ -28,22 +28,17 @@ def wrappers(bench: Bench) -> None:
 def _wrapper_rows(bench: Bench) -> Iterator[list[object]]:
     for kind, full_size in KINDS.items():
         corpus = full_size.scaled(bench.scale)
-        plain = bench.rate(epochs_of(open_hdf(bench.file(corpus)), corpus))
-        yield [kind, "One file", plain, ""]
-        for name, options in _wrapped(bench, corpus).items():
-            rate = bench.rate(epochs_of(DATASETS.build(options), corpus))
-            yield [
-                kind,
-                name,
-                rate,
-                versus(rate / plain, 0.8 if name == "CombinedDataset" else 0.5),
-            ]
-        for count in (2, 10, 1000) if kind == "Tokens" else ():
-            rate = bench.rate(epochs_of(open_hdf(*_shards(bench, corpus, count)), corpus))
-            yield [kind, f"{count:,} files", rate, versus(rate / plain, 0.4)]
+        datasets = {"One file": open_hdf(bench.file(corpus))}
+        datasets |= {name: DATASETS.build(one) for name, one in _wrapped(bench, corpus).items()}
         if kind == "Tokens":
-            rate = bench.rate(epochs_of(_OwnClass(corpus, read_all(bench.file(corpus))), corpus))
-            yield [kind, "A class with __getitems__", rate, versus(rate / plain, 0.5)]
+            datasets |= {
+                f"{n:,} files": open_hdf(*_shards(bench, corpus, n)) for n in (2, 10, 1000)
+            }
+            datasets["A class with __getitems__"] = _OwnClass(corpus, read_all(bench.file(corpus)))
+        rates = bench.rates({name: epochs_of(one, corpus) for name, one in datasets.items()})
+        for name, rate in rates.items():
+            target = 0.8 if name == "CombinedDataset" else 0.4 if name.endswith("files") else 0.5
+            yield [kind, name, rate, versus(rate / rates["One file"], target)]
 
 
 class _OwnClass(Dataset):
@@ -73,9 +68,10 @@ class _OwnClass(Dataset):
 
 def _shards(bench: Bench, corpus: Corpus, count: int) -> list[Path]:
     shard = replace(corpus, count=max(corpus.count // count, 1))
+    paths = [bench.folder / f"{corpus.dim}-{at}-of-{count}.hdf" for at in range(count)]
     return [
-        shard.write(bench.folder / f"{corpus.dim}-{at}-of-{count}.hdf", first_tag=at * shard.count)
-        for at in range(count)
+        path if path.exists() else shard.write(path, first_tag=at * shard.count)
+        for at, path in enumerate(paths)
     ]
 
 
@@ -151,9 +147,12 @@ def text(bench: Bench) -> None:
         "orth_vocab": {"vocab_file": str(bench.folder / "words.vocab")},
         "seq_ordering": ORDERING,
     }
-    first = bench.rate(lambda: epochs_of(DATASETS.build(options), corpus)())
-    later = bench.rate(epochs_of(DATASETS.build(options), corpus))
-    theirs = bench.peer_rate(peers.returnn(options, corpus.max_frames))
+    ours = {
+        "first": lambda: epochs_of(DATASETS.build(options), corpus)(),
+        "later": epochs_of(DATASETS.build(options), corpus),
+    }
+    peer = {"RETURNN": peers.returnn(options, corpus.max_frames)}
+    first, later, theirs = replace(bench, rounds=3).rates(ours, peer).values()
     print_table(
         f"LmDataset: {corpus.count:,} lines of 5 to 60 words, sequences a second",
         ["Epoch", "Ours", "RETURNN", "Ratio"],
