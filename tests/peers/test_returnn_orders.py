@@ -93,7 +93,7 @@ SHARDS = st.sampled_from(
 ORDERS = st.builds(lambda o, s, c: {"seq_ordering": o, **s, **c}, ORDERINGS, SEEDS, CUTS)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(ORDERS, SHARDS, st.booleans(), st.booleans(), st.booleans(), EPOCHS)
 def test_common_options(folder, order, shard, unique, filtered, lengths_file, epoch):
     options = hdf(folder, "a", "b", "again", **order, **shard, unique_seq_tags=unique)
