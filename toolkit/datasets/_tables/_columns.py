@@ -295,7 +295,7 @@ def _shared_buffer(leaves: Sequence[Any]) -> tuple[memoryview, Indices] | None:
         whole = root if whole is None else whole
         if (root.address, root.size) != (whole.address, whole.size):
             return None
-        places.append(own.address - whole.address + leaf.offset * leaf.type.byte_width)
+        places.append(own.address - whole.address + leaf.offset * leaf.type.bit_width // 8)
     return None if whole is None else (memoryview(whole).cast("B"), np.array(places, np.int64))
 
 
