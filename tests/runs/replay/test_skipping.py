@@ -91,6 +91,13 @@ def test_a_sequence_that_spoilt_the_statistics_is_skipped_there_and_in_the_train
         assert [row["loss"] for row in metrics(run)] == [1 / 63] * (16 - nans) + ["NaN"] * nans
 
 
+def test_the_way_on_from_an_unreadable_sequence_skips_it_among_several_loaders(cli, experiment):
+    bad = {"BAD_FETCH": "2:seq-11"}
+    cli("run", experiment, "--dir", "run", env=bad)
+    found = json.loads(cli("replay", "run", "--isolate", "--json", env=bad).stdout)
+    assert found["command"] == "toolkit resume run --skip=seq-11"
+
+
 def test_a_sequence_that_cannot_be_read_is_skipped(cli, experiment):
     bad = {"BAD_FETCH": "2:seq-11"}
     cli("run", experiment, "loader.num_workers=1", "--dir", "run", env=bad)

@@ -148,10 +148,10 @@ class _Inquiry:
             self._cleared = len(outcome.batches)
         if verdict.kind == "sequences":
             self._show(trial, isolation.culprits)
-            # Two loaders may well both have a `seq-7`.
+            # Two loaders may well both have a `seq-7`. Of an unreadable one, only the tag is known.
             named = (f"{c.batch.loader}:{c.tag}" for c in isolation.culprits)
-            is_alone = len(route.position.loaders) == 1
-            tags = verdict.tags if is_alone else dict.fromkeys(named)
+            needs_loader = len(route.position.loaders) > 1 and isolation.culprits
+            tags = dict.fromkeys(named) if needs_loader else verdict.tags
             skips = shlex.join(f"--skip={tag}" for tag in tags)
             verdict = replace(verdict, command=f"toolkit resume {self._name} {skips}")
         elif verdict.kind == "code" and self._failure.is_in_untagged_item:
