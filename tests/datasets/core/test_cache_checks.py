@@ -1,12 +1,15 @@
 """A cache is never stale, and freezes no augmentation."""
 
+import contextvars
 import gc
 import os
 import random
 import sys
 import tempfile
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -133,6 +136,35 @@ def test_nor_is_one_whose_generator_is_hidden_from_the_garbage_collector(either)
     gc.freeze()
     with pytest.warns(ToolkitWarning, match="draws random numbers"):
         CachedDataset(dataset, **either)
+
+
+def in_a_thread():
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: OWN_NUMPY.random()).result()
+
+
+@pytest.mark.parametrize("place", ["library", "its sibling", "thread", "local", "context", "array"])
+def test_nor_wherever_its_generator_is_kept(place, write, monkeypatch):
+    write("site-packages/kept.py", "import random\nSTATE = {'rng': random.Random(0)}")
+    write("site-packages/noisy.py", "import kept\ndef draw(): return kept.STATE['rng'].random()")
+    monkeypatch.syspath_prepend("site-packages")
+    kept, noisy = __import__("kept"), __import__("noisy")
+    del sys.modules["kept"]
+    monkeypatch.setitem(sys.modules, "noisy", sys.modules.pop("noisy"))
+    local, variable = threading.local(), contextvars.ContextVar("rng")
+    local.rng, array = random.Random(0), np.array([random.Random(0)])
+    token = variable.set(random.Random(0))
+    draw = {
+        "library": lambda: kept.STATE["rng"].random(),
+        "its sibling": noisy.draw,
+        "thread": in_a_thread,
+        "local": lambda: local.rng.random(),
+        "context": lambda: variable.get().random(),
+        "array": lambda: array[0].random(),
+    }[place]
+    with pytest.warns(ToolkitWarning, match="draws random numbers"):
+        cached(lambda x: x + (draw() < 1e-9), max_bytes=1000)
+    variable.reset(token)
 
 
 def test_looking_for_generators_holds_on_to_none_of_the_programs_objects():

@@ -204,14 +204,14 @@ def _definition(value: Any) -> Iterator[object]:
     yield module if is_module else value.__qualname__
     is_function = isinstance(value, types.FunctionType)
     if is_function:  # Also a library's: it may be a decorator's wrapper around the user's.
-        is_users = not _is_library(value.__globals__.get("__name__"))
+        is_users = not is_library(value.__globals__.get("__name__"))
         if is_users or "<locals>" in value.__code__.co_qualname:
             yield from _enclosed(value)
         if is_users:
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
             yield from _named_values(value)
             return
-    if _is_library(module) or is_function:
+    if is_library(module) or is_function:
         yield module, _version(module)
     elif not is_module:
         yield value.__bases__
@@ -244,7 +244,7 @@ def _named_values(function: types.FunctionType) -> Iterator[object]:
         yield value
         if isinstance(value, types.ModuleType) and value not in modules:
             modules.add(value)
-            if not _is_library(value.__name__):
+            if not is_library(value.__name__):
                 found += [vars(value)[name] for name in sorted(names & vars(value).keys())]
 
 
@@ -264,7 +264,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _is_library(module: str | None) -> bool:
+def is_library(module: str | None) -> bool:
     top = (module or "").partition(".")[0]
     if file := getattr(sys.modules.get(module or ""), "__file__", None):
         return top != "__main__" and bool(library_of(file))
@@ -275,7 +275,7 @@ def _version(module: str | None) -> tuple[str, str]:
     """Code that is installed again often keeps its version, so its source counts too."""
     top = (module or "").partition(".")[0]
     version = str(getattr(sys.modules.get(top), "__version__", ""))
-    if not module or top == "toolkit" or top in sys.stdlib_module_names or not _is_library(module):
+    if not module or top == "toolkit" or top in sys.stdlib_module_names or not is_library(module):
         return version, ""
     return version, _source_digest(module, top)
 

@@ -1,6 +1,7 @@
 """Finding out by experiment whether a dataset may be cached, and whether a cache still holds."""
 
 import contextlib
+import contextvars
 import fcntl
 import functools
 import gc
@@ -11,7 +12,7 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,16 +21,18 @@ from toolkit._errors import contextmanager
 from toolkit._generators import OwnGenerators
 from toolkit.datasets._base._spec import Array
 from toolkit.datasets._core._rows import Rows
-from toolkit.datasets._wrappers._provenance import profiling
+from toolkit.datasets._wrappers._provenance import is_library, profiling
 
 _DESCRIPTORS = "/proc/self/fd"
 _SIZE = 12
 _READ_TWICE = 6
 _READ_IN_EACH_EPOCH = 2
-_OBJECTS_AT_A_TIME = 10_000
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_HOLD_NOTHING = {str, bytes, int, float, bool, type(None), CodeType}
 
 Arrays = Mapping[str, Array]
+# Code that has run, and its global variables.
+Calls = dict[CodeType, dict[str, Any]]
 
 # Descriptor -> device and inode, of the files that such calls have opened and left open.
 _left_open: dict[int, tuple[int, int]] = {}
@@ -94,18 +97,22 @@ class Sample:
             at_first = global_states()
             self._seqs = _readable(rows, indices.tolist())
             self.reseeds = global_states() != at_first
-            # An augmentation that seldom changes a sequence still draws for each.
-            generators, again = _all_generators(), list(self._seqs)[:: _SIZE // _READ_TWICE]
-            states = functools.partial(_states, generators)
-            before = states()
-            with _noting_entropy() as entropy:
-                is_repeatable = self._come_again(rows, again)
+            again, before = list(self._seqs)[:: _SIZE // _READ_TWICE], global_states()
+            read_again = functools.partial(self._come_again, rows, again)
+            with _noting_calls() as calls:
+                is_repeatable = read_again()
             if not is_repeatable:
                 raise VariesError("gives other arrays when a sequence is read again")
-            if entropy:
+            if random.SystemRandom.getrandbits.__code__ in calls:  # As `default_rng()` does.
                 raise VariesError("draws from a generator without a seed")
-            if keeps_drawing(before, lambda: self._come_again(rows, again), states):
+            # An augmentation that seldom changes a sequence still draws for each.
+            if keeps_drawing(before, read_again):
                 raise VariesError("draws random numbers")
+            if generators := _generators_within_reach(rows, calls):
+                states = functools.partial(_states, generators)
+                before = states()
+                if not read_again() or keeps_drawing(before, read_again, states):
+                    raise VariesError("draws random numbers")
 
     def is_in(self, read: Callable[[int], Arrays]) -> bool:
         """Whether a cache holds these very sequences."""
@@ -155,46 +162,75 @@ def _readable(rows: Rows, indices: Iterable[int]) -> dict[int, Arrays]:
     return seqs
 
 
-def _all_generators() -> list[Any]:
-    objects = gc.get_objects()
-    if gc.get_freeze_count():  # The collector does not list what `gc.freeze()` has set aside.
-        seen, done = set(map(id, objects)), 0
-        while some := objects[done : done + _OBJECTS_AT_A_TIME]:
-            done += len(some)
-            held = list(filter(gc.is_tracked, gc.get_referents(*some)))
-            by_id = dict(zip(map(id, held), held, strict=True))
-            objects += map(by_id.get, new := set(by_id) - seen)
-            seen |= new
+def _generators_within_reach(rows: Rows, calls: Calls) -> list[Any]:
+    """Follow what `rows` hold, and the globals that the code names.
+
+    A library's function counts only if it was called, or all of every library would be searched.
+    """
+    torch = sys.modules.get("torch")
+    kinds = (*_GENERATORS, torch.Generator) if torch else _GENERATORS
+    called = [code for code in calls if not str(calls[code].get("__name__")).startswith("toolkit.")]
+    names = {name for code in called for name in _names_in(code)}
+
+    def named(variables: dict[str, Any], names: set[str]) -> list[Any]:
+        items = list(variables.items())
+        return [value for name, value in items if name in names or type(value) in kinds]
+
+    def held_by(value: Any) -> list[Any]:
+        if type(value) is FunctionType:
+            held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+            if calls and is_library(value.__globals__.get("__name__")):
+                return held
+            names.update(own := set(_names_in(value.__code__)))  # It may run in another thread.
+            return held + named(value.__globals__, own)
+        if issubclass(type(value), ModuleType):  # Asking a lazy module for anything would load it.
+            return named(object.__getattribute__(value, "__dict__"), names)
+        if type(value) is np.ndarray and value.dtype.hasobject:
+            return list(value.flat)
+        return gc.get_referents(value)
+
+    waiting: list[Any] = [rows, contextvars.copy_context()]
+    for code in called:
+        waiting += named(calls[code], set(_names_in(code)))
     of_file_names = getattr(getattr(tempfile, "_name_sequence", None), "_rng", None)
-    found = [each for each in objects if type(each) in _GENERATORS and each is not of_file_names]
-    if torch := sys.modules.get("torch"):  # The collector lists only what holds one of these.
-        for at in range(0, len(objects), _OBJECTS_AT_A_TIME):
-            held = gc.get_referents(*objects[at : at + _OBJECTS_AT_A_TIME])
-            plain = [one for one in held if type(one) in (tuple, dict) and not gc.is_tracked(one)]
-            held += gc.get_referents(*plain)
-            of_torch = [each for each in held if type(each) is torch.Generator]
-            found += [each for each in of_torch if each.device.type == "cpu"]
+    found, seen = [], {id(of_file_names): of_file_names}
+    while waiting:
+        if type(value := waiting.pop()) in _HOLD_NOTHING or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if type(value) not in kinds:
+            waiting += held_by(value)
+        elif type(value) in _GENERATORS or value.device.type == "cpu":
+            found.append(value)
     return found
 
 
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield those of variables and attributes, and any text, which `getattr` may get."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
 def _states(generators: list[Any]) -> object:
-    return global_states(), [
+    return [
         pickle.dumps(each) if type(each) in _GENERATORS else each.get_state().numpy().tobytes()
         for each in generators
     ]
 
 
 @contextmanager
-def _noting_entropy() -> Iterator[list[bool]]:
-    """Yield a list that is not empty if a generator took its seed from the system."""
-    taken: list[bool] = []
+def _noting_calls() -> Iterator[Calls]:
+    calls: Calls = {}
 
-    def note(frame: FrameType, event: str, called: object) -> None:
-        if event == "call" and frame.f_code is random.SystemRandom.getrandbits.__code__:
-            taken.append(True)  # NumPy's `default_rng()` comes here.
+    def note(frame: FrameType, event: str, result: object) -> None:
+        calls[frame.f_code] = frame.f_globals
 
     with profiling(note):
-        yield taken
+        yield calls
 
 
 def _same(first: Arrays, second: Arrays) -> bool:
