@@ -92,6 +92,9 @@ class _WholeTable:
     def tables(self) -> list[Any]:
         return [self._source.data.table]
 
+    def content_hashes(self) -> None:
+        """What its rows hold changes with each `map`."""
+
 
 class _ArrowRows(Selected):
     """A corpus, although made like an epoch. Its tags and fingerprint are those of `ItemRows`."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from toolkit import params
 from toolkit._confinement import call_confined
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._split_names import role_by_name
 from toolkit.cli._output import bad_input_exits, say
 from toolkit.datasets import DataError, Dataset, Loader
 from toolkit.datasets._api import (
@@ -32,7 +33,6 @@ from toolkit.datasets._api import (
     is_run_folder,
     measure_features,
     progress,
-    role_by_name,
 )
 from toolkit.registry import DATASETS
 

@@ -80,7 +80,7 @@ from toolkit.datasets._loading._supervisor import (
 from toolkit.datasets._loading._workers import outlast
 from toolkit.datasets._memory import pick_keys
 from toolkit.datasets._order import Inherited, Order
-from toolkit.datasets._overlap import Comparison, Contents, Role, compare, role_by_name
+from toolkit.datasets._overlap import Comparison, Contents, Role, compare
 from toolkit.datasets._show._info import (
     Info,
     Lengths,
@@ -183,7 +183,6 @@ __all__ = [
     "progress",
     "rank_from_environment",
     "require_same",
-    "role_by_name",
     "sample_size",
     "set_run_seed",
     "shared_palette",

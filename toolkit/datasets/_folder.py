@@ -1,6 +1,7 @@
 """Pictures or recordings, with a folder for each class."""
 
 import collections
+import functools
 import itertools
 import os
 import re
@@ -10,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar, Unpack
 import numpy as np
 
 from toolkit._errors import ToolkitError, ToolkitValueError, warn
+from toolkit._split_names import HELD_OUT
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._base._errors import DataError, MissingFileError, blame, shown
 from toolkit.datasets._base._options import whole_number
@@ -34,10 +36,8 @@ _UNREADABLE = {
 }
 # What archivers and file servers leave behind. Hidden files are not even listed.
 _LITTER = re.compile(r"(^|/)(__MACOSX|@eaDir)/")
-_HELD_OUT = re.compile(
-    r"(?i)(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(?=set|data|[^a-z]|$)"
-)
 _TRAINING = ("train", "Train", "TRAIN", "training", "Training")
+_DEEP_PICTURES_SAMPLED = 200
 _CHANGED = "The file is damaged, or was replaced after the dataset was built."
 
 
@@ -48,8 +48,8 @@ class FolderDataset(Dataset):
     `spec["label"].labels` has the names of the classes, in the order of their numbers.
 
     A picture is `uint8` of the shape `(height, width, 3)`, as a viewer shows it: upright, in RGB,
-    on white where it is transparent, and with the upper 8 of 16 bits. A recording is `float32` of
-    the shape `(samples,)`, with its channels averaged. The kind with more files is read.
+    and on white where it is transparent. A recording is `float32` of the shape `(samples,)`, with
+    its channels averaged. The kind with more files is read.
 
     A class's files may lie at any depth. Hidden files, those of other kinds, and those outside the
     classes' folders are passed over. A damaged file is an error when it is read, so
@@ -60,6 +60,9 @@ class FolderDataset(Dataset):
         size: Scales each picture's shorter side to this, and keeps the square in the middle.
             Without it, pictures that differ in size have the `spec` of objects. To batch them,
             resize them in a `map_seq`.
+        bits: For pictures that are stored in 16 bits, how many are in use, such as 12 for many
+            scans. The upper 8 of those are kept, so all pictures have one scale. It is needed if
+            none of 200 pictures from all over the folder reaches a quarter of the range.
         sample_rate: Converts all recordings to this rate. Without it, they must have one rate.
         labels: The classes, in the order of their numbers. By default the folders, sorted. A
             folder with a `train` beside it takes that one's numbers, so that a class that it lacks
@@ -77,6 +80,7 @@ class FolderDataset(Dataset):
         root: FilePath,
         *,
         size: int | None = None,
+        bits: int | None = None,
         sample_rate: int | None = None,
         labels: Sequence[str] | None = None,
         **options: Unpack[DatasetOptions],
@@ -86,6 +90,8 @@ class FolderDataset(Dataset):
             None if value is None else whole_number(value, option, dataset=self.name, minimum=1)
             for option, value in (("size", size), ("sample_rate", sample_rate))
         )
+        if bits not in (None, *range(8, 17)):
+            raise ToolkitValueError(f"Dataset {self.name!r}: bits must be 8 to 16; found {bits!r}.")
         given, *more = as_paths(root, "root", dataset=self.name)
         if more:
             raise ToolkitValueError(
@@ -98,11 +104,14 @@ class FolderDataset(Dataset):
         kind, names = self._choose_files(size, sample_rate)
         classes = self._choose_classes(kind, names, labels)
         if kind == "pictures":
-            self._corpus = PictureRows(self.root, names, classes, self.name, size)
+            self._corpus = PictureRows(
+                self.root, names, classes, self.name, size, bits and int(bits)
+            )
             self.sample_rate = None
         else:
             self._corpus = sounds = SoundRows(self.root, names, classes, self.name, sample_rate)
             self.sample_rate = sounds.rate
+            self._warn_if_set("it is for pictures", bits=bits)
 
     @classmethod
     def _options_for_files(cls, paths: list[str]) -> dict[str, Any] | None:
@@ -152,7 +161,7 @@ class FolderDataset(Dataset):
 
     def _require_classes(self, own: list[str], names: list[str]) -> None:
         """Refuse the folder above the right one, whose "classes" would be learnt just as well."""
-        splits = [name for name in own if _HELD_OUT.search(name) or "train" in name.lower()]
+        splits = [name for name in own if HELD_OUT.search(name) or "train" in name.lower()]
         is_wrapper = len(own) == 1 and len(_classes([name.partition("/")[2] for name in names])) > 1
         two = mixed_splits(f"{name}/" for name in own) if 2 * len(splits) > len(own) else None
         if two or is_wrapper:
@@ -166,7 +175,7 @@ class FolderDataset(Dataset):
         """Return `train` for `val`, `train2017` for `val2017`, `train/png` for `test/png`."""
         parts = self.root.rsplit("/", 2)
         for start, word in itertools.product((-1, -2), _TRAINING):
-            other = "/".join([*parts[:start], *(_HELD_OUT.sub(word, one) for one in parts[start:])])
+            other = "/".join([*parts[:start], *(HELD_OUT.sub(word, one) for one in parts[start:])])
             if other != self.root and is_folder(other, dataset=self.name):
                 return other
         beside = (f"{self.root.rpartition('/')[0]}/{word}" for word in _TRAINING)
@@ -273,13 +282,44 @@ class FolderRows(Rows):
 
 class PictureRows(FolderRows):
     def __init__(
-        self, root: str, names: list[str], classes: list[str], dataset: str, size: int | None
+        self,
+        root: str,
+        names: list[str],
+        classes: list[str],
+        dataset: str,
+        size: int | None,
+        bits: int | None,
     ) -> None:
         super().__init__(root, names, classes, dataset)
-        self._size = size
+        self._size, self._given_bits = size, bits
+        if self._header(0, lambda file: media.deep_peak(file.read())) is not None:
+            self._bits()  # Refuses now, and not in the middle of an epoch.
         self._sizes = {(size, size): 0} if size else self._two_sizes()
         if len(self._sizes) == 1:
             self.spec["data"] = Spec("uint8", (*next(iter(self._sizes)), 3))
+
+    def _bits(self) -> int:
+        if self._given_bits is None and (peak := self._deep_peak) < 1 << 14:
+            used = max(peak.bit_length() + peak.bit_length() % 2, 8)
+            raise DataError(
+                f"its pictures are stored in 16 bits, but their values reach only {peak}, so they "
+                f"would come out nearly black. If the scanner gives {used} bits, pass bits={used}. "
+                "If they are meant to be dark, pass bits=16.",
+                dataset=self._dataset,
+                file=self._root,
+            )
+        return self._given_bits or 16
+
+    @functools.cached_property
+    def _deep_peak(self) -> int:
+        """Look at pictures of 16 bits until one shows that their range is in use."""
+        order = np.random.RandomState(0).permutation(len(self)).tolist()
+        peaks = (self._header(at, lambda file: media.deep_peak(file.read())) for at in order)
+        highest = 0
+        for peak in itertools.islice(filter(None, peaks), _DEEP_PICTURES_SAMPLED):
+            if (highest := max(highest, peak)) >= 1 << 14:
+                break
+        return highest
 
     def _two_sizes(self) -> dict[tuple[int, int], int]:
         """Return the first picture of each size, and stop at the second size."""
@@ -296,7 +336,9 @@ class PictureRows(FolderRows):
         return sizes
 
     def _pixels(self, index: int) -> Array:
-        return self._decoded(index, lambda file: media.rgb_pixels(file.read(), self._size))
+        return self._decoded(
+            index, lambda file: media.rgb_pixels(file.read(), self._size, self._bits)
+        )
 
     def _data(self, index: int) -> Array:
         pixels, shape = self._pixels(index), self.spec["data"].shape

@@ -19,7 +19,7 @@ from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._spec import Array, Seq, Uneven
 from toolkit.datasets._bytes import FilePath, has_suffix, is_file, is_folder, is_url, open_unzipped
 from toolkit.datasets._core._rows import Rows, Stream, count_of, each_tag, iterate
-from toolkit.datasets._core._views import Chained, Selected, View
+from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._hdf._normalization import Moments
 from toolkit.datasets._hdf._writer import HDFWriter
@@ -120,18 +120,6 @@ class Selection:
         for seq in itertools.islice(seqs, self.limit):
             yield seq
             tick()
-
-
-def source_of(rows: Rows, index: int) -> tuple[Rows, int]:
-    """Return the source's own row that a sequence is made from, before any wrapper changes it."""
-    while isinstance(rows, Selected | Chained | View):
-        if isinstance(rows, Chained):
-            number = rows._part_of(index)
-            index, rows = index - rows.starts[number], rows.parts[number]
-        else:
-            index = rows.indices.item(index) if isinstance(rows, Selected) else index
-            rows = rows.source
-    return rows, index
 
 
 @dataclass

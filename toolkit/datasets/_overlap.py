@@ -24,17 +24,11 @@ import numpy as np
 from toolkit.datasets._base._spec import TEXT_KINDS, Array, Seq
 from toolkit.datasets._core._rows import Rows, Stream
 from toolkit.datasets._core._tags import Strings
+from toolkit.datasets._core._views import source_of
 from toolkit.datasets._folder import FolderRows
-from toolkit.datasets._inspection import source_of
 from toolkit.datasets._loading._content import leaves_of
 from toolkit.datasets._tables._rows import TableRows
 
-_ENDING = r"(?:set|data|dataset|loader|dataloader|ds|dl|s)?(?![a-z])"
-_TRAINING = re.compile(r"(?:train|training|(?<![a-z])tr|(?<![a-z])fit)" + _ENDING)
-_HELD_OUT = re.compile(
-    r"(?<![a-z])(?:val|valid|validation|dev|test|testing|held|heldout|holdout)" + _ENDING
-)
-_EVALUATION = re.compile(r"(?<![a-z])eval(?:uation)?" + _ENDING)
 _ID = re.compile(r"(?i:(?<![a-z])(?:u?u?id|idx|index)$|^unnamed)|[a-z]I[dD]$")
 
 _VIEWS = ("whole", "main", "shared", "stored", "file", "place")
@@ -43,6 +37,9 @@ _LEAST_VALUES = 4  # With fewer, a key is a label, a number or a name.
 _SAMPLED_ITEMS, _SAMPLED_VALUES = 512, 64
 _BITS_BEYOND_DOUBT = 128
 _SPARE_BITS = 10
+_SAMPLED_LETTERS = 128
+_FEW_LETTERS = 0.3  # Where so many names agree, the letter is part of a suffix or a folder.
+_NEARLY_INDEPENDENT = 1.2
 _FEW_REPEATS, _SOME_REPEATS = 0.02, 0.1
 _LUCK = 1e-6
 _NEARLY_ALL = 0.97  # A loader may drop its last batch.
@@ -68,27 +65,47 @@ class Role(NamedTuple):
         return self.is_evaluated if self.name is None else self.name != "training"
 
 
-def role_by_name(names: Iterable[str]) -> str | None:
-    """Go by the first name that says anything. `train_eval` and `devtrain` are training data."""
-    kinds = {"training": _TRAINING, "held out": _HELD_OUT, "evaluation": _EVALUATION}
-    words = (re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() for name in names)
-    return next((kind for word in words for kind in kinds if kinds[kind].search(word)), None)
-
-
 @dataclass
 class _Digests:
-    """Of each item, a digest or else 0, and how many values it has, or 0 if they are all equal."""
+    """Of each item, a digest or else 0, and how many values it has, or 0 if they are all equal.
+
+    `letters` counts those of its texts of a few words, and `names` is a sample of those texts.
+    """
 
     digests: "array.array[int]" = field(default_factory=lambda: array.array("Q"))
     sizes: "array.array[int]" = field(default_factory=lambda: array.array("Q"))
+    letters: bytearray = field(default_factory=bytearray)
     sample: list[list[Hashable]] = field(default_factory=list)
+    names: set[bytes] = field(default_factory=set)
 
     def add(self, parts: Sequence["_Part"]) -> None:
         digest = hashlib.blake2b(b"".join(part.digest for part in parts), digest_size=8)
         self.digests.append(int.from_bytes(digest.digest()) if parts else 0)
         self.sizes.append(sum(part.size for part in parts))
+        name = b"".join(part.name for part in parts)[-_SAMPLED_LETTERS:]
+        self.letters.append(len(name))
+        if name and len(self.names) < _SAMPLED_ITEMS:
+            self.names.add(name)
         if parts and len(self.sample) < _SAMPLED_ITEMS:
             self.sample.append([value for part in parts for value in part.some_values()])
+
+    def bits_of_names(self) -> Array:
+        """For each length, estimate what a name such as a hash holds, which is only one word.
+
+        Letters count only while one does not foretell the next, as it does in a language. Names
+        are laid side by side from their ends, since their folders may differ.
+        """
+        bits, total, found, expected = np.zeros(_SAMPLED_LETTERS + 1), 0.0, 0.0, 0.0
+        for at in range(1, max(map(len, self.names), default=0)):
+            twos = [(name[-at], name[-at - 1]) for name in self.names if len(name) > at]
+            pairs = math.comb(len(twos), 2)
+            first, second = (_equal_pairs(letters) for letters in zip(*twos, strict=True))
+            if 0 < max(first, second) < _FEW_LETTERS * pairs:
+                total += math.log2(pairs / max(first, second))
+                found, expected = found + _equal_pairs(twos), expected + first * second / pairs
+                if found <= _NEARLY_INDEPENDENT * expected + 1:
+                    bits[at + 1 :] = total
+        return bits
 
     def bits_per_value(self) -> float:
         """Estimate it from how often two items agree in one place."""
@@ -97,12 +114,17 @@ class _Digests:
         return sum(-math.log2(square) for square in squares) / max(len(places), 1)
 
 
+def _equal_pairs(values: Iterable[Hashable]) -> int:
+    return sum(math.comb(count, 2) for count in Counter(values).values())
+
+
 class _Part(NamedTuple):
-    """One array or text of an item. A text's values are its words."""
+    """One array or text of an item. A text's values are its words; if few, it is a `name`."""
 
     digest: bytes
     values: Any
     size: int
+    name: bytes = b""
 
     @classmethod
     def of(cls, value: Any) -> "_Part":
@@ -114,7 +136,8 @@ class _Part(NamedTuple):
         text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
         # Some scripts have no spaces, and neither has a file's content.
         words = text.split() if b" " in text or text.isascii() else list(text[::3])
-        return cls(hashlib.blake2b(text, digest_size=8).digest(), words, len(words))
+        name = text if len(words) < _LEAST_VALUES else b""
+        return cls(hashlib.blake2b(text, digest_size=8).digest(), words, len(words), name)
 
     @classmethod
     def _of_numbers(cls, numbers: Array) -> "_Part":
@@ -261,6 +284,7 @@ def _matches(held: Contents, trained: Contents) -> tuple[dict[int, int], float, 
         if repeats <= _FEW_REPEATS * total or 4 * is_shared.mean() < chance > _SOME_REPEATS:
             needed = math.log2(len(ours) * len(theirs)) + _SPARE_BITS
         is_sure = np.array(own.sizes) * other.bits_per_value() >= needed
+        is_sure |= other.bits_of_names()[np.array(own.letters)] >= needed
         # A source's small rows may be mere numbers, by which a function finds the real data.
         is_much = view == "whole" and _is_beyond(chance, is_shared)
         if view == "place":  # One file may hold many items.

@@ -14,10 +14,12 @@ from toolkit.datasets import (
     ConcatDataset,
     DataError,
     DummyDataset,
+    LmDataset,
     Loader,
     MapDataset,
     MetaDataset,
     PostprocessingDataset,
+    Spec,
     SplitDataset,
     TableDataset,
     TokenDataset,
@@ -58,15 +60,135 @@ def test_parts_cover_the_data_once_and_stay_as_it_grows_in_any_order_and_run(set
     assert [part & set(range(500)) for part in after] == before
 
 
-def test_row_numbers_outlast_a_new_name_more_rows_and_more_files(tmp_path):
-    def table(name, numbers):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("x\n" + "".join(f"{n}\n" for n in numbers))
+@pytest.fixture
+def table(tmp_path):
+    def table(name, numbers, header="id,x,y,w", row="r{0},{0},{1},{2}"):
+        lines = [header, *(row.format(n, n % 3, n / 7) for n in numbers)]
+        (tmp_path / name).write_text("\n".join(lines))
         return tmp_path / name
 
-    before = split(TableDataset(table("rows.csv", range(100))))
-    files = [table("new/a.csv", range(200, 300)), table("old/rows-v2.csv", range(150))]
-    assert [part & set(range(100)) for part in split(TableDataset(files))] == before
+    return table
+
+
+def test_the_parts_of_rows_and_lines_never_change(table):
+    path = table("rows.csv", range(50))
+    assert xs(SplitDataset(TableDataset(path), "valid")) == [7, 16, 17, 25, 34]
+    lines = LmDataset(path, orth_vocab={"class": "Utf8ByteTargets"})
+    assert SplitDataset(lines, "valid").tags == [f"line-{n}" for n in (11, 21, 33, 37, 46)]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("sorted.csv", "id,x,y,w", "r{0},{0},{1},{2}"),
+        ("saved.tsv", "\tw\ty\tx\tid\tnew", "9\t{2:.15f}\t{1}.0\t{0}\tR{0}\tNA"),
+        ("other.jsonl", "", '{{"x": {0}, "id": "r{0}", "w": {2}, "y": {1}, "index": 5}}'),
+    ],
+)
+def test_rows_without_ids_stay_when_a_table_is_sorted_and_grows(table, name, header, row):
+    before = split(TableDataset(table("rows.csv", range(300))))
+    assert [len(part) / 300 for part in before] == pytest.approx([0.7, 0.1, 0.2], abs=0.06)
+    path = table(name, random.Random(0).sample(range(400), 400), header, row)
+    after = split(TableDataset([table("a.csv", range(400, 450)), path], columns=["x"]))
+    assert [part & set(range(300)) for part in after] == before
+
+
+def test_lines_stay_when_a_text_is_sorted_and_grows(table):
+    def held_out(numbers, **options):
+        path = table(f"{len(numbers)}.txt", numbers, "")
+        lines = LmDataset(path, orth_vocab={"class": "Utf8ByteTargets"}, **options)
+        return {int(bytes(seq["data"]).split(b",")[1]) for seq in SplitDataset(lines, "valid")}
+
+    assert held_out(range(200)) == held_out(range(299, -1, -1), tag_prefix="s") & set(range(200))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda path: TableDataset(path, columns=["x"], spec={"x": Spec("float32", ())}),
+        lambda path: PostprocessingDataset(TableDataset(path), map_seq=lambda seq: {"x": seq["x"]}),
+        lambda path: CachedDataset(TableDataset(path, seq_ordering="random"), 10**6),
+        lambda path: ConcatDataset([TableDataset(path), TableDataset(path)]),
+    ],
+)
+def test_other_columns_and_wrappers_give_the_same_parts(table, other):
+    path = table("rows.csv", range(200))
+    assert split(other(path)) == split(TableDataset(path))
+
+
+def test_equal_rows_are_shared_out(table):
+    rows = TableDataset(table("rows.csv", range(900), "x", "{1}"))
+    counts = collections.Counter(xs(SplitDataset(rows, "valid")))
+    assert [counts[x] for x in range(3)] == pytest.approx([30] * 3, abs=15)
+
+
+def items(**options):
+    return MapDataset([{"id": f"r{n}", "x": n} for n in range(200)], **options)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (lambda path: TableDataset(path, tag="id"), TableDataset),
+        (lambda path: TableDataset(path, tag="id"), lambda path: TableDataset(path, tag="x")),
+        (
+            lambda path: TableDataset(path, tag="id", columns=["w", "y"]),
+            lambda path: TableDataset(path, columns=["x", "y"]),
+        ),
+        (lambda path: items(tag="id"), lambda path: items()),
+        (lambda path: MapDataset(items().source[5:]), lambda path: items()),
+        (TableDataset, lambda path: items()),
+    ],
+)
+def test_parts_that_name_the_same_rows_differently_are_refused(table, one, other):
+    path = table("rows.csv", range(200))
+    for part in (SplitDataset(one(path), "train"), SplitDataset(other(path), "valid")):
+        with pytest.raises(ValueError, match="same rows under different tags"):
+            part.epoch(1)
+
+
+def test_parts_of_other_data_are_not_refused(table):
+    train = SplitDataset(TableDataset(table("a.csv", range(200)), tag="id"), "train")
+    valid = SplitDataset(TableDataset(table("b.csv", range(200, 400))), "valid")
+    assert max(xs(train)) < min(xs(valid))
+    draws = np.random.default_rng(0).integers(1000, size=(2, 300))  # Some are in both by chance.
+    train, valid = (MapDataset([{"x": x} for x in own]) for own in draws)
+    train, valid = SplitDataset(train, "train"), SplitDataset(valid, "valid")
+    assert set(xs(train)) & set(xs(valid))
+
+
+def test_other_settings_are_refused_also_if_one_side_has_more_rows():
+    train, test = SplitDataset(named(range(200)), "train"), named(range(250))
+    with pytest.raises(ValueError, match="Give all parts the same settings"):
+        xs(SplitDataset(test, "test", test=0.2))
+    assert len(train)
+
+
+@pytest.mark.parametrize("change", [None, "rows", "column", "tag", "order"])
+def test_weights_are_scored_only_while_their_rows_keep_their_parts(tmp_path, table, change):
+    before = items() if change == "order" else TableDataset(table("a.csv", range(200)))
+    weights = {"sum": 0}
+    with runs.start({}, dir=tmp_path / "run") as run:
+        run.watch(weights=weights)
+        weights["sum"] = sum(xs(SplitDataset(before, "train")))
+        run.checkpoint()
+    gc.collect()
+    after = {
+        None: lambda: before,
+        "rows": lambda: TableDataset(table("b.csv", range(299, -1, -1))),
+        "column": lambda: TableDataset(
+            table("b.csv", range(200), "id,x,y,w,z", "r{0},{0},{1},{2},1")
+        ),
+        "tag": lambda: TableDataset(tmp_path / "a.csv", tag="id"),
+        "order": lambda: MapDataset(before.source[::-1]),
+    }[change]()
+    with runs.start({}, dir=tmp_path / "scoring"):
+        runs.load(tmp_path / "run").restore(weights=weights)
+        if change in (None, "rows"):
+            assert xs(SplitDataset(after, "valid"))
+        else:
+            with pytest.raises(ValueError, match="had these rows in other parts"):
+                xs(SplitDataset(after, "valid"))
 
 
 def test_equal_tags_share_a_part_also_in_two_datasets():

@@ -1,6 +1,8 @@
 """FolderDataset."""
 
 import pickle
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -66,6 +68,38 @@ def test_every_mode_becomes_the_colours_that_one_sees(save, tmp_path, name, imag
     save(f"a/{name}", image)
     pixels = FolderDataset(tmp_path, size=size)[0]["data"]
     assert (pixels.dtype, pixels[0, 0].tolist(), pixels.flags.writeable) == ("uint8", colour, True)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_scans_that_use_only_some_of_16_bits_need_bits_and_get_one_scale(save, tmp_path, suffix):
+    for name, value in {"a/dim": 1024, "b/bright": 4095}.items():
+        save(f"{name}.{suffix}", Image.new("I;16", (3, 3), value))
+    with pytest.raises(DataError, match=r"reach only 4095.*pass bits=12"):
+        FolderDataset(tmp_path, size=2)
+    assert [seq["data"].max() for seq in FolderDataset(tmp_path, bits=12)] == [64, 255]
+    with pytest.raises(DataError, match=r"'b/bright.*fit bits=11, found 4095"):
+        list(FolderDataset(tmp_path, bits=11))
+    save("a/a-photo.png")
+    with pytest.raises(DataError, match="pass bits=12"):
+        list(FolderDataset(tmp_path, size=2))
+    save("b/full.png", Image.new("I;16", (3, 3), 0xFFFF))
+    assert [seq["data"].max() for seq in FolderDataset(tmp_path, size=2)] == [255, 4, 15, 255]
+
+
+def test_colours_that_use_only_some_of_16_bits_are_refused(save, tmp_path):
+    chunks = [
+        b"IHDR" + struct.pack(">IIBB3x", 1, 1, 16, 2),
+        b"IDAT" + zlib.compress(struct.pack(">B3H", 0, 4095, 2000, 0)),
+        b"IEND",
+    ]
+    body = b"".join(
+        (len(one) - 4).to_bytes(4) + one + zlib.crc32(one).to_bytes(4) for one in chunks
+    )
+    save("a/1.png", b"\x89PNG\r\n\x1a\n" + body)
+    with pytest.raises(DataError, match="reach only 4095"):
+        FolderDataset(tmp_path)
+    with pytest.raises(DataError, match="scaled to the full range"):
+        FolderDataset(tmp_path, bits=12)[0]
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])

@@ -1,6 +1,10 @@
 """`toolkit data check` finds held-out sequences in the training data, and raises no false alarm."""
 
 import json
+import keyword
+import random
+import string
+import uuid
 
 import numpy as np
 import pytest
@@ -80,6 +84,34 @@ def test_a_row_with_another_id_is_the_same_row(data, write):
         write(name, "\n".join(["PassengerId,a,b,c,d,e", *own]))
     found = data("check", "train.csv", "test.csv", status=1).stdout
     assert found.endswith(":\n  'test.csv:0' is 'train.csv:7' there\n")
+
+
+WORDS = sorted({word.lower() for word in [*keyword.kwlist, *dir(np), *dir(str)] if word.isalpha()})
+NAMES = {
+    "hash": lambda draw: f"data/{draw.choice(['cats', 'dogs/old'])}/{draw.getrandbits(128):x}.wav",
+    "uuid": lambda draw: uuid.UUID(int=draw.getrandbits(128)),
+    "video": lambda draw: "".join(draw.choices(string.ascii_letters + string.digits, k=11)),
+    "short hash": lambda draw: f"{draw.getrandbits(48):012x}",
+}
+BY_CHANCE = {
+    "words": lambda draw: " ".join(draw.choices(WORDS, k=2)),
+    "code": lambda draw: f"https://example.com/products/item-{draw.randrange(10**5):08}.html",
+    "catalogue": lambda draw: f"{random.Random(draw.randrange(300)).getrandbits(64):x}",
+    "time": lambda draw: (
+        f"2020-01-01T{draw.randrange(24)}:{draw.randrange(60)}:{draw.randrange(60)}"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", [*NAMES, *BY_CHANCE])
+def test_a_few_copies_of_short_names_are_found_unless_such_come_by_chance(data, write, kind):
+    draw, make = random.Random(0), (NAMES | BY_CHANCE)[kind]
+    rows = [f"{make(draw)},{draw.randrange(2)}" for _ in range(1000)]
+    is_copied = kind in NAMES
+    for name, own in (("train.csv", rows[:700]), ("test.csv", rows[700 - 2 * is_copied :])):
+        write(name, "\n".join(["name,label", *own]))
+    found = json.loads(data("check", "train.csv", "test.csv", "--json", status=is_copied).stdout)
+    assert [one["tag"] for one in found["overlaps"]] == ["test.csv:0", "test.csv:1"] * is_copied
 
 
 def test_files_are_told_apart_by_their_names(data, write):

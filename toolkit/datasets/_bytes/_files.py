@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitError, ToolkitTypeError
+from toolkit._split_names import ANY_SPLIT, HELD_OUT
 from toolkit.datasets._base._errors import (
     DataError,
     MissingFileError,
@@ -41,13 +42,7 @@ _TOO_LATE = (
 )
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _MOST_NAMES = 1_000_000
-# A word of a name, also in "trainset" and "imagesTrain".
-_SPLIT = re.compile(
-    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-    r"((?i:train|test|val|dev|eval|heldout|holdout))(?i:ing|id|idation|uation|test)?(?i:set|data)?"
-    r"(?![a-z])"
-)
-_HELD_OUT = re.compile(r"(?i)(^|/)(test|val|valid|validation|dev)([-_]?\d[^/]*)?[./]")
+_ONLY_HELD_OUT = re.compile(rf"(^|/){HELD_OUT.pattern}([-_]?\d[^/]*)?[./]")
 
 
 class Stamp(NamedTuple):
@@ -380,7 +375,7 @@ def require_one_split(folder: FilePath, files: Iterable[FilePath], *, dataset: s
         return
     first, second = two
     root, ending = shown(folder).rstrip("/"), os.path.splitext(first)[1]
-    split = _SPLIT.search(first)
+    split = ANY_SPLIT.search(first)
     start = first[: split.end()] if split else os.path.splitext(first)[0]
     one = f"{start}*/**/*{ending}" if "/" in first[len(start) :] else f"{start}*{ending}"
     raise DataError(
@@ -395,13 +390,14 @@ def mixed_splits(names: Iterable[str]) -> tuple[str, str] | None:
     """Return two relative paths that belong to different splits, the one to train on first."""
     named: dict[frozenset[str], str] = {}
     for name in names:
-        named.setdefault(frozenset(map(str.lower, _SPLIT.findall(name))), name)
+        stems = (word[:3].lower() for word in ANY_SPLIT.findall(name))  # "val" is "validation".
+        named.setdefault(frozenset(stems), name)
     unnamed = named.pop(frozenset(), None)
     found = sorted(named.values(), key=lambda name: "train" not in name.lower())
     if len(found) > 1:
         return found[0], found[1]
     # Beside files without such a word, "test.csv" is a split, and "blood-test.csv" is none.
-    return (unnamed, found[0]) if unnamed and found and _HELD_OUT.search(found[0]) else None
+    return (unnamed, found[0]) if unnamed and found and _ONLY_HELD_OUT.search(found[0]) else None
 
 
 def _kind_at(url: str, dataset: str | None) -> str | None:

@@ -11,7 +11,7 @@ import math
 import re
 import struct
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
@@ -114,19 +114,35 @@ def pixels(content: bytes, mode: str | None = None, *, turn: bool = True) -> Arr
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def rgb_pixels(content: bytes, size: int | None = None) -> Array:
+def deep_peak(content: bytes) -> int | None:
+    """Return the highest value of a picture that is stored in 16 bits; for any other, None."""
+    with _opened(content) as image:
+        if not _is_deep(image):
+            return None
+        if image.mode.startswith("I"):
+            return int(np.asarray(image).max())
+        return int(np.asarray(image.convert("RGB")).max()) << 8 | 0xFF
+
+
+def _is_deep(image: Any) -> bool:
+    """Of colours in 16 bits, Pillow keeps the upper 8, and only its decoder's mode tells."""
+    is_colour = image.format in ("PNG", "TIFF") and ";16" in str(image.tile)
+    return bool(image.mode.startswith("I") or is_colour)
+
+
+def rgb_pixels(content: bytes, size: int | None, bits: Callable[[], int]) -> Array:
     """Return a picture as a viewer shows it on white; with `size`, its middle square at that size.
 
-    The result is read-only.
+    The result is read-only. For a picture of 16 bits, `bits` is asked how many are in use.
     """
     with _opened(content) as image:
-        turn = _TURNS.get(_orientation(image))
+        turn, depth = _TURNS.get(_orientation(image)), bits() if _is_deep(image) else None
         if image.format == "TIFF":
             image.load()  # Pillow turns it then.
         # A JPEG is decoded many times faster at a fraction of its size. Twice the target is enough.
         draft = size and image.draft(None, (2 * size, 2 * size))
         width, height = draft[1][2:] if draft else image.size
-        image = _as_rgb(image)
+        image = _as_rgb(image, depth)
         if size:
             side = min(width, height)
             left, top = (width - side) / 2, (height - side) / 2
@@ -137,14 +153,21 @@ def rgb_pixels(content: bytes, size: int | None = None) -> Array:
     return np.ndarray((*image.size[::-1], 3), np.uint8, values)
 
 
-def _as_rgb(image: Any) -> Any:
+def _as_rgb(image: Any, bits: int | None) -> Any:
+    if bits not in (None, 16) and not image.mode.startswith("I"):
+        raise DataError(
+            f"Pillow reads only the upper 8 of a colour's 16 bits, so bits={bits} cannot be had. "
+            "Save the pictures as grey, or scaled to the full range."
+        )
     if image.mode == "RGB" and "transparency" not in image.info:
         return image
     if image.mode.startswith(("I", "F")):  # Pillow would cut off all values above 255.
         values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
+        if bits is None or values.min() < 0 or values.max() > 0xFFFF:
             raise ValueError("it holds measurements, with no fixed range, and not 8 or 16 bits")
-        image = pillow.fromarray((values >> 8).astype(np.uint8))
+        if (peak := int(values.max())) >> bits:
+            raise DataError(f"expected values that fit bits={bits}, found {peak}. Raise `bits`.")
+        image = pillow.fromarray((values >> (bits - 8)).astype(np.uint8))
     elif image.has_transparency_data:  # The colours of what is transparent mean nothing.
         image = pillow.alpha_composite(
             pillow.new("RGBA", image.size, "white"), image.convert("RGBA")

@@ -87,6 +87,13 @@ class Rows(ABC):
         """Describe all tags without making them, if they only count."""
         return None
 
+    def content_hashes(self) -> list[Array] | None:
+        """Hash each row of each file, if tags only count and the rows are as the user stored them.
+
+        No option of the dataset changes these hashes, and they never change: splits rest on them.
+        """
+        return None
+
     def read_many(self, indices: Indices) -> list[dict[str, Array]]:
         """Fetch several sequences. A source with a quick `gather` may use `read_by_gathering`."""
         return [read_noting_tag(self, index) for index in indices.tolist()]

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -182,6 +182,26 @@ class Chained(Rows):
 
     def _part_of(self, index: int) -> int:
         return bisect.bisect_right(self.starts, index) - 1
+
+
+def sources_of(rows: Rows, indices: Indices) -> Iterator[tuple[Rows, Indices, Indices]]:
+    """Yield each source that some rows are made from, where in `indices`, and its own numbers."""
+    if isinstance(rows, Chained):
+        for number, where, own in rows._split(indices):
+            for source, within, stored in sources_of(rows.parts[number], own):
+                yield source, where[within], stored
+    elif isinstance(rows, Selected):
+        yield from sources_of(rows.source, rows.indices[indices])
+    elif isinstance(rows, View):
+        yield from sources_of(rows.source, indices)
+    else:
+        yield rows, np.arange(len(indices)), indices
+
+
+def source_of(rows: Rows, index: int) -> tuple[Rows, int]:
+    """Return the source's own row that a sequence is made from, before any wrapper changes it."""
+    source, _, stored = next(sources_of(rows, np.array([index])))
+    return source, stored.item()
 
 
 def _merge(

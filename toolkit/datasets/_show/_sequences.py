@@ -17,9 +17,10 @@ from toolkit.datasets._audio._speech import SpeechRows
 from toolkit.datasets._base._spec import TEXT_KINDS, Array, Seq, describe, unwrapped
 from toolkit.datasets._core._rows import Rows, each_tag
 from toolkit.datasets._core._tags import encode_tags, sample_tags
+from toolkit.datasets._core._views import source_of
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._folder import SoundRows
-from toolkit.datasets._inspection import Selection, source_of
+from toolkit.datasets._inspection import Selection
 from toolkit.datasets._loading._content import leaves_of
 from toolkit.datasets._show._media import Media, as_media, sound
 from toolkit.datasets._show._rendering import Section, Shown, Value

@@ -34,6 +34,13 @@ def notes_of(table: Any) -> dict[str, Any]:
     return dict(json.loads((table.schema.metadata or {}).get(_NOTES, "{}")))
 
 
+def from_json(value: Any) -> Any:
+    """Return what a value of an array with `JSON_FIELD` stands for."""
+    if isinstance(value, list):
+        return list(map(from_json, value))
+    return value and json.loads(value[JSON_FIELD])
+
+
 def no_such_column(wanted: str, names: Sequence[str]) -> str:
     names = [name for name in names if name != LINE_COLUMN]
     return f"there is no such column; there are {names!s:.500}.{did_you_mean(wanted, names)}"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 import math
 import re
 import reprlib
@@ -24,6 +23,7 @@ from toolkit.datasets._tables._arrow import (
     Kind,
     byte_sizes,
     common_kind,
+    from_json,
     kind_of,
     pa,
     unnest,
@@ -312,7 +312,7 @@ class Values(TableColumn):
             self._chunks.leaves[number].validate(full=True)
             self._unchecked.discard(number)
         value = self._chunks.arrays[number][row].as_py()
-        return _from_json(value) if self._holds_json[number] else value
+        return from_json(value) if self._holds_json[number] else value
 
 
 class TokenIds(TableColumn):
@@ -491,9 +491,3 @@ def _to_numpy(leaf: Any, dtype: np.dtype[Any]) -> Array:
         is_valid = leaf.is_valid().to_numpy(zero_copy_only=False)
         values[is_valid] = leaf.drop_null().to_numpy(zero_copy_only=False)
     return values
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_from_json, value))
-    return value and json.loads(value[JSON_FIELD])

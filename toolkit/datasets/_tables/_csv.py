@@ -234,7 +234,7 @@ def read_csv(file: PinnedFile, request: ReadRequest) -> Iterator[Any]:
     forms = choose_forms(counts, request)
     for key, form in forms.items():
         if request.forms is not None:
-            forms[key] = request.forms[key]
+            forms[key] = request.forms.get(key, "text")
         elif counts[key][_look_of(form)] + counts[key]["missing"] != counts[key]["all"]:
             forms[key] = "text"  # Other files may yet show that it is.
     lines, first_row = Lines(file, request.encoding), 0

@@ -17,7 +17,7 @@ import numpy as np
 from toolkit._errors import ToolkitTypeError, ToolkitValueError
 from toolkit.datasets._base._errors import DataError, MissingFileError, is_url, shown
 from toolkit.datasets._base._run_seed import run_version
-from toolkit.datasets._base._spec import SpecsLike, as_specs
+from toolkit.datasets._base._spec import Array, SpecsLike, as_specs
 from toolkit.datasets._bytes._cache import CacheEntry
 from toolkit.datasets._bytes._content import read_literal, read_start
 from toolkit.datasets._bytes._files import (
@@ -41,6 +41,7 @@ from toolkit.datasets._tables._formats import (
     read_json,
     read_parquet,
 )
+from toolkit.datasets._tables._hashes import hash_rows
 from toolkit.datasets._tables._rows import Choice, TableRows
 from toolkit.datasets._text._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
@@ -263,6 +264,26 @@ class TableFile:
         """Return the `counts` and `forms` of a CSV file's columns; for other files, nothing."""
         tables = self._stored_tables() if self._reader is read_csv else []
         return notes_of(tables[0]) if tables else {}
+
+    def content_hashes(self) -> Array:
+        header = True if self._request.header is None else self._request.header
+        as_written = dataclasses.replace(
+            self._request,
+            columns=None,
+            texts=(),
+            numbers=(),
+            partitions=(),
+            forms={},
+            header=header,
+        )
+
+        def build(folder: Path) -> None:
+            with (folder / "hashes").open("wb") as hashes:
+                hashes.writelines(map(hash_rows, self._reader(self.file, as_written)))
+            self.file.check()
+
+        entry = self.file.cache_entry("hashes", 1, dataclasses.asdict(as_written))
+        return np.fromfile(entry.get(build) / "hashes", "<u8")
 
     def read_as(self, forms: Mapping[str, str]) -> None:
         self._request = dataclasses.replace(self._request, forms=forms)

@@ -45,6 +45,9 @@ class TablePart(Protocol):
     def tables(self) -> list[Any]:
         """Return the rows as `pyarrow.Table`s: none if there are none, several if types differ."""
 
+    def content_hashes(self) -> Array | None:
+        """Return a hash of each row, with all its columns; None unless it is a user's file."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
@@ -105,6 +108,10 @@ class TableRows(EndToEndRows, DrawingRows):
 
     def numbering(self) -> list[tuple[str, int]] | None:
         return self.file_numbering() if self._tag_column is None else None
+
+    def content_hashes(self) -> list[Array] | None:
+        found = [] if self._tag_column else [part.content_hashes() for part in self._parts]
+        return [hashes for hashes in found if hashes is not None] or None
 
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:

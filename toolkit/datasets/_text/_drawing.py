@@ -4,10 +4,9 @@ A source's rows say which keys draw. Each epoch then hands every sequence its ow
 draws differ between epochs and repeat exactly on a resume or a replay.
 """
 
-import bisect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from toolkit._errors import ToolkitTypeError
 from toolkit.datasets._base._errors import is_excused
 from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._core._rows import Padded, Rows, Stream, pad
-from toolkit.datasets._core._views import Chained, Selected, View
+from toolkit.datasets._core._views import Selected, View, source_of
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._order import Order
 
@@ -47,7 +46,7 @@ class DrawingDataset(Dataset):
 
     def _rows_in_epoch(self, epoch: int, order: Order) -> Rows:
         rows = super()._rows_in_epoch(epoch, order)
-        if not _origin(self._corpus, None)[0].draws:
+        if not _origin(self._corpus)[0].draws:
             return rows
         if rows is not self._corpus:
             raise ToolkitTypeError(
@@ -71,7 +70,6 @@ class _Drawn(View):
     def __init__(self, source: Rows, order: Order, epoch: int) -> None:
         super().__init__(source)
         self._order, self._epoch = order, epoch
-        self._first = _origin(source, None)[0]
         self._lengths: dict[str, Indices] = {}
 
     def read(self, index: int) -> dict[str, Array]:
@@ -84,7 +82,8 @@ class _Drawn(View):
         }
 
     def lengths(self, key: str) -> Indices:
-        if key not in self._first.draws or self._first.has_estimated_lengths(key):
+        first = _origin(self.source)[0] if len(self) else None
+        if first is None or key not in first.draws or first.has_estimated_lengths(key):
             return self.source.lengths(key)
         if key not in self._lengths:
             self._lengths[key] = count_each(len(self), lambda index: len(self._draw(index, key)))
@@ -98,16 +97,8 @@ class _Drawn(View):
         return rows.draw(own_index, key, rng)
 
 
-def _origin(rows: Rows, index: int | None) -> tuple[DrawingRows, int]:
-    """Return the rows that hold a sequence, and its index there. None finds the first rows."""
-    if isinstance(rows, Selected):
-        return _origin(rows.source, None if index is None else int(rows.indices[index]))
-    if isinstance(rows, Chained):
-        part = 0 if index is None else bisect.bisect_right(rows.starts, index) - 1
-        return _origin(rows.parts[part], None if index is None else index - rows.starts[part])
-    if not isinstance(rows, DrawingRows):
-        raise TypeError(f"{rows!r} cannot draw.")
-    return rows, index or 0
+def _origin(rows: Rows, index: int = 0) -> tuple[DrawingRows, int]:
+    return cast(tuple[DrawingRows, int], source_of(rows, index))
 
 
 def count_each(size: int, count: Callable[[int], int]) -> Indices:

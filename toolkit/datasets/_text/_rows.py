@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -183,6 +184,14 @@ class TextRows(DrawingRows):
 
     def numbering(self) -> Numbering | None:
         return [(self._tags, len(self))] if isinstance(self._tags, str) else None
+
+    def content_hashes(self) -> list[Array] | None:
+        if not isinstance(self._tags, str):
+            return None
+        lines = self._main_lines
+        hashes = (hashlib.blake2b(line.encode(), digest_size=8).digest() for line in lines)
+        numbers = np.fromiter(map(int.from_bytes, hashes), np.uint64)
+        return np.split(numbers, np.cumsum(lines.counts[:-1], dtype=np.int64))
 
     def tag_array(self) -> Array:
         if not isinstance(self._tags, str):

@@ -1,6 +1,6 @@
 """The training, validation and test parts of a dataset.
 
-Each tag or group has a place from 0 to 1. The test part begins at 0 and the validation part ends
+Each row or group has a place from 0 to 1. The test part begins at 0 and the validation part ends
 at 1, so that changing the share of one leaves the other as it is. Users' results rest on these
 places: they must never change.
 """
@@ -11,10 +11,12 @@ import copy
 import functools
 import gc
 import hashlib
+import itertools
+import os
 import re
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, Unpack
 
@@ -25,11 +27,12 @@ from toolkit._generators import OwnGenerators
 from toolkit._suggest import did_you_mean
 from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._spec import Array, Indices, Spec
-from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, each_tag
-from toolkit.datasets._core._tags import MISSING, SEPARATOR, TagIndex
-from toolkit.datasets._core._views import Selected
+from toolkit.datasets._core._file_rows import FileRows
+from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, digest, each_tag
+from toolkit.datasets._core._tags import SEPARATOR
+from toolkit.datasets._core._views import Selected, source_of, sources_of
 from toolkit.datasets._dataset import Dataset, DatasetLike, DatasetOptions
-from toolkit.datasets._loading._content import digests
+from toolkit.datasets._loading._content import Digests, digests, is_stored
 from toolkit.datasets._order import Inherited, Order
 from toolkit.datasets._wrappers._wrapper import Wrapper, classes_of, descendants, values_of
 
@@ -44,6 +47,11 @@ _ROW_NUMBER = re.compile(
 )
 _SECONDS_TO_COMPARE = 0.25
 _ROWS_AS_EVIDENCE = 3
+_ROWS_IN_A_CHECKPOINT, _MOST_KEYS_COMPARED = 64, 16
+_NAME_THE_ROWS = "Give both the same `tag`, such as a column of ids, or the same `group`."
+
+# Some rows: what each holds, and the hash that decides its part.
+Placed = Sequence[tuple[Digests, int]]
 
 
 class _Seen:
@@ -83,13 +91,15 @@ class SplitDataset(Wrapper):
     A hash of each tag decides, so the parts do not depend on the run's seed or the data's order,
     and a sequence stays in its part as the data grows. Equal tags share a part.
 
-    Of a tag that only counts, such as `seq-7` or `rows.csv:7`, the number decides. Such data may
-    be renamed, moved and appended to. If rows will be inserted, deleted or sorted, name them, as
-    with `tag="id"`, or `group` them by a key of their content.
+    Where a tag only counts the rows of a table or the lines of a text, as `rows.csv:7` does, all
+    that the file holds in that row decides, whichever columns are read. Equal rows are shared out
+    like any others. To edit a row or add a column, name the rows, as with `tag="id"`. What a
+    program has computed, such as a list or a file of tokens, changes with each experiment, so
+    there the number decides.
 
     Give all parts the same settings, `test` too, from the first run on. Two parts of the same data
-    that overlap are refused when they are read. So is a held-out part with sequences that weights
-    from `runs.load(...).restore` were trained on, and a part that is empty.
+    that would overlap are refused when they are read. So is a held-out part that does not fit the
+    training part of weights from `runs.load(...).restore`, and a part that is empty.
 
     Args:
         dataset: Any that can be read at random. Its order options hold for the part.
@@ -138,9 +148,10 @@ class SplitDataset(Wrapper):
                 f"Dataset {self.name!r}: the windows of {sliding[0].name!r} overlap, so all parts "
                 "would have the same tokens. Hold out a file of its own, or leave out `stride`."
             )
-        by_tag = self._tag_hashes(rows)
-        self._data_key = len(rows), int(by_tag.sum())  # The same in any order.
-        self._indices = np.flatnonzero(self._assign(rows, by_tag) == _PARTS.index(part))
+        self._by_row = self._row_hashes(rows)
+        self._data_key = len(rows), int(self._by_row.sum())  # The same in any order.
+        self._deciding = self._deciding_hashes(rows)
+        self._indices = np.flatnonzero(self._assign(rows) == _PARTS.index(part))
         if not len(self._indices):
             kinds = (("groups", group), ("classes", stratify))
             within = "".join(f" in {kind} by {key!r}" for kind, key in kinds if key)
@@ -194,7 +205,8 @@ class SplitDataset(Wrapper):
         return _some_of(rows, np.flatnonzero(is_own))
 
     def _data_fingerprint(self) -> Fingerprint:
-        return {"part": self.part, "split": self._settings, **super()._data_fingerprint()}
+        own = {"part": self.part, "split": self._settings, "members": digest(self._indices)}
+        return {**own, **super()._data_fingerprint()}
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -207,15 +219,14 @@ class SplitDataset(Wrapper):
 
     # Which part each sequence is in.
 
-    def _assign(self, rows: Rows, by_tag: Array) -> Indices:
+    def _assign(self, rows: Rows) -> Indices:
         """Return each row's number in `_PARTS`."""
-        hashes = by_tag if self.group is None else self._group_hashes(rows, self.group)
+        hashes = units = self._deciding
         if self.stratify is None:
             return self._parts_at(hashes / 2.0**64)
-        units = hashes
         if self.group is None:  # Row 7 of two files is no repeat.
-            tags = zip(each_tag(rows), self._plain_tags(rows), strict=True)
-            units = self._hashes(tag if _row_number(plain) else plain for tag, plain in tags)
+            is_counted = np.array([bool(_row_number(tag)) for tag in self._plain_tags(rows)])
+            units = np.where(is_counted, self._hashes(each_tag(rows)), hashes)
         _, firsts, unit_of, sizes = np.unique(units, True, True, True)
         classes = classes_of(self.dataset, rows, self.stratify, "stratify")
         rarest_first = np.argsort(np.argsort(np.bincount(classes), kind="stable"))[classes]
@@ -239,10 +250,19 @@ class SplitDataset(Wrapper):
     def _parts_at(self, places: Array) -> Indices:
         return np.where(places < self.test, 2, places > 1 - self.valid)
 
-    def _tag_hashes(self, rows: Rows) -> Array:
-        return self._hashes(_row_number(tag) or tag for tag in self._plain_tags(rows))
+    def _row_hashes(self, rows: Rows) -> Array:
+        names = np.empty(len(rows), object)
+        for source, where, stored in sources_of(rows, np.arange(len(rows))):
+            if files := source.content_hashes():
+                names[where] = np.array([*itertools.chain(*map(_numbered, files))], object)[stored]
+        if not all(names):
+            tags = zip(names, self._plain_tags(rows), strict=True)
+            return self._hashes(name or _row_number(tag) or tag for name, tag in tags)
+        return self._hashes(names)
 
-    def _group_hashes(self, rows: Rows, key: str) -> Array:
+    def _deciding_hashes(self, rows: Rows) -> Array:
+        if (key := self.group) is None:
+            return self._by_row
         values, numbers = values_of(self.dataset, rows, key, "group")
         if None in values:
             unknown = np.flatnonzero(numbers == values.index(None))
@@ -281,21 +301,49 @@ class SplitDataset(Wrapper):
         if why := overlap or self._why_trained_on():
             raise ToolkitValueError(f"Dataset {self.name!r}: {why}")
         self._checked_at = _seen.changes
-        own = {"data": list(self._data_key), "settings": self._options}
-        if self.part == "train" and own not in _seen.read:
-            _seen.read.append(own)
+        if self.part == "train" and self._record not in _seen.read:
+            _seen.read.append(self._record)
+
+    @functools.cached_property
+    def _record(self) -> dict[str, Any]:
+        rows = self._placed(_content, _ROWS_IN_A_CHECKPOINT) if self._is_stored else ()
+        return {"data": [*self._data_key], "settings": self._options, "rows": [*map(list, rows)]}
+
+    @functools.cached_property
+    def _is_stored(self) -> bool:
+        """Whether its sources can be read without running the user's code."""
+        sources = (each for each in descendants(self.dataset) if not isinstance(each, Wrapper))
+        return all(
+            type(each).__module__.startswith("toolkit.") and is_stored(getattr(each, "source", ()))
+            for each in sources
+        )
 
     def _why_trained_on(self) -> str | None:
-        known = [one["settings"] for one in _seen.trained_on if one["data"] == [*self._data_key]]
-        if self.part == "train" or not known or self._options in known:
+        if self.part == "train":
             return None
+        known, moved = [], []
+        for one in _seen.trained_on:
+            moved.append(self._has_moved(one["rows"], _content) if one["rows"] else None)
+            if one["data"] == [*self._data_key] or moved[-1] is False:
+                known.append(one["settings"])
+        if known and self._options not in known and (why := self._why_other_settings(known)):
+            return why
+        if True in moved and False not in moved:
+            return (
+                f"the weights from {_seen.trainer} were trained on a split that had these rows in "
+                f"other parts, so this {self.part!r} part is not held out. Their order, columns or "
+                "tags have changed since. Put those back, or train anew with a `tag` of ids."
+            )
+        return None
+
+    def _why_other_settings(self, known: Sequence[Mapping[str, Any]]) -> str | None:
         rows, other = self.dataset._stored_rows(), copy.copy(self)
-        by_tag = self._tag_hashes(rows)
         for settings in known:
             vars(other).update(settings)
             if not {other.group, other.stratify} <= {None, *self.spec}:
                 return None
-            if not (count := np.count_nonzero(other._assign(rows, by_tag)[self._indices] == 0)):
+            other._deciding = other._deciding_hashes(rows)
+            if not (count := np.count_nonzero(other._assign(rows)[self._indices] == 0)):
                 return None
         return (
             f"the weights from {_seen.trainer} were trained on {count} of the "
@@ -305,20 +353,91 @@ class SplitDataset(Wrapper):
 
     def _find_overlap(self) -> str | None:
         """A program may hold several splits. Two parts belong together if neither has a match."""
-        alike = [each for each in _seen.parts if each._data_key == self._data_key]
-        for other in alike:
-            if other.part == self.part or not (why := _why_overlapping(self, other)):
+        parts = [each for each in _seen.parts if _depth(each) == _depth(self)]
+
+        def has_match(one: SplitDataset, part: str) -> bool:
+            alike = (each for each in parts if (each.part, each._data_key) == (part, one._data_key))
+            return any(not one._why_overlapping(each) for each in alike)
+
+        for other in sorted(parts, key=lambda each: each._data_key != self._data_key):
+            if other.part == self.part or has_match(self, other.part):
                 continue
-            rest = [each for each in alike if each not in (self, other)]
-            pairs = [(self, each) for each in rest if each.part == other.part]
-            pairs += [(other, each) for each in rest if each.part == self.part]
-            if all(_why_overlapping(*pair) for pair in pairs):
+            if not has_match(other, self.part) and (why := self._why_overlapping(other)):
                 return f"the parts {self.part!r} and {other.part!r} overlap. {why}"
         return None
+
+    def _why_overlapping(self, other: "SplitDataset") -> str | None:
+        is_alike = self._data_key == other._data_key
+        if is_alike and (why := self._why_sharing(other)):
+            return why
+        rows, other_rows = self.dataset._stored_rows(), other.dataset._stored_rows()
+        is_counted = not self.group and _row_number(next(self._plain_tags(rows)))
+        if is_alike and (
+            other.group or not is_counted or source_of(rows, 0) == source_of(other_rows, 0)
+        ):
+            return None
+        if len(rows) != len(other_rows) and not (self._is_stored and other._is_stored):
+            return None
+        for describe in (_content, _location):
+            first = other._placed(describe, _ROWS_AS_EVIDENCE)
+            if is_alike and first == self._placed(describe, _ROWS_AS_EVIDENCE):
+                return None
+            if moved := self._has_moved(other._placed(describe, len(other_rows)), describe):
+                how = "in different orders" if is_alike else "under different tags or groups"
+                return f"Their datasets have the same rows {how}. {_NAME_THE_ROWS}"
+            if moved is not None:
+                return self._why_sharing(other)
+        return None
+
+    def _why_sharing(self, other: "SplitDataset") -> str | None:
+        is_shared = np.isin(self._by_row[self._indices], other._by_row[other._indices])
+        if self._settings == other._settings or not is_shared.any():
+            return None
+        return (
+            f"They share {is_shared.sum()} sequences, since one has {self._settings} and the other "
+            f"{other._settings}. Give all parts the same settings."
+        )
+
+    def _placed(self, describe: Callable[[Rows, int], Digests], most: int) -> Placed:
+        """Describe as many of the source's rows as can be read in a moment."""
+        placed, deadline = [], time.thread_time() + _SECONDS_TO_COMPARE
+        rows = self.dataset._stored_rows()
+        # A bad row fails again in its turn.
+        with OwnGenerators(0), contextlib.suppress(Exception):
+            for index in range(min(most, len(rows))):
+                if not (row := describe(*source_of(rows, index))):
+                    break
+                placed.append((row, self._deciding.item(index)))
+                if time.thread_time() > deadline:
+                    break
+        return placed
+
+    def _has_moved(self, others: Placed, describe: Callable[[Rows, int], Digests]) -> bool | None:
+        """Whether rows of another split have other places here. None if too few are here."""
+        own = self._placed(describe, len(self._deciding))
+        keys = own[0][0].keys() & others[0][0].keys() if own and others else set()
+        ours, theirs = _unique(own, sorted(keys)), _unique(others, sorted(keys))
+        moved = [ours[row] != theirs[row] for row in ours.keys() & theirs.keys()]
+        if len(moved) < _ROWS_AS_EVIDENCE:
+            return None
+        # Small rows are in both by chance, about as often as they repeat within each.
+        repeats = len(own) + len(others) - len(ours) - len(theirs)
+        by_chance = (repeats + 2) * len(own) * len(others) / (len(own) ** 2 + len(others) ** 2)
+        if len(moved) < min(_ROWS_AS_EVIDENCE + 5 * by_chance, 0.8 * min(len(ours), len(theirs))):
+            return None
+        return sum(moved) >= _ROWS_AS_EVIDENCE
 
 
 def _row_number(tag: str) -> str | None:
     return found[1] if (found := _ROW_NUMBER.fullmatch(tag)) else None
+
+
+def _numbered(hashes: Array) -> Iterator[str]:
+    """Tell a file's equal rows apart, or the commonest kind of row could be in one part only."""
+    copies = collections.Counter[int]()
+    for content in hashes.tolist():
+        copies[content] += 1
+        yield f"{content:x} {copies[content]}"
 
 
 def _some_of(rows: Rows, indices: Indices) -> Rows:
@@ -331,46 +450,22 @@ def _depth(dataset: Dataset) -> int:
     return isinstance(dataset, SplitDataset) + max(map(_depth, children), default=0)
 
 
-def _why_overlapping(one: SplitDataset, other: SplitDataset) -> str | None:
-    if one._settings != other._settings:
-        tags, other_tags = (each._stored_rows().tag_array() for each in (one, other))
-        if count := np.count_nonzero(TagIndex(tags).find(other_tags) != MISSING):
-            return (
-                f"They share {count} sequences, since one has {one._settings} and the other "
-                f"{other._settings}. Give all parts the same settings."
-            )
-    is_by_number = not one.group and _row_number(next(one._plain_tags(one._stored_rows())))
-    if is_by_number and _is_reordered(one.dataset, other.dataset):
-        return (
-            "Their tags are only row numbers, and their datasets have the same rows in different "
-            "orders. Split before you shuffle, or name the rows, as with tag='id'."
-        )
-    return None
+def _content(source: Rows, index: int) -> Digests:
+    row = source.read(index)
+    return digests({key: row[key] for key in sorted(row)[:_MOST_KEYS_COMPARED]})
 
 
-def _is_reordered(one: Dataset, other: Dataset) -> bool:
-    """Whether rows that occur once in each of two sources have other numbers there."""
-    sources = [
-        next(each for each in descendants(dataset) if not isinstance(each, Wrapper))
-        for dataset in (one, other)
-    ]
-    if sources[0] is sources[1]:
-        return False
-    first, second = (_places_of_contents(each, _ROWS_AS_EVIDENCE) for each in sources)
-    if first == second:
-        return False
-    first, second = (_places_of_contents(each, len(each)) for each in sources)
-    moved = [row for row, at in first.items() if len(at) == len(second.get(row, ())) == 1]
-    return sum(first[row] != second[row] for row in moved) >= _ROWS_AS_EVIDENCE
+def _location(source: Rows, index: int) -> Digests:
+    """For two datasets that take other columns of one file."""
+    if not isinstance(source, FileRows):
+        return {}
+    number, row = source.file_and_row(index)
+    path = os.path.expanduser(source.names[number])
+    return {"row": f"{os.path.realpath(path)}:{row}"} if os.path.isfile(path) else {}
 
 
-def _places_of_contents(dataset: Dataset, most: int) -> dict[object, list[int]]:
-    places = collections.defaultdict[object, list[int]](list)
-    deadline = time.monotonic() + _SECONDS_TO_COMPARE
-    with OwnGenerators(0), contextlib.suppress(Exception):  # A bad row fails again in its turn.
-        rows = dataset._stored_rows()
-        for index in range(min(most, len(rows))):
-            places[frozenset(digests(rows.read(index)).items())].append(index)
-            if time.monotonic() > deadline:
-                break
-    return places
+def _unique(placed: Placed, keys: Sequence[str]) -> dict[tuple[str | None, ...], int]:
+    """Return the place of each row that no other equals in `keys`."""
+    rows = [tuple(map(row.get, keys)) for row, _ in placed]
+    counts = collections.Counter(rows)
+    return {row: place for row, (_, place) in zip(rows, placed, strict=True) if counts[row] == 1}

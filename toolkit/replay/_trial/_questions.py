@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit._split_names import role_by_name
 from toolkit.datasets import Seq
 from toolkit.datasets._api import (
     BatchAddress,
@@ -33,7 +34,6 @@ from toolkit.datasets._api import (
     Viewer,
     find_problems,
     leaves_of,
-    role_by_name,
 )
 from toolkit.replay._experiment import Experiment, Probe
 from toolkit.replay._protocol import Notes

@@ -13,6 +13,7 @@ from typing import Any
 
 from toolkit._errors import ToolkitTypeError
 from toolkit._files import write_atomically
+from toolkit._split_names import HELD_OUT
 
 Row = dict[str, float]
 
@@ -28,7 +29,6 @@ _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 # Metrics are told apart by the words in their names.
 _LOSS = re.compile(r"loss|\b(nll|cost|mse|xent|objective)\b")
 _NO_LOSS = re.compile(r"\b(scale|best|min|lowest|weight|coef|time|seconds)\b")
-_HELD_OUT = re.compile(r"\b(val|valid|validation|dev|eval|test)\b")
 _RATE = re.compile(r"\b(lr|learning rate)\b")
 _OF_GRADIENTS = re.compile(r"\b(grad|grads|gradient|gradients|gnorm|gradnorm)\b")
 
@@ -41,7 +41,7 @@ def losses_among(names: Iterable[str]) -> list[str]:
     words = {name: _words(name) for name in names}
     losses = [n for n, text in words.items() if _LOSS.search(text) and not _NO_LOSS.search(text)]
     whole = [name for name in losses if words[name] in ("loss", "train loss", "loss train")]
-    return whole or [name for name in losses if not _HELD_OUT.search(words[name])] or losses
+    return whole or [name for name in losses if not HELD_OUT.search(name)] or losses
 
 
 def is_learning_rate(name: str) -> bool:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit._generators import OwnGenerators
-from toolkit.datasets._api import role_by_name
+from toolkit._split_names import role_by_name
 from toolkit.replay._audit._events import Call, Check, Feed, Rule
 from toolkit.replay._audit._values import Where, as_array, digest, is_tensor, leaves
 
