@@ -173,3 +173,39 @@ def test_an_epoch_has_everything_once_and_resumes_anywhere(tmp_path, contents, s
         assert tokens_in(b for b in [*done, *others] if b.epoch == last.epoch) == everything, (
             batcher
         )
+
+
+def test_a_map_seq_gets_each_row_fresh_and_a_later_fault_stops_no_earlier_batch(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    rows = [np.arange(number % 7 + 1, dtype=np.int32) + number % 5 for number in range(2000)]
+    rows[1500] = np.full(1000, 3, np.int32)  # Too long to be read ahead.
+    rows[900] = np.array([19], np.int32)
+    spec = {"data": datasets.Spec("int32", (None,), num_classes=20)}
+    with datasets.HDFWriter(path := tmp_path / "rows.hdf", spec=spec) as writer:
+        for number, row in enumerate(rows):
+            writer.write(f"row-{number}", {"data": row})
+
+    def add_one(seq):
+        data = seq["data"]
+        data += 1
+        return {"data": data % 20, "number": np.array(int(seq.tag[4:]))}
+
+    def check(loader, count):
+        for number, batch in zip(range(count), loader, strict=False):
+            if number % 9 == 4:
+                loader.peek()
+            assert batch["number"].tolist() == list(range(10 * number, 10 * number + 10))
+            expected = np.concatenate(rows[10 * number : 10 * number + 10]) + 1
+            assert batch["data"][batch.mask("data")].tolist() == (expected % 20).tolist()
+        assert number == count - 1
+
+    def loader():
+        mapped = datasets.PostprocessingDataset(datasets.HDFDataset(path), map_seq=add_one)
+        return Loader(mapped, batch_size=10)
+
+    check(loader(), 200)
+    with h5py.File(path, "r+") as file:
+        file["inputs"][sum(map(len, rows[:900]))] = 20
+    check(damaged := loader(), 90)
+    with pytest.raises(datasets.DataError, match="row-900"):
+        next(iter(damaged))

@@ -1,6 +1,7 @@
 """Calling `map_seq` and `map_seq_stream`, and checking their results."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
@@ -56,6 +57,7 @@ from toolkit.datasets._core._views import View
 from toolkit.datasets._order import Order
 
 _SHORT_BYTES = 8192
+_ROWS_AHEAD, _ROW_BYTES_AHEAD = 768, 2048
 # A result may carry these beside its arrays, as RETURNN's items do.
 SCALARS = ("seq_tag", "seq_idx", "complete_frac")
 KEYWORDS = ("rng", "epoch", "seq_idx")
@@ -63,22 +65,27 @@ _END = object()
 
 
 class _Gathered:
-    """A batch of inputs that were read at once. Their tags are made only if one is asked for."""
+    """Inputs that were read at once. Their tags are made only if one is asked for."""
 
     def __init__(self, source: Rows, indices: Indices) -> None:
-        self._source, self._indices = source, indices
-        # Each key's frames, each row's length if there is a time axis, and the rows' width.
-        self.columns: dict[str, tuple[Array, list[int] | None, int]] = {}
+        self._source, self.indices = source, indices
+        self.used = 0  # How many have been handed out. None is handed out twice.
+        self.columns: dict[str, list[Array]] = {}
         for key, (values, lengths) in source.gather(indices, dict.fromkeys(source.spec, 0)).items():
             if source.spec[key].has_time:
                 count, width, *frame = values.shape
-                self.columns[key] = values.reshape(count * width, *frame), lengths.tolist(), width
+                frames, starts = values.reshape(count * width, *frame), itertools.count(0, width)
+                spans = zip(starts, lengths.tolist(), strict=False)
+                self.columns[key] = [frames[start : start + length] for start, length in spans]
             else:
-                self.columns[key] = values, None, 1
+                self.columns[key] = [values[at, ...] for at in range(len(values))]
+
+    def goes_on_with(self, indices: Indices) -> bool:
+        return self.indices[self.used : self.used + len(indices)].tobytes() == indices.tobytes()
 
     @functools.cached_property
     def tags(self) -> list[str]:
-        return self._source.tags(self._indices)
+        return self._source.tags(self.indices)
 
 
 class _GatheredSeq(Seq):
@@ -97,13 +104,9 @@ class _GatheredSeq(Seq):
 
     def __getitem__(self, key: str) -> Array:
         try:
-            frames, lengths, width = self.batch.columns[key]
+            return self.batch.columns[key][self.at]  # type: ignore[no-any-return]
         except KeyError:
             pass
-        else:
-            start = (at := self.at) * width
-            array: Array = frames[start : start + lengths[at]] if lengths else frames[at, ...]
-            return array
         return self.settle()[key]
 
     def keys(self) -> Any:
@@ -179,7 +182,9 @@ class MapCall:
             if arrays is not None:
                 yield Seq(seq.tag, arrays), done
 
-    def map_batch(self, source: Rows, indices: Indices, can_gather: bool) -> dict[str, Padded]:
+    def map_batch(
+        self, source: Rows, indices: Indices, gathered: _Gathered | None
+    ) -> dict[str, Padded]:
         """Do `map_seq` for several sequences. An error is that of the first one that fails.
 
         Results are held as bytes: the quickest copy, and a function may reuse its arrays. Types
@@ -188,8 +193,8 @@ class MapCall:
         """
         seq: Any
         at = 0
-        if can_gather:
-            gathered = _Gathered(source, indices)
+        if gathered:
+            first, gathered.used = gathered.used, gathered.used + len(indices)
         else:
             tags, inputs = source.tags(indices), source.read_many(indices)
             inputs = list(map(self.as_given, inputs)) if self.gets_objects else inputs
@@ -201,9 +206,9 @@ class MapCall:
         rules = [(key, held[key], *rule) for key, rule in self._rules.items()]
         try:
             for at in range(len(indices)):
-                if can_gather:
+                if gathered:
                     seq = _GatheredSeq()
-                    seq.batch, seq.at = gathered, at
+                    seq.batch, seq.at = gathered, first + at
                 else:
                     seq = Seq(tags[at], inputs[at])
                 try:
@@ -326,6 +331,8 @@ class MappedRows(View):
         super().__init__(source, call.spec)
         self.exact_lengths = False
         self._call = call
+        self._ahead: list[_Gathered] = []  # One at most. To pop it is safe among threads.
+        self._end = len(source)  # Of the last batch.
         specs = call.spec.values()
         self._are_plain_bytes = not any(one.dtype.hasobject or 0 in one.shape for one in specs)
 
@@ -342,11 +349,36 @@ class MappedRows(View):
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         if not self._are_plain_bytes:
             return super().gather(indices, pad_values)
-        padded = self._call.map_batch(self.source, indices, self._can_gather)
+        gathered = self._gathered(indices) if self._can_gather else None
+        padded = self._call.map_batch(self.source, indices, gathered)
+        if gathered and gathered.used < len(gathered.indices):
+            self._ahead.append(gathered)
         for key, value in pad_values.items():
             if value != 0 and self.spec[key].has_time:
                 fill_padding(*padded[key], value)
         return {key: padded[key] for key in pad_values}
+
+    def _gathered(self, indices: Indices) -> _Gathered:
+        """Read ahead where small batches follow each other, since each read has a fixed cost."""
+        start, self._end = self._end, indices.item(-1) + 1 if len(indices) else 0
+        with contextlib.suppress(IndexError):
+            if (ahead := self._ahead.pop()).goes_on_with(indices):
+                return ahead
+        more = np.arange(start, min(start + _ROWS_AHEAD, len(self)))
+        is_next = 0 < 2 * len(indices) <= len(more) and (more[: len(indices)] == indices).all()
+        if is_next and self._is_short[more].all():
+            with contextlib.suppress(DataError):  # The fault may lie in a later batch.
+                return _Gathered(self.source, more)
+        return _Gathered(self.source, indices)
+
+    @functools.cached_property
+    def _is_short(self) -> Array:
+        is_short = np.ones(len(self), bool)
+        for key, spec in self.source.spec.items():
+            frame = math.prod(cast(Any, spec.shape[spec.has_time :])) * spec.dtype.itemsize
+            frames = self.source.lengths(key) if spec.has_time else 1
+            is_short &= frames <= _ROW_BYTES_AHEAD // max(frame, 1)
+        return is_short
 
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:
