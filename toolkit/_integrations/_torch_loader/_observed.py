@@ -295,7 +295,8 @@ class _Tap:
     """Passes a sampler's indices on to PyTorch, without those that the run skips.
 
     Attributes:
-        waiting: The planned indices and the tags of each batch that the loop has yet to get.
+        waiting: The tags of each batch that the loop has yet to get.
+        unlogged: The planned indices of each batch that the log lacks.
         is_lost: The sampler gives something else than whole numbers.
     """
 
@@ -304,7 +305,8 @@ class _Tap:
         self._omissions = source.omissions
         self._ahead: list[Any] = []
         self._last: list[TaggedItem] = []
-        self.waiting: deque[tuple[list[int], list[str]]] = deque()
+        self.waiting: deque[list[str]] = deque()
+        self.unlogged: deque[list[int]] = deque()
         self.is_lost = False
 
     def __iter__(self) -> "_Tap":
@@ -337,7 +339,8 @@ class _Tap:
                 tags, keys = [one.tag for one in kept], [one.key for one in kept]
                 keys = keys if self._is_batched else keys[0]
             self._last = kept
-        self.waiting.append((indices, tags))
+        self.waiting.append(tags)
+        self.unlogged.append(indices)
         return keys
 
 
@@ -345,28 +348,27 @@ class _LiveReading(EpochReading):
     """`error` is what the program's own reading has raised, and `held` a batch not handed out."""
 
     log: LineFile
+    failed: BatchAddress  # Where `error` was raised.
 
     def __init__(self, iterator: Any, tap: _Tap) -> None:
         self.iterator, self._tap = iterator, tap
         self.error: BaseException | None = None
         self.held: list[Any] = []
-        self._logged = 0  # How many of the waiting batches.
 
     def tags(self, address: BatchAddress) -> list[str]:
-        return self._tap.waiting[0][1] if self._tap.waiting else []
+        return self._tap.waiting[0] if self._tap.waiting else []
 
     def fetch(self, address: BatchAddress) -> Fetched | None:
-        waiting = self._tap.waiting
-        for indices, _ in itertools.islice(waiting, self._logged, None):
-            self.log.write(str(indices))  # That is JSON too, and quicker.
-        self._logged = max(len(waiting) - 1, 0)
-        tags = waiting.popleft()[1] if waiting else None
+        waiting, unlogged = self._tap.waiting, self._tap.unlogged
+        while unlogged:
+            self.log.write(f"{unlogged.popleft()}")  # A list of numbers is JSON as it is.
+        tags = waiting.popleft() if waiting else None
         try:
             self.held.append(next(self.iterator))
         except StopIteration:
             return None
         except BaseException as error:
-            self.error = error
+            self.error, self.failed = error, address
             raise
         return Fetched(tags or None, None)
 
@@ -399,15 +401,15 @@ class _LiveIterator(_Iterator):
                 if self._goes_on_at is not None:
                     handle.go_to(self._goes_on_at)
                 self._source.live, self._batches = reading, handle.iterate()
-            self._goes_on_at = handle.next_address()
             batch = next(self._batches, NO_MORE)
         except BaseException as error:
             self._batches, is_programs, reading.error = None, error is reading.error, None
-            if is_programs and self._goes_on_at:  # The program may pass over it, and go on.
-                self._goes_on_at = self._goes_on_at._replace(batch=self._goes_on_at.batch + 1)
-            if is_programs or not shielded.absorbs(error):
+            if is_programs:  # The program may pass over it, and go on.
+                self._goes_on_at = reading.failed._replace(batch=reading.failed.batch + 1)
                 raise
             self._is_over = True
+            if not shielded.absorbs(error):
+                raise
             return reading.held.pop() if reading.held else self._unfollowed()
         if batch is NO_MORE:
             self._is_over = True
@@ -418,6 +420,7 @@ class _LiveIterator(_Iterator):
     def _unfollowed(self) -> Any:
         if isinstance(tap := self._iterator._sampler_iter, _Tap):
             tap.waiting.clear()
+            tap.unlogged.clear()
         return next(self._iterator)
 
 

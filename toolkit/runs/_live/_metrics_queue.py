@@ -83,20 +83,24 @@ class MetricsQueue:
             loaders: The batches that it belongs to; by default those in hand.
             wanted: Sees the numbers first, and can drop the row, which then moves no step.
         """
-        on_gpu = [] if self._waits else [n for n, v in values.items() if _on_gpu(v)]
-        row = {
-            name: _pinned.copy_of(value.detach()) if name in on_gpu else as_number(name, value)
-            for name, value in values.items()
-        }
+        row, devices = dict(values), set()
+        for name, value in values.items():
+            if type(value) is float:
+                continue
+            if not self._waits and _on_gpu(value):
+                row[name] = _pinned.copy_of(value.detach())
+                devices.add(value.device)
+            else:
+                row[name] = as_number(name, value)
         if wanted is None:
             self._attempt.step = step
         if loaders is None:
             loaders = list(self._attempt.positions.values())
         event = MetricsEvent(step, row, loaders, time.time())
-        if not (on_gpu or self._waiting):
+        if not (devices or self._waiting):
             self._tell(event, wanted)
             return
-        flags = {device: _flag_from(device) for device in {values[name].device for name in on_gpu}}
+        flags = {device: _flag_from(device) for device in devices}
         self._waiting.append(_InTransit(event, flags, wanted))
         self._pass_on()
 

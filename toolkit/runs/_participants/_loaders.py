@@ -154,13 +154,12 @@ class Loaders(Participant):
         stage: Stage,
         tags: Callable[[], Sequence[str]],
     ) -> None:
-        if stage != "in use":
-            self.names.note_move(handle, has_batch=stage == "fetching")
-            self.passes += stage == "finished"
+        name = self.names.moved(handle, stage)
+        self.passes += stage == "finished"
         if stage != "fetching" and self._positions:
             self._positions.waited(handle.waited, stage)
             handle.waited = 0.0
-        event = BatchEvent(self.names[handle], address, stage, tags, handle.resumes)
+        event = BatchEvent(name, address, stage, tags, not handle.fixed_epoch)
         for hear in self._listeners:
             hear(event)
 
@@ -223,8 +222,11 @@ class LoaderNames:
         # One with a name counts as used only from its first batch, as twins may be made in a row.
         holder.was_iterated |= holder.handle() is handle and handle.name is None
 
-    def note_move(self, handle: LoaderHandle, *, has_batch: bool) -> None:
-        name = self._names[handle]
+    def moved(self, handle: LoaderHandle, stage: Stage) -> str:
+        """Note it, and return the loader's name."""
+        name, has_batch = self._names[handle], stage == "fetching"
+        if stage == "in use":
+            return name
         holder = self._holders[name]
         if holder.handle() is handle:
             holder.was_iterated, holder.is_iterating = True, has_batch
@@ -235,6 +237,7 @@ class LoaderNames:
                     "which. Give each a name of its own."
                 )
             holder.handle = weakref.ref(handle)
+        return name
 
     def _is_free(self, name: str, handle: LoaderHandle, new: _NameOwner) -> bool:
         old = self._holders.get(name)

@@ -32,6 +32,7 @@ from toolkit.runs._store._metrics import (
     LineFile,
     is_of_gradients,
     losses_among,
+    row_line,
     size_of,
     to_json_value,
 )
@@ -90,37 +91,41 @@ class MetricsFile(Participant):
             self.attempt.step = max(self.attempt.step, self._owed[-1]["step"])
 
     def metrics(self, event: MetricsEvent) -> None:
-        row = {"step": event.step} | {name: to_json_value(v) for name, v in event.row.items()}
-        row.setdefault(TIME, round(event.time, 4))
+        step, row = event.step, event.row
         if self._owed and self._resumed:
             names = [{*owed, TIME} for owed in self._owed]
             if not self._resumed.holds(event):
                 self._put_back(len(self._owed))
-            elif {*row} in names:
-                self._put_back(names.index({*row}))
-                row["step"] = self._owed.pop(0)["step"]
-                self.attempt.step = max(self.attempt.step, int(row["step"]))
+            elif (own := {"step", *row, TIME}) in names:
+                self._put_back(names.index(own))
+                step = self._owed.pop(0)["step"]
+                self.attempt.step = max(self.attempt.step, step)
         if self.attempt.rank > 0:
             return
-        self._rows.append(row)
+        self._rows.write(line := row_line(step, row, event.time))
         if self._tails:
             self._tails = [tail for tail in self._tails if tail.holds(event)]
         if self._tails:
-            self._tail_rows.append([[tail.id for tail in self._tails], row])
-        if event.loaders:
+            self._tail_rows.write(f"[{json.dumps([tail.id for tail in self._tails])}, {line}]")
+        if len(event.loaders) == 1:  # The usual case, for which no choice must be made.
+            self._note_batch(event.step, event.loaders[0])
+        elif event.loaders:
             self._note_batches(event)
 
     def _note_batches(self, event: MetricsEvent) -> None:
         """Note each loader that has moved since the last row, and last the one in use."""
-        in_hand = [position for position in event.loaders if position.is_open]
-        main = (in_hand or event.loaders)[-1]
+        main = ([position for position in event.loaders if position.is_open] or event.loaders)[-1]
         for position in event.loaders:
-            if position is not main and self._noted.get(position.loader) != position.address:
-                self._steps.write(step_line(event.step, position))
-            self._noted[position.loader] = position.address
-        self._steps.write(step_line(event.step, main))
-        for position in in_hand:
-            self._rows_by_loader[position.loader] += 1
+            if position is not main:
+                has_moved = self._noted.get(position.loader) != position.address
+                self._note_batch(event.step if has_moved else None, position)
+        self._note_batch(event.step, main)
+
+    def _note_batch(self, step: int | None, position: LoaderPosition) -> None:
+        if step is not None:
+            self._steps.write(step_line(step, position))
+        self._noted[position.loader] = position.address
+        self._rows_by_loader[position.loader] += position.is_open
 
     def checkpoint(self, event: CheckpointEvent) -> None:
         if self._owed:
@@ -201,7 +206,7 @@ class NanWatch(Participant):
         }
 
     def metrics(self, event: MetricsEvent) -> None:
-        bad = []
+        bad: list[_Streak] = []
         for name, value in event.row.items():
             if isinstance(value, float) and not math.isfinite(value):
                 bad.append(self._extend_streak(name, event))

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 
+_OPEN = ("fetching", "in use")
 _SECONDS_PER_REDRAW = 0.1
 _EXCUSED_FACTOR = 20
 _LEAST_EXCUSED_SECONDS = 30
@@ -171,16 +172,20 @@ class StepTimer(Participant):
             self._note_change()
 
     def batch(self, event: BatchEvent) -> None:
-        mark_progress()
         name, stage = event.loader, event.stage
         before, self._stages[name] = self._stages.get(name), stage
-        (self._open.add if stage in ("fetching", "in use") else self._open.discard)(name)
+        is_in_loop = before in _OPEN and stage in _OPEN
+        if is_in_loop and name in self._warm and not (self._was_excused or self._has_limit):
+            if before == "in use":  # The usual step, which changes nothing else.
+                self._count_step()
+            return
+        (self._open.add if stage in _OPEN else self._open.discard)(name)
         if before == "in use":
             self._warm.add(name)
             if stage != "abandoned":
                 self._count_step()
         # Each iteration may start workers, and a loader's first batch may compile the model.
-        starts = stage == "fetching" and before not in ("fetching", "in use")
+        starts = stage == "fetching" and before not in _OPEN
         self._is_first = starts or name not in self._warm
         self._was_training = self._has_limit and self._is_training()
         self._note_change()
@@ -244,14 +249,14 @@ class Positions(Participant):
     def batch(self, event: BatchEvent) -> None:
         name, address, stage, tags, _ = event
         last = self.attempt.positions.get(name)
-        if stage in ("fetching", "in use"):
+        if stage in _OPEN:
             self._open_stages[name] = stage
             if last is not None and last.address is address:
                 # A stream's tags are known only once the batch is fetched.
                 found = tags() if last.tags == [] else last.tags
             else:
                 found = tags() if self._can_afford_tags(name) else None
-            self._put(LoaderPosition(name, address, stage, found))
+            self._file.put(LoaderPosition(name, address, stage, found), self.attempt.step)
             if found and stage == "in use":
                 self._log.add(name, address, found)
         elif last is not None:  # Its address may be that of a peek which failed inside the loop.

@@ -140,13 +140,15 @@ class Snapshots(_Objects):
         self._optimizers = set(map(id, self._observer.living("optimizer")))
 
     def _before_update(self, optimizer: Any) -> None:
-        super()._before_update(optimizer)
+        if not self._has_begun:
+            self._begin_once()
         # A trial could not be put into a later phase or fold: it would be building the first.
         self._is_possible &= id(optimizer) in self._optimizers
 
     def logged(self) -> None:
-        positions = reversed(self.attempt.positions.values())
-        loader = next((one.loader for one in positions if one.is_open), "")
+        loader = ""
+        for position in self.attempt.positions.values():
+            loader = position.loader if position.is_open else loader
         self._loader = loader if self._loader is None else self._loader
         self._is_after_update = loader == self._loader
         if self._is_after_update and not loader:

@@ -107,7 +107,7 @@ class Steps(Participant):
             finally:
                 self._is_in_backward = False
             with shielded:
-                self._add_loss(tensors if isinstance(tensors, Sequence) else [tensors])
+                self._add_loss(tensors if isinstance(tensors, (list, tuple)) else [tensors])
             return None
 
         @functools.wraps(scale)
@@ -192,22 +192,31 @@ class Steps(Participant):
         self._stepping, self._has_closure_run = None, False
         if os.getpid() == self.attempt.process:
             with shielded:
-                places = (at for at, held in enumerate(self._places) if held() is optimizer)
-                self._log_row(next(places, 0), self._rate)
+                self._log_row(self._place_of(optimizer), self._rate)
+
+    def _place_of(self, optimizer: Any) -> int:
+        for place, held in enumerate(self._places):
+            if held() is optimizer:
+                return place
+        return 0
 
     def _log_row(
         self, place: int, rate: Any, loaders: Sequence[LoaderPosition] | None = None
     ) -> None:
-        suffix = f"_{place + 1}" if place else ""
-        values = {f"loss{suffix}": self._loss, f"lr{suffix}": rate}
-        self._loss, step = None, self.attempt.step
+        loss, self._loss, step = self._loss, None, self.attempt.step
+        values = {}
+        if loss is not None:
+            values[f"loss_{place + 1}" if place else "loss"] = loss
+        if rate is not None:
+            values[f"lr_{place + 1}" if place else "lr"] = rate
         if self._in_step is None or place in self._in_step:
-            self._in_step, step = set(), step + 1
-        self._in_step.add(place)
+            self._in_step, step = {place}, step + 1
+        else:
+            self._in_step.add(place)
         mark_progress()
-        if place == 0 and any(hear() for hear in self.before_row):
+        if place == 0 and self.before_row and any(hear() for hear in self.before_row):
             return
-        self._log(step, {k: v for k, v in values.items() if v is not None}, loaders=loaders)
+        self._log(step, values, loaders=loaders)
         if place == 0:
             self.attempt.tell("logged")
 

@@ -8,6 +8,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,18 @@ def as_number(name: str, value: Any) -> float:
 def to_json_value(number: float) -> float | str:
     finite = isinstance(number, int) or math.isfinite(number)
     return number if finite else _NOT_FINITE[str(number)]
+
+
+def row_line(step: int, row: Row, time: float) -> str:
+    """Several times as quick as `json.dumps`, and it is needed in each step."""
+    fields = []
+    for name, number in {"step": step, **row}.items():
+        is_plain = type(number) is int or (type(number) is float and math.isfinite(number))
+        text = number if is_plain else json.dumps(to_json_value(number))
+        fields.append(f"{_quoted(name)}: {text}")
+    if TIME not in row:
+        fields.append(f'"{TIME}": {int(time)}.{int(time % 1 * 1e4):04}')
+    return f"{{{', '.join(fields)}}}"
 
 
 class LineFile:
