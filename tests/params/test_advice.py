@@ -5,7 +5,7 @@ import re
 import pytest
 
 from toolkit import ToolkitError, params
-from toolkit.datasets import Dataset, DummyDataset, Loader
+from toolkit.datasets import Dataset, DummyDataset, Loader, SplitDataset
 
 
 def sgd(lr: float = 0.1): ...
@@ -70,3 +70,50 @@ def test_a_subclass_is_held_only_to_what_it_hands_up(values):
     assert params.of(Reinterprets, **values).Instantiate().seconds == 0
     with pytest.raises(ToolkitError, match=r"test_advice.py:\d+\): Dataset 'Forwards'"):
         params.partial(Forwards, **values).Instantiate()
+
+
+def fit(train: Loader, valid, test: Loader | None = None, dropout=None): ...
+
+
+def loader_of(part):
+    data = params.of(DummyDataset, input_dim=2, output_dim=3, num_seqs=40)
+    return params.of(Loader, dataset=params.of(SplitDataset, dataset=data, part=part), batch_size=2)
+
+
+def test_a_pattern_passes_over_a_part_that_is_named_as_the_setting_inside_it():
+    tree = params.of(fit, train=loader_of("train"), valid=loader_of("valid"))
+    tree.Override("**.valid=0.25", "**.test=0.125")
+    for loader in (tree.train, tree.valid):
+        assert (loader.dataset.valid, loader.dataset.test) == (0.25, 0.125)
+    assert tree.test is None
+
+
+@pytest.mark.parametrize(
+    ("valid", "key"),
+    [
+        ([loader_of("valid")], "valid[0].dataset.valid"),
+        ({"a": loader_of("valid")}, "valid.a.dataset.valid"),
+        ({"class": "SplitDataset", "valid": 0.1}, "valid.valid"),
+        (params.ref("train"), "valid.dataset.valid"),
+    ],
+)
+@pytest.mark.parametrize("share", ["0.25", "${dropout}"])
+def test_so_it_does_in_whatever_form_the_part_has(valid, key, share):
+    tree = params.of(fit, train=loader_of("train"), valid=valid, dropout=0.25)
+    assert tree.Override(f"**.valid={share}").Get(key) == 0.25
+
+
+def noisy(dropout: float | Loader = 0.5, inner=None): ...
+
+
+@pytest.mark.parametrize("target", [noisy, lambda dropout=0.5, inner=None: None])
+def test_a_part_without_a_match_inside_is_neither_replaced_nor_passed_over(target):
+    tree = params.of(target, dropout=loader_of("train"), inner=params.of(noisy))
+    with pytest.raises(ToolkitError, match=r"also matches dropout, .* inner\.dropout=VALUE"):
+        tree.Override("**.dropout=0")
+    assert tree.inner.dropout == 0.5
+
+
+def test_a_pattern_can_still_take_parts_away():
+    tree = params.of(fit, train=loader_of("train"), valid=None, dropout=params.of(sgd))
+    assert tree.Override("**.dropout=None").dropout is None

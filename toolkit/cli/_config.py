@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 def check(config: Config, overrides: Overrides = None) -> None:
     """Report every fault of a config. Builds nothing.
 
-    It imports the targets, and checks names, types, references and the values of the toolkit's own
-    options, such as an ordering or a batch size. Exits 2 if there is a fault.
+    It imports the targets, and checks names, types, references and the toolkit's own options,
+    each alone and together, without reading data. Exits 2 if there is a fault.
     """
     from toolkit.params._api import check_file
 

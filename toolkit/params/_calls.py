@@ -19,7 +19,7 @@ from toolkit.params._node import CALLS, INSTANTIABLE, OF, PARTIAL, PLAIN, Node, 
 from toolkit.params._origins import cause_of, prefixed, raise_faults, with_cause
 from toolkit.params._placeholder import Placeholder
 from toolkit.params._schema import POSITIONAL, Schema
-from toolkit.params._settings import BrokenReferenceError, Reader
+from toolkit.params._settings import BrokenReferenceError, Reader, Spot
 from toolkit.params._spelling import brief, is_same, is_untouched
 from toolkit.params._values import (
     ATOMS,
@@ -33,6 +33,8 @@ from toolkit.params._values import (
     snapshot,
 )
 from toolkit.registry._api import check_option
+from toolkit.params._rehearsal import rehearse
+from toolkit.params._values import texts_in
 
 _LIKE_A_SECRET = "a1b2c3d4e5f6g7h8"
 
@@ -40,18 +42,14 @@ _MAX_ROOT_SETTINGS_NOTED = 4
 _building: contextvars.ContextVar[str | None] = contextvars.ContextVar("building", default=None)
 
 
-def check(tree: Tree, given: Mapping[str, Any] | None = None) -> None:
-    """Resolve placeholders, and raise one error that lists all faults. Builds nothing.
-
-    Args:
-        tree: The config.
-        given: Arguments that the root will get besides its settings.
-    """
-    raise_faults(find_faults(tree, given))
+def check(tree: Tree, *, rehearses: bool = True) -> None:
+    """Resolve placeholders, and raise one error that lists all faults. Builds nothing."""
+    raise_faults(find_faults(tree, {}, rehearses=rehearses))
 
 
-def find_faults(tree: Tree, given: Mapping[str, Any] | None = None) -> list[Exception]:
-    checker = _Checker(tree._node, given or {})
+def find_faults(tree: Tree, given: Mapping[str, Any], *, rehearses: bool) -> list[Exception]:
+    """`given` are the arguments that the root will get besides its settings."""
+    checker = _Checker(tree._node, given, rehearses)
     # Targets first: a reference may lead to a default, and a type check to a child's class.
     for _, node in tree._node.walk():
         if node.kind in CALLS:
@@ -61,18 +59,20 @@ def find_faults(tree: Tree, given: Mapping[str, Any] | None = None) -> list[Exce
 
 
 class _Checker:
-    def __init__(self, root: Node, given: Mapping[str, Any]) -> None:
+    def __init__(self, root: Node, given: Mapping[str, Any], rehearses: bool = False) -> None:
         self.faults: dict[object, Exception] = {}
-        self._root, self._given = root, given
+        self._root, self._given, self._rehearses = root, given, rehearses
         self._reader = Reader(given=(root, given))
         self._done: set[Node] = set()
         self._trail: list[tuple[Node, str]] = []
 
-    def attempt(self, action: Callable[..., object], *args: Any) -> None:
+    def attempt(self, action: Callable[..., object], *args: Any) -> bool:
         try:
             action(*args)
         except ToolkitError as error:
             self.faults.setdefault(cause_of(error), error)
+            return False
+        return True
 
     def visit(self, node: Node, *, will_be_built: bool) -> None:
         """Check a node. One that a target receives unbuilt may still get arguments from it."""
@@ -92,16 +92,31 @@ class _Checker:
         given = self._given if node is self._root else {}
         for name in given:
             self.attempt(_require_known, node, name)
+        is_sound = True
         for name in list(node.values):
             if name not in given:
                 self._trail.append((node, name))
-                self.attempt(self._check_setting, node, name, will_be_built)
+                is_sound &= self.attempt(_require_known, node, name)
+                is_sound &= self.attempt(self._check_setting, node, name, will_be_built)
                 self._trail.pop()
+        # An open call may yet get the option that it lacks.
+        if self._rehearses and is_sound and will_be_built and node.kind == OF and node.schema:
+            self.attempt(self._check_together, node, node.schema)
+
+    def _check_together(self, node: Node, schema: Schema) -> None:
+        names = [n for n in list(node.values)[1:] if not _is_left_to_target(node, n, schema)]
+        values = {name: self._reader.setting(node, name) for name in names}
+        positional = values.pop(POSITIONAL, ())
+        values |= zip(schema.filled_by(positional), positional, strict=False)
+        try:
+            rehearse(schema, snapshot(values))
+        except ToolkitError as error:
+            message = f"{node.key() or 'The root'} ({node.where('cls')}): {error}"
+            raise ToolkitValueError(message) from None
 
     def _check_setting(self, node: Node, name: str, will_be_built: bool) -> None:
         if name == "cls" and node.kind in CALLS:
             return
-        self.attempt(_require_known, node, name)
         if name in _filled_by_position(node, self._reader):
             _require_not_given(node, name)
             return
@@ -116,9 +131,9 @@ class _Checker:
         _require_resolved(node, name, value)
         if name == POSITIONAL:
             _check_positional(node, value)
-        for key, text in _possible_masks(value, name):  # As in a run's copy of its config file.
-            if not node.was_never_set(name):
-                refuse_mask(node.key(key), text, node.where(name))
+        for steps, text in texts_in(value):  # As in a run's copy of its config file.
+            if "<" in text and not node.was_never_set(name):
+                refuse_mask(Spot(node, name, steps).key, text, node.where(name))
         if node.kind in CALLS:
             for _, leaf in leaves(value):
                 if isinstance(leaf, Tree) and leaf._node.kind != PLAIN:
@@ -166,12 +181,6 @@ def _check_positional(node: Node, values: Any) -> None:
         conform(node, name, (value,) if is_variadic else value, node.origin(POSITIONAL))
 
 
-def _possible_masks(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if type(value) is str and "<" in value:
-        yield key, value
-    for step, item in items_of(value) if isinstance(value, CONTAINERS) else ():
-        if type(item) not in ATOMS or (type(item) is str and "<" in item):
-            yield from _possible_masks(item, f"{key}[{step!r}]")
 
 
 def refuse_mask(key: str, text: str, where: str) -> None:
@@ -249,7 +258,7 @@ class _Builder:
     """Builds one tree: each node once, however many references lead to it."""
 
     def __init__(self, tree: Tree, more: Mapping[str, Any]) -> None:
-        check(tree, more)
+        raise_faults(find_faults(tree, more, rehearses=False))
         self._root, self._more = tree._node, more
         self._reader = Reader(given=(self._root, more))
         self._built: dict[Node, Any] = {}

@@ -213,6 +213,7 @@ class Node:
         twin.help = self.help.copy()
         twin.ready.update(self.ready)
         twin.frozen, twin.schema, twin.parent = self.frozen, self.schema, self.parent
+        twin.made_from = self.made_from
         if deep:
             copies: dict[int, Any] = {}
             for name, value in self.values.items():

@@ -37,7 +37,7 @@ from toolkit.params._origins import (
     prefixed,
     raise_faults,
 )
-from toolkit.params._settings import Reader, Spot, Transaction, locate, set_at, swap_class
+from toolkit.params._settings import Reader, Spot, Transaction, locate, peek, set_at, swap_class
 from toolkit.params._spelling import brief
 from toolkit.params._types import (
     NONE_WORDS,
@@ -63,7 +63,9 @@ from toolkit.params._values import (
     join_key,
     split_key,
 )
+from toolkit.params._values import holds, texts_in
 
+_MAX_KEYS_SUGGESTED = 4
 _POWER_OF_TEN = re.compile(r".*[eE]\+?0*[1-9]\d*")  # As in `steps=1e6`.
 # Quotes let a dict's key hold an `=`.
 _KEY_WITH_QUOTES = re.compile(rf"(?:\[(?:{QUOTED})\]|[^=])++(?==)")
@@ -91,7 +93,8 @@ def override(root: Node, items: Sequence[str]) -> None:
                 key, text = _split(item)
                 if may_add := key.startswith("+"):
                     key = _add(root, key, edit)
-                for spot in _spots(root, key, edit):
+                spots = _spots(root, key, edit)
+                for spot in _meant(spots, key, text) if _is_pattern(key) else spots:
                     if spot.name == "cls" and spot.node.kind in CALLS:
                         spot.node.require_thawed("cls")
                         edit.touch(spot.node)
@@ -173,9 +176,13 @@ def _check_kept(node: Node) -> None:
                     raise
 
 
+def _is_pattern(key: str) -> bool:
+    return any(isinstance(step, str) and "*" in step for step in split_key(key))
+
+
 def _spots(root: Node, key: str, edit: Transaction) -> list[Spot]:
     steps = split_key(key)
-    if not any(isinstance(step, str) and "*" in step for step in steps):
+    if not _is_pattern(key):
         if len(steps) > 1 and steps[-1] == "cls":
             holder = locate(root, steps[:-1])
             _prepare(holder.node, edit)
@@ -223,6 +230,67 @@ def _matches(value: Any, spot: Spot | None, steps: Sequence[Any]) -> Iterator[Sp
             yield from _matches(child, child_spot, steps)
         elif fnmatch.fnmatchcase(str(name), pattern) and (name != "cls" or pattern == "cls"):
             yield from _matches(child, child_spot, steps[1:])
+
+
+def _meant(spots: list[Spot], key: str, text: str) -> list[Spot]:
+    """Keep a pattern from putting a number or a word in place of a whole part of the config.
+
+    `**.valid=0.1` also matches the loader `valid` around the split whose share it means. Of a part
+    with no match inside, such as a layer `dropout`, nobody can tell what should become.
+    """
+    keys = [spot.key for spot in spots]
+    meant, unclear = [], []
+    for spot in spots:
+        part = _part_at(spot, keys)
+        if part is None or _gives_a_part(spot, text):
+            meant += [] if _is_room_for_a_part(spot, text) else [spot]
+        elif not _has_match_inside(part, keys):
+            unclear.append(spot.key)
+    if unclear:
+        each = " ".join(f"{spot.key}=VALUE" for spot in meant[:_MAX_KEYS_SUGGESTED])
+        raise UnreadableValueError(
+            f"{key} also matches {', '.join(unclear)}, a whole part of the config, which "
+            f"{brief(text, key)} would replace. Narrow the pattern, or name each key"
+            + (f", as in {each}." if each else ".")
+        )
+    return meant or spots
+
+
+def _has_match_inside(key: str, keys: list[str]) -> bool:
+    return any(other.startswith((f"{key}.", f"{key}[")) for other in keys)
+
+
+def _part_at(spot: Spot, keys: list[str]) -> str | None:
+    """Return the key of the part that a setting holds or refers to; None for a plain value."""
+    value = item_at(peek(spot.node, spot.name), spot.indices)
+    if isinstance(value, Tree):
+        return value._node.key()
+    is_call = isinstance(value, dict) and not {"class", "_target_"}.isdisjoint(value)
+    return spot.key if is_call or holds(value, Tree) or _has_match_inside(spot.key, keys) else None
+
+
+def _gives_a_part(spot: Spot, text: str) -> bool:
+    """None, a class, a list or a reference to a node may well be meant for a part."""
+    try:
+        value = _read(spot, text)
+        value = Reader().evaluate(spot.node, spot.name, value)
+    except ToolkitError:
+        return False
+    return not isinstance(value, str | int | float)
+
+
+def _is_room_for_a_part(spot: Spot, text: str) -> bool:
+    """As `valid: Loader | None = None` is, which no number can be meant for."""
+    is_empty = spot.value is None or spot.value is UNSET
+    if not (is_empty and type(guess(text)) in (int, float)):
+        return False
+    classes = [class_of(option) for option in options(spot.declared_type)]
+    if any(cls is None or cls in (int, float, bool, str, list, tuple) for cls in classes):
+        return False
+    with contextlib.suppress(ValueError):
+        read_value(text, spot.declared_type)
+        return False
+    return True
 
 
 def _set(spot: Spot, key: str, text: str, edit: Transaction, *, may_add: bool) -> None:
@@ -352,12 +420,8 @@ def restore_words(saved: Tree, tree: Tree) -> None:
         for name, value in old.values.items():
             with contextlib.suppress(ToolkitError):  # The script has changed, which others tell.
                 spot = locate(tree._node, split_key(child_key(prefix, name)))
-                for steps, word in _words_in(value, ()):
-                    if item_at(spot.value, steps) is bool_of(word):
+                for steps, word in texts_in(value):
+                    if bool_of(word) is not None and item_at(spot.value, steps) is bool_of(word):
                         set_at(spot._replace(indices=steps), word, old.origin(name))
 
 
-def _words_in(value: Any, steps: tuple[Any, ...]) -> list[tuple[tuple[Any, ...], str]]:
-    if isinstance(value, CONTAINERS):
-        return [one for step, x in items_of(value) for one in _words_in(x, (*steps, step))]
-    return [] if bool_of(value) is None else [(steps, value)]

@@ -178,7 +178,8 @@ class Params(Tree, kinds=(PLAIN,)):
 
         Keys reach into lists and dicts: `layers[0].dim` or `layers.0.dim`, and `weights.ctc`. `*`
         matches within one step, and `**` any number of steps. A pattern that matches nothing is an
-        error.
+        error. A pattern never puts a number or a word in place of a node: it passes over one that
+        has a match inside, as `**.valid=0.1` does a loader `valid`, and is refused for any other.
 
         `+key=value` adds a setting, `++key=value` adds or replaces one, and `~key` deletes a
         setting or an item; a deleted argument goes back to its default. Without a `+`, a key must

@@ -132,7 +132,7 @@ class Reader:
 
     def setting(self, node: Node, name: str) -> Any:
         try:
-            return self._evaluate(node, name, self._raw(node, name))
+            return self.evaluate(node, name, self._raw(node, name))
         except RecursionError:
             raise BrokenReferenceError(
                 f"{node.describe(name)} starts too long a chain of references."
@@ -143,7 +143,7 @@ class Reader:
         node, name, value, _ = self._walk(node, steps, len(steps))
         if value is UNSET:
             raise ToolkitAttributeError(f"{node.key(name)} has no value yet.")
-        return self._evaluate(node, name, value)
+        return self.evaluate(node, name, value)
 
     def holder(self, node: Node, steps: Sequence[Any]) -> Node | None:
         """Return the node whose setting a key's last step names; None if it names an item."""
@@ -152,7 +152,7 @@ class Reader:
             return None
         if value is UNSET:
             raise ToolkitAttributeError(f"{node.key(name)} has no value yet.")
-        value = self._evaluate(node, name, value)
+        value = self.evaluate(node, name, value)
         return value._node if isinstance(value, Tree) else None
 
     def _walk(self, node: Node, steps: Sequence[Any], end: int) -> tuple[Node, str, Any, int]:
@@ -160,7 +160,7 @@ class Reader:
         name, value, position = "", node.tree, 0
         while position < end:
             if isinstance(value, Ref | Placeholder):
-                value = self._evaluate(node, name, value)
+                value = self.evaluate(node, name, value)
             if isinstance(value, Tree):
                 node, name = value._node, steps[position]
                 value, position = self._raw(node, name), position + 1
@@ -182,7 +182,7 @@ class Reader:
             _resolve_placeholders(node, name)
         return node.values[name]
 
-    def _evaluate(self, node: Node, name: str, value: Any) -> Any:
+    def evaluate(self, node: Node, name: str, value: Any) -> Any:
         return map_leaves(
             value, lambda leaf: self._follow(node, name, leaf) if isinstance(leaf, Ref) else leaf
         )
@@ -201,7 +201,7 @@ class Reader:
             if ref.operator == "ref":
                 value = self._look_up(node, name, ref.operands[0])
             else:
-                value = _calculate(node, name, ref, self._evaluate(node, name, ref.operands))
+                value = _calculate(node, name, ref, self.evaluate(node, name, ref.operands))
         finally:
             del self._following[identity]
         if self._size(value) > MAX_VALUES:

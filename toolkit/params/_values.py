@@ -126,6 +126,14 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
+def texts_in(value: Any, steps: Steps = ()) -> Iterator[tuple[Steps, str]]:
+    if type(value) is str:
+        yield steps, value
+    for step, item in items_of(value) if isinstance(value, CONTAINERS) else ():
+        if type(item) is str or type(item) not in ATOMS:
+            yield from texts_in(item, (*steps, step))
+
+
 def holds(value: Any, kind: type) -> bool:
     return any(isinstance(leaf, kind) for _, leaf in leaves(value))
 

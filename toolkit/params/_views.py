@@ -152,7 +152,7 @@ def check_file(path: str | os.PathLike[str], overrides: Sequence[str]) -> int:
     tree, rest, tolerated = _load_past_faults(ConfigFile(path), overrides)
     with collecting_faults() as refused:
         override(tree._node, rest)
-    faults = find_faults(tree)
+    faults = find_faults(tree, {}, rehearses=True)
     # What is still in the finished tree has been found again, with its whole key.
     again = {assignment_of(fault) for fault in faults} - {None}
     raise_faults([old for old in tolerated + refused if assignment_of(old) not in again] + faults)

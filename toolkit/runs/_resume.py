@@ -43,7 +43,8 @@ def saved_tree(folder: RunFolder, overrides: Sequence[str] = ()) -> params.Param
     if unsaved_keys(tree):
         config = f"{file}:{record.function}" if record.function else file
         fill_unsaved(tree, params.load(config, *recorded_overrides(folder, record.attempts[:1])))
-    check(tree.Override(*overrides))
+    # An earlier version let options pass that are refused today.
+    check(tree.Override(*overrides), rehearses=record.first_version >= 3)
     remember(secrets_of(tree))  # For a replay's reports, which no live run has told.
     return tree
 

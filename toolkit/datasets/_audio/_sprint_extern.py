@@ -258,13 +258,13 @@ class ExternSprintDataset(StreamSource):
                 raise ToolkitValueError("Expected partitionEpoch or partition_epoch, found both.")
             options["partition_epoch"] = partitionEpoch
         super().__init__(**options)
+        self._command = [*_program(sprintTrainerExecPath, self.name), *_arguments(sprintConfigStr)]
         for option in self._order_options.given():
             if option in _OPTIONS_OF_RASR and run_version() >= 3:
                 raise ToolkitValueError(
                     f"Dataset {self.name!r} cannot apply {option}, since RASR decides the order. "
                     "Leave it out, and set the order in sprintConfigStr."
                 )
-        self._command = [*_program(sprintTrainerExecPath, self.name), *_arguments(sprintConfigStr)]
         # A function often returns the path of a copy on this node, which a resume will not have.
         given = [sprintConfigStr] if isinstance(sprintConfigStr, str) else sprintConfigStr
         self._fixed_arguments = [] if callable(given) else [x for x in given if not callable(x)]

@@ -207,8 +207,6 @@ class PackingBatcher(Batcher):
                 f"Loader: pack needs the length of a row for each key with a time axis, and has "
                 f"none for {missing}. Add them, or give one number for all."
             )
-        if padding.left:
-            raise ToolkitValueError("Loader: packed rows are padded at their end. Remove pad_side.")
         within_budgets = (budget // self._widths[key] for key, budget in self.budgets.items())
         self._rows = max(min([self.batch_size, *within_budgets]), 1)
         self._width = max(self._widths.values())

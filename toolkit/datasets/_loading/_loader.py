@@ -197,6 +197,8 @@ class Loader:
             read_option("pack", pack),
         )
         padding = PadOptions.read(pad_values, pad_to_multiple, pad_side)
+        if batching.pack and padding.left:
+            raise ToolkitValueError("Loader: packed rows are padded at their end. Remove pad_side.")
         one_of("uneven", uneven, ("split", "drop", "allow"))
         if start_method is not None:
             one_of("start_method", start_method, multiprocessing.get_all_start_methods())
@@ -206,8 +208,11 @@ class Loader:
             start_method,
         )
         fixed_epoch = read_option("fixed_epoch", fixed_epoch)
-        self._ranks = choose_rank(read_option("rank", rank), read_option("world_size", world_size))
+        ranks = read_option("rank", rank), read_option("world_size", world_size)
+        if None not in ranks:  # Else a launcher has a say, and a config's check has none.
+            choose_rank(*ranks)
         self.dataset = as_dataset(dataset)
+        self._ranks = choose_rank(*ranks)
         in_lockstep = self.dataset._num_shards > 1
         recipe = EpochRecipe(self.dataset, batching, padding, uneven, in_lockstep=in_lockstep)
         delivery = None if device is None else Delivery(device)

@@ -246,6 +246,10 @@ class CombinedDataset(Mixture):
     ) -> None:
         super().__init__(**options)
         self._warn_of_declared_types(data_dims=data_dims, data_dtypes=data_dtypes)
+        self.balance, self.interleave_gumbel_scale = balance, interleave_gumbel_scale
+        if (weights is not None or balance) and self.seq_ordering == "default":
+            self.seq_ordering = "random"  # Or a batch would hold one dataset or class alone.
+        self._check_order(bool(sampling_sizes), weights is not None)
         named = _by_name(datasets, self.name)
         if data_map is None:
             self.datasets = self._children = self._build_named(named, named)
@@ -260,10 +264,6 @@ class CombinedDataset(Mixture):
         self._own_types()  # Refuses datasets that do not fit together.
         self.sampling_sizes = self._sizes(sampling_sizes) if sampling_sizes else None
         self.weights = None if weights is None else self._shares(weights, list(named))
-        self.balance, self.interleave_gumbel_scale = balance, interleave_gumbel_scale
-        if (self.weights or balance) and self.seq_ordering == "default":
-            self.seq_ordering = "random"  # Or a batch would hold one dataset or class alone.
-        self._check_order()
         self._stored_classes = self._read_classes(balance) if balance else None
 
     def _map_keys(self) -> list[tuple[str, str, str]]:
@@ -303,8 +303,9 @@ class CombinedDataset(Mixture):
             )
         return {label: float(weights[label]) for label in self.datasets}
 
-    def _check_order(self) -> None:
-        shares = [name for name in ("sampling_sizes", "weights", "balance") if getattr(self, name)]
+    def _check_order(self, has_sizes: bool, has_weights: bool) -> None:
+        given = {"sampling_sizes": has_sizes, "weights": has_weights, "balance": self.balance}
+        shares = [name for name in given if given[name]]
         if self.balance and self.seq_ordering in self._own_orderings:
             shares.append(f"seq_ordering={self.seq_ordering!r}")
         if len(shares) > 1:
@@ -312,7 +313,7 @@ class CombinedDataset(Mixture):
                 f"Dataset {self.name!r}: {shares[0]} and {shares[1]} cannot both hold. Choose one, "
                 "or balance each dataset in a CombinedDataset of its own and mix those."
             )
-        if self.weights or self.balance:
+        if has_weights or self.balance:
             self._refuse(["unique_seq_tags", "seq_list_filter_file"], shares[0])
         scale, interleaved = self.interleave_gumbel_scale, self.seq_ordering == "interleave"
         if scale not in (None, "remaining") and not (isinstance(scale, Real) and float(scale) >= 0):
@@ -324,7 +325,7 @@ class CombinedDataset(Mixture):
             self._warn_no_effect("interleave_gumbel_scale", "seq_ordering is not 'interleave'")
         if interleaved:
             self._refuse(["partition_epoch", "repeat_epoch"], "seq_ordering='interleave'")
-        elif self.sampling_sizes:
+        elif has_sizes:
             self._refuse(["partition_epoch"], "sampling_sizes")
 
     def _refuse(self, options: Sequence[str], cause: str) -> None:
