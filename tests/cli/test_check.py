@@ -9,7 +9,7 @@ GONE = "{class: HDFDataset, files: gone.hdf}"
     ("call", "fault"),
     [
         (f"SplitDataset, dataset: {GONE}, part: train, valid: 0.6, test: 0.6", "leave nothing"),
-        (f"SplitDataset, _args_: [{GONE}, test], test: 0.9, seq_list_filter_file: a", "leave noth"),
+        (f"SplitDataset, _args_: [{GONE}, test], test: 0.9, seq_list_filter_file: a", "less than"),
         (f"Loader, dataset: {GONE}", "nothing limits a batch"),
         (f"Loader, dataset: {GONE}, batch_size: 2, min_chunk_size: 2", "without chunking"),
         (f"Loader, dataset: {GONE}, batch_size: 2, pack: 8, pad_side: left", "Remove pad_side"),

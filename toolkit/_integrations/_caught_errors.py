@@ -14,12 +14,7 @@ import sys
 
 from toolkit._libraries import Patches
 from toolkit._secrets import hide_secrets
-from toolkit.diagnostics._api import (
-    InstallOnArrival,
-    attach_worker_text,
-    report_error,
-    worker_text,
-)
+from toolkit.diagnostics._api import InstallOnArrival, attach_worker_text, report_error, worker_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -266,7 +266,6 @@ def _table_rows(source: Any, choice: Choice) -> TableRows:
 
 
 def _selection(source: Any) -> Indices:
-    """Return the rows of the table that `select`, `filter` and `shuffle` left, in their order."""
     if source._indices is None:
         return np.arange(len(source))
     return np.asarray(source._indices.column(0).to_numpy(), np.int64)

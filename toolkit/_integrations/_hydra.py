@@ -57,7 +57,6 @@ class Composed:
 
 
 def compose(file: Path, overrides: Sequence[str]) -> Composed:
-    """Compose `file`, whose folder holds the config groups."""
     try:
         with _own_state(), tempfile.TemporaryDirectory() as stand_ins:
             folder = str(file.absolute().parent)
@@ -224,7 +223,6 @@ def _record(value: Any, node: Any, steps: Steps, where: str, composed: Composed)
 
 
 def _parts(node: Any) -> dict[str, tuple[int, Any]]:
-    """Return the line and the node of each key or index."""
     if isinstance(node, yaml.MappingNode):
         yaml.SafeLoader("").flatten_mapping(node)
         return {str(key.value): (key.start_mark.line + 1, item) for key, item in node.value}
@@ -250,7 +248,6 @@ def job_command() -> list[str] | None:
 
 
 def saved_configs() -> list[Path]:
-    """Return the files in which Hydra has saved this job's config and overrides."""
     if not HydraConfig.initialized():
         return []
     job = HydraConfig.get()

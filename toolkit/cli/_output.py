@@ -66,7 +66,6 @@ def bad_input_exits() -> Iterator[None]:
 
 
 def _in_user(error: Exception) -> bool:
-    """Tell whether the exception passed through the user's own code."""
     frames = traceback.walk_tb(error.__traceback__)
     return not all(library_of(frame.f_code.co_filename) for frame, _ in frames)
 

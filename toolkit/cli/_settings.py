@@ -110,7 +110,6 @@ def refuse_as_option(context: Any, option: str) -> None:
 
 
 def complete_key(ctx: typer.Context, incomplete: str) -> list[str]:
-    """Return the keys that start as the word under the cursor does."""
     from toolkit.params._api import list_settings
 
     # bash hands `a.py:wide` and `dim=3` over as three words each.

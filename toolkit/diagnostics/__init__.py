@@ -114,12 +114,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "LogFormatter":
-        from toolkit.diagnostics._logging import LogFormatter
-
-        return LogFormatter
-    if name == "watchdog":
-        from toolkit.diagnostics._watchdog import watchdog
-
-        return watchdog
+    if module := {"LogFormatter": "_logging", "watchdog": "_watchdog"}.get(name):
+        return getattr(__import__(f"{__name__}.{module}", fromlist=[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,12 +8,7 @@ from toolkit.diagnostics._capture import (
     worker_text,
 )
 from toolkit.diagnostics._context import loop_context, loops_of, mark_progress, progress_time
-from toolkit.diagnostics._hooks import (
-    InstallOnArrival,
-    capture_fatal,
-    is_installed,
-    report_error,
-)
+from toolkit.diagnostics._hooks import InstallOnArrival, capture_fatal, is_installed, report_error
 from toolkit.diagnostics._printing import print_report
 from toolkit.diagnostics._report import context_of, failure_of, render_fragment, skim_report
 from toolkit.diagnostics._source import names_in_statement
@@ -24,41 +19,10 @@ if TYPE_CHECKING:
     from toolkit.diagnostics._html import page
     from toolkit.diagnostics._transport import pack_error, unpack_error
 
-__all__ = [
-    "InstallOnArrival",
-    "attach_worker_text",
-    "capture_fatal",
-    "capture_standing",
-    "capture_traceback",
-    "context_of",
-    "failure_of",
-    "is_installed",
-    "loop_context",
-    "loops_of",
-    "mark_progress",
-    "names_in_statement",
-    "pack_error",
-    "page",
-    "print_report",
-    "printable",
-    "progress_time",
-    "render_fragment",
-    "report_error",
-    "skim_report",
-    "summarize",
-    "unpack_error",
-    "worker_text",
-]
-
 
 def __getattr__(name: str) -> object:
     """These need `html` and `typing`, which a program with reports installed need not load."""
-    if name == "page":
-        from toolkit.diagnostics._html import page
-
-        return page
-    if name in ("pack_error", "unpack_error"):
-        from toolkit.diagnostics import _transport
-
-        return getattr(_transport, name)
+    lazy = {"page": "_html", "pack_error": "_transport", "unpack_error": "_transport"}
+    if name in lazy:
+        return getattr(__import__(f"toolkit.diagnostics.{lazy[name]}", fromlist=[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -276,7 +276,6 @@ def _number(value: Any, digits: int = 7) -> str:
 
 
 def is_device_failure(error: BaseException) -> bool:
-    """Tell whether reading a tensor on an accelerator could now fail or hang."""
     arguments = vars(BaseException)["args"].__get__(error)
     texts = [one[:2000] for one in arguments if type(one) is str]
     return bool(re.search(_DEVICE_FAILURE, " ".join([static.exception_name(type(error)), *texts])))

@@ -10,7 +10,7 @@ import types
 from types import TracebackType
 
 from toolkit._errors import ToolkitTypeError
-from toolkit._secrets import HIDDEN, hide_secrets
+from toolkit._secrets import HIDDEN, redact
 from toolkit.diagnostics import _inspection as static
 from toolkit.diagnostics._arrays import holds_lost_array, is_device_failure
 from toolkit.diagnostics._context import Layer, layers_of_error, layers_of_thread
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _FIRST_IN_CHAIN, _LAST_IN_CHAIN = 3, 7
 _MOST_MEMBERS, _MOST_ERRORS, _MOST_NESTED_GROUPS = 15, 60, 10
-_ROOM_FOR_TAGS = 10_000
+_ROOM = {"tags": 10_000}  # The characters of a fact that needs more than others.
 
 _HEAD, _TAIL = 6000, 2000  # The characters that a very long message keeps.
 _MOST_NOTES = 30
@@ -50,7 +50,6 @@ def capture(error: BaseException, **options: object) -> Report:
 
 
 def capture_traceback(error: BaseException, traceback: types.TracebackType | None) -> Report:
-    """Like `capture`, for a part of the exception's traceback."""
     return capture_error(error, traceback, Options({"clear_frames": False}))
 
 
@@ -61,13 +60,11 @@ def capture_error(
     guard: Guard | None = None,
 ) -> Report:
     try:
-        with contextlib.closing(_Capture(options, guard or Guard())) as session:
+        with _Capture(options, guard) as session:
             chain = session.chain(error, traceback)
             session.redactor.finish(chain)
     except Exception:
         return Report([_as_python_would(error, traceback)])
-    if options.clear_frames:
-        session.clear_frames()
     return Report(chain)
 
 
@@ -75,7 +72,7 @@ def capture_stacks(
     stacks: list[tuple[int | None, list[LiveFrame]]], options: Options, *, fold: bool
 ) -> Chain:
     """Describe stacks that have no exception, each with the facts of its thread if it is given."""
-    with contextlib.closing(_Capture(options, Guard())) as session:
+    with _Capture(options) as session:
         # A device may be what the program is waiting for.
         may_hang = any(thread is not None for thread, _ in stacks)
         session.summarizer.reading.read_devices = not (
@@ -83,8 +80,6 @@ def capture_stacks(
         )
         records = [session.stack(thread, frames, fold) for thread, frames in stacks]
         session.redactor.finish(records)
-    if options.clear_frames:
-        session.clear_frames()
     return records
 
 
@@ -109,8 +104,7 @@ def capture_summaries(summaries: Sequence[Any], options: Options) -> Error:
 
 
 def summarize(value: object) -> str:
-    """Describe one value as a report would."""
-    with contextlib.closing(_Capture(Options({}), Guard())) as session:
+    with _Capture(Options({})) as session:
         return session.summarizer.text(value)
 
 
@@ -159,8 +153,8 @@ def _follows_device_failure(error: BaseException | None) -> bool:
 class _Capture:
     """The making of one report."""
 
-    def __init__(self, options: Options, guard: Guard) -> None:
-        self._options, self._guard = options, guard
+    def __init__(self, options: Options, guard: Guard | None = None) -> None:
+        self._options, self._guard = options, guard or Guard()
         self.redactor = Redactor(options)
         self.summarizer = Summarizer(self._guard, self.redactor)
         self._reader = StackReader(self.summarizer, options)
@@ -169,8 +163,15 @@ class _Capture:
         self._frames: list[LiveFrame] = []
         self._nesting = 0
 
-    def close(self) -> None:
+    def __enter__(self) -> _Capture:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self._guard.close()
+        for frame in (live.frame for live in self._frames if self._options.clear_frames):
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+                _ = frame.f_locals  # Before 3.13 this is a copy, and reading it renews it.
 
     def stack(self, thread: int | None, frames: list[LiveFrame], fold: bool) -> Error:
         record = blank_error()
@@ -216,7 +217,9 @@ class _Capture:
         worker = _worker_text(error)
         notes = _notes_of(error, self.summarizer)
         if worker:
-            *causes, record = worker.chain()
+            from copy import deepcopy
+
+            *causes, record = deepcopy(worker.report._chain)
             stack = self._reader.read(frames, fold=self._options.fold, ends_here=False)
             record["stack"][:0] = [*stack, {"kind": "boundary", "label": worker.origin}]
             record["notes"] += notes[worker.notes_sent :]
@@ -249,8 +252,8 @@ class _Capture:
             if id(layer) not in self._layers_shown:
                 self._layers_shown.add(id(layer))
                 with contextlib.suppress(Exception):
-                    facts = layer.describe().items()
-                    described.append({name: self._fact(name, value) for name, value in facts})
+                    named, facts = self.summarizer.named, layer.describe().items()
+                    described.append({k: named(k, v, _ROOM.get(k, WIDTH)) for k, v in facts})
         return [facts for facts in described if facts]
 
     def _layer(self, frames: list[LiveFrame]) -> list[Facts]:
@@ -259,15 +262,6 @@ class _Capture:
                 return [facts]
         return []
 
-    def _fact(self, name: str, value: object) -> str:
-        return self.summarizer.named(name, value, _ROOM_FOR_TAGS if name == "tags" else WIDTH)
-
-    def clear_frames(self) -> None:
-        for frame in (live.frame for live in self._frames):
-            with contextlib.suppress(RuntimeError):  # It is still running.
-                frame.clear()
-                _ = frame.f_locals  # Before 3.13 this is a copy, and reading it renews it.
-
 
 # What an exception says: its message, notes, and Python's "Did you mean".
 
@@ -275,7 +269,7 @@ class _Capture:
 def _message_of(error: Any, summarizer: Summarizer) -> str:
     if _syntax_error_frame(error) and type(error.msg) is str:
         return _shortened(error.msg, summarizer)
-    arguments = vars(BaseException)["args"].__get__(error)
+    arguments = _field(error, "args")
     summarizer.redactor.search(static.instance_dict(error))
     printer = static.defined_by(type(error), "__str__") or object
     has_own_str = static.module_of(printer) != "builtins"
@@ -325,7 +319,6 @@ def _shortened(text: str, summarizer: Summarizer) -> str:
 
 
 def _syntax_error_frame(error: Any) -> Frame | None:
-    """Describe where a syntax error is, as one more frame."""
     if not static.is_a(error, SyntaxError) or type(line := error.lineno) is not int:
         return None
     frame = blank_frame(error.filename if type(error.filename) is str else "<unknown>", line, "")
@@ -390,11 +383,11 @@ def _as_python_would(error: BaseException, traceback: types.TracebackType | None
         record["stack"].append(blank_frame(live.code.co_filename, live.line, live.code.co_qualname))
     record["type"] = static.exception_name(type(error))
     with contextlib.suppress(Exception):
-        record["message"] = hide_secrets(str(error))
+        record["message"] = redact(str(error))
     with contextlib.suppress(ImportError):  # At shutdown.
         from traceback import format_exception
 
-        own = hide_secrets("".join(format_exception(type(error), error, traceback))).rstrip()
+        own = redact("".join(format_exception(type(error), error, traceback))).rstrip()
         record["notes"] = ["The variables could not be read. Python's own report follows.", own]
     return record
 

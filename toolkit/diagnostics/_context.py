@@ -46,7 +46,6 @@ def mark_progress() -> None:
 
 
 def progress_time() -> float:
-    """Return when progress was last marked, on the monotonic clock."""
     return last_progress
 
 

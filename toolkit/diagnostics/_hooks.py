@@ -11,9 +11,7 @@ import threading
 
 from toolkit._libraries import Patches
 from toolkit._secrets import hide_secrets
-from toolkit.diagnostics._capture import (
-    capture_error,
-)
+from toolkit.diagnostics._capture import capture_error
 from toolkit.diagnostics._inspection import Guard
 from toolkit.diagnostics._printing import is_terminal, write
 from toolkit.diagnostics._report import Options, Report, installed_options
@@ -42,12 +40,10 @@ _ADAPTERS = {
     "torch.multiprocessing.spawn": "adapt_torch_spawn",
 }
 _RESERVE_BYTES = 4 << 20
+_STDERR = 2
 
 _patches: Patches | None = None
 _reserve: list[bytes] = []
-
-_STDERR = 2
-
 _registered: set[int] = set()
 _enabled_faults = False
 _forking = threading.local()
@@ -211,7 +207,6 @@ def _on_unraisable(failure: sys.UnraisableHookArgs) -> None:
 
 
 def _take_signals(*, is_worker: bool) -> None:
-    """Take the signals that nothing else handles."""
     global _enabled_faults
     with contextlib.suppress(OSError, RuntimeError):  # The process may have no stderr.
         if not faulthandler.is_enabled():

@@ -211,10 +211,6 @@ class Unavailable(Exception):
     """The call gave no text; the message says why."""
 
 
-class _TimedOut(Unavailable):
-    pass
-
-
 class Guard:
     """Runs calls on a helper thread, and gives up on those that outlast the report's time."""
 
@@ -233,11 +229,7 @@ class Guard:
         if not self._calls_program or id(type(value)) in self._stuck_classes:
             self.has_skipped = True
             raise Unavailable("skipped")
-        try:
-            return self.call(function, value, vital=vital)
-        except _TimedOut:
-            self._stuck_classes.add(id(type(value)))
-            raise
+        return self.call(function, value, vital=vital)
 
     def call(self, function: Callable[[Any], object], value: object, *, vital: bool = False) -> str:
         """Return the text of `function(value)`, or raise Unavailable.
@@ -245,18 +237,15 @@ class Guard:
         Where no thread can start (at shutdown, out of memory), only a `vital` call is made.
         """
         seconds = min(_SECONDS_PER_CALL, self.seconds_left() + (1.0 if vital else 0.0))
-        if seconds <= 0:
-            raise Unavailable("skipped")
         self._helper = self._helper or _Helper.start()
-        if self._helper is None:
-            if not vital:
-                raise Unavailable("skipped")
-            outcome = _attempt(function, value)
-        elif (finished := self._helper.run(function, value, seconds)) is None:
+        if seconds <= 0 or not (self._helper or vital):
+            raise Unavailable("skipped")
+        helper = self._helper
+        outcome = helper.run(function, value, seconds) if helper else _attempt(function, value)
+        if outcome is None:
             self._helper = None
-            raise _TimedOut("timed out")
-        else:
-            outcome = finished
+            self._stuck_classes.add(id(type(value)))
+            raise Unavailable("timed out")
         succeeded, text = outcome
         if not succeeded:
             raise Unavailable(text)

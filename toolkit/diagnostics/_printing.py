@@ -34,9 +34,8 @@ if TYPE_CHECKING:
 def format_tb(tb: Stack = None, limit: int | None = None, **options: object) -> list[str]:
     """Return one string per frame of a traceback, a `StackSummary`, or a frame's or this stack."""
     settings = _settings(options, limit)
-    return render_stack(
-        _stack(sys._getframe(1) if tb is None else tb, settings), bool(settings.with_color)
-    )
+    record = _stack(sys._getframe(1) if tb is None else tb, settings)
+    return render_stack(record, bool(settings.with_color))
 
 
 def print_tb(
@@ -154,7 +153,6 @@ def _chain(
 
 
 def print_report(report: Report, file: TextIO | None = None) -> None:
-    """Write a report to `file` or stderr, in colour on a terminal."""
     write(report.text, file)
 
 

@@ -91,12 +91,6 @@ class WorkerText(str):
     notes_sent: int
     report: Report
 
-    def chain(self) -> Chain:
-        """Return a copy of the data, for the parent's report to build on."""
-        import copy
-
-        return copy.deepcopy(self.report._chain)
-
 
 def skim_report(text: str) -> Report:
     """Like `Report.from_json`, but far faster: it checks only what `failure_of` reads."""

@@ -111,7 +111,6 @@ class Reference:
 
 
 def references_in(statement: ast.AST, parts: list[ast.AST], class_name: str) -> list[Reference]:
-    """Return the references in the given parts of a statement, in reading order."""
     finder = _Finder(class_name, statement.target if isinstance(statement, ast.AugAssign) else None)
     pending = [(part, frozenset[str]()) for part in parts]
     while pending:  # No recursion: a long sum is a deep tree.
@@ -224,7 +223,7 @@ class Statement:
         node = path[-1]
         parts = list(_header_parts(node))
         self.references: list[Reference] = references_in(node, parts, class_name)
-        self.first, self.last = _first_line(node), _last_line(node)
+        self.first, self.last = _start(node)[0], _last_line(node)
         if _children(node):
             ends = (getattr(one, "end_lineno", 0) for part in parts for one in walk(part))
             self.last = max([getattr(node, "lineno", self.first), *ends])
@@ -305,10 +304,10 @@ class SourceFile:
         path: list[Any] = []
         node = self._tree(code)
         while children := _children(node):
-            around = [one for one in children if _first_line(one) <= line <= _last_line(one)]
+            around = [one for one in children if _start(one)[0] <= line <= _last_line(one)]
             # Several statements can share a line, with each other and with their header.
             begun = [one for one in around if _start(one) <= (line, column)]
-            is_header_line = bool(path) and _first_line(node) == line
+            is_header_line = bool(path) and _start(node)[0] == line
             if not around or (is_header_line and not begun):
                 break
             node = begun[-1] if begun else around[0]
@@ -418,10 +417,6 @@ def _start(node: Any) -> tuple[int, int]:
     return (decorators[0].lineno, 0) if decorators else (node.lineno, node.col_offset)
 
 
-def _first_line(node: Any) -> int:
-    return _start(node)[0]
-
-
 def _last_line(node: Any) -> int:
     return (node.body[-1] if isinstance(node, ast.match_case) else node).end_lineno or 0
 
@@ -437,14 +432,11 @@ class SourceChanged(Exception):
 
 
 def source_of(frame: types.FrameType) -> SourceFile | None:
-    """Return the source that a frame's code was compiled from, if there is any."""
     code = frame.f_code
     source = _read(frame)
     if code.co_filename == "<string>":  # Since 3.13, `exec` shares this name with `python -c`.
         return source if source and source.compiles_to(code) else None
-    if not _touched_since_start(code.co_filename):
-        return source
-    if source and source.compiles_to(code):
+    if not _touched_since_start(code.co_filename) or (source and source.compiles_to(code)):
         return source
     linecache.checkcache(code.co_filename)  # The module may have been reloaded.
     source = _read(frame)

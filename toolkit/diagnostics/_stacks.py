@@ -55,7 +55,6 @@ _FUNCTION_TYPES = (
 
 
 def limited(frames: Sequence[T], limit: int | None) -> list[T]:
-    """Return the first `limit` frames or, if it is negative, the last."""
     return list(frames[limit:] if limit and limit < 0 else frames[:limit])
 
 
@@ -95,7 +94,6 @@ class StackReader:
         return records
 
     def _describe(self, live: LiveFrame, record: Frame) -> list[Found]:
-        """Put the frame's source into `record`, and return its values."""
         frame, instruction, line = live.frame, live.instruction, live.line
         span = span_of(frame.f_code, instruction, line)
         source = statement = None
@@ -108,7 +106,6 @@ class StackReader:
         if self._summarizer.guard.seconds_left() < -1:
             return []
         scope = Scope(frame, self._summarizer, self._options)
-        scope.learn_secrets()
         # The toolkit's errors say it all; the values that they were made from are noise.
         is_ours = (
             library_of(record["file"]) == "toolkit" and statement and statement.is_raising(span)
@@ -214,10 +211,8 @@ class Scope:
         self._frame, self._code = frame, frame.f_code
         self._summarizer, self._options = summarizer, options
         self._locals = _locals_of(frame)
-
-    def learn_secrets(self) -> None:
-        """A variable that the statement does not use may still be quoted in the message."""
-        self._summarizer.redactor.search(self._locals or self._frame.f_globals, depth=2)
+        # A variable that the statement does not use may still be quoted in the message.
+        summarizer.redactor.search(self._locals or frame.f_globals)
 
     def used_by(self, references: list[Reference], line: int) -> list[Found]:
         """Describe a statement's references; of very many, those nearest to the failing `line`."""
@@ -277,7 +272,6 @@ class Scope:
         return scope, links
 
     def _key(self, key: object) -> Any:
-        """Return a subscript's value, or MISSING."""
         if isinstance(key, Formula):
             operands = [self._key(one) for one in key.operands]
             is_safe = not key.takes or all(static.is_exactly(one, key.takes) for one in operands)
@@ -317,9 +311,7 @@ class Scope:
             ):
                 continue
             name = reference.text(index)
-            text = (
-                HIDDEN if is_secret else self._summarizer.variable(value, fold=self._options.fold)
-            )
+            text = HIDDEN if is_secret else self._summarizer.variable(value, self._options.fold)
             if text != name:  # As for `torch.float32`.
                 yield _variable(name, scope, text), id(value)
 

@@ -71,7 +71,7 @@ class Summarizer:
     def named(self, name: object, value: object, room: int = WIDTH) -> str:
         return HIDDEN if self.redactor.hides(name, value) else self.text(value, room)
 
-    def variable(self, value: object, *, fold: bool) -> str:
+    def variable(self, value: object, fold: bool) -> str:
         """Describe a variable; briefly, once the report has many long ones."""
         is_full = id(value) not in self._long and sum(self._long.values()) > _ROOM_FOR_LONG_VALUES
         if fold and is_full:
@@ -82,7 +82,6 @@ class Summarizer:
         return text
 
     def text(self, value: object, room: int = WIDTH) -> str:
-        """Describe a value in about `room` characters."""
         if static.is_exactly(value, SCALARS):
             return repr(value)
         if id(value) in self._open:
@@ -145,7 +144,6 @@ class Summarizer:
         return self.listing(((f"{k}=", k, v) for k, v in pairs if type(k) is str), count, room)
 
     def attributes(self, value: Any, room: int) -> str:
-        """Describe an object by what it stores under public names."""
         stored = itertools.islice(static.fields(value).items(), 100)
         public = [(name, one) for name, one in stored if type(name) is str and name[:1] != "_"]
         inside, name = self.keywords(public, len(public), room // 3), static.class_name(value)
@@ -480,7 +478,6 @@ class Redactor:
         return hide_secrets(text, is_code=is_code)
 
     def finish(self, chain: Chain) -> None:
-        """Hide what is known by now throughout a report's data."""
         for error in chain:
             error["message"] = self._known_values(error["message"])
             error["notes"] = [self._known_values(note) for note in error["notes"]]

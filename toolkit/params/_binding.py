@@ -22,7 +22,7 @@ from toolkit.params._origins import (
     prefixed,
 )
 from toolkit.params._placeholder import Placeholder
-from toolkit.params._schema import POSITIONAL, Argument, Schema, schema_of
+from toolkit.params._schema import POSITIONAL, Schema, schema_of
 from toolkit.params._spelling import brief, can_be_saved, is_same, is_untouched
 from toolkit.params._types import (
     class_of,
@@ -54,7 +54,6 @@ class UnknownArgumentError(ToolkitAttributeError, TypeError):
 
 
 def new_call(kind: str, target: Any, origin: LazyOrigin) -> Node:
-    """Return a node with a target, and the target's defaults."""
     node = new_node(kind)
     try:
         target = _callable(target)
@@ -71,7 +70,6 @@ def new_call(kind: str, target: Any, origin: LazyOrigin) -> Node:
 
 
 def by_name(node: Node, args: tuple[Any, ...], values: dict[str, Any]) -> dict[str, Any]:
-    """Return all of a new call's arguments as settings."""
     schema = bind(node)
     names = schema.filled_by(args) if schema.has_signature else ["args"] * len(args)
     if len(names) < len(args):
@@ -155,23 +153,22 @@ def set_argument(node: Node, name: str, value: Any, origin: LazyOrigin) -> None:
 
 def _checked(node: Node, name: str, value: Any, origin: LazyOrigin) -> Any:
     bind_if_possible(node, must=is_draft(node) and name not in node.values)
-    if node.schema is not None and node.schema.accepts(name):
-        return conform(node, name, value, origin)
-    if node.schema is not None:
-        raise unknown_argument(node, node.schema, name, origin)
-    if name not in node.values:
+    require_known(node, name, origin)
+    if node.schema is None and name not in node.values:
         raise UnknownArgumentError(f"{describe_origin(origin)}: {unknown_setting(node, name)}")
-    return value
+    return value if node.schema is None else conform(node, name, value, origin)
 
 
-def unknown_argument(node: Node, schema: Schema, name: str, origin: LazyOrigin | None) -> Exception:
-    where = f" ({describe_origin(origin)})" if origin else ""
-    error = UnknownArgumentError(f"{node.key(name)}{where}: {schema.describe_unknown(name)}")
-    return about(error, name, origin) if origin else error
+def require_known(node: Node, name: str, origin: LazyOrigin | None = None) -> None:
+    if node.schema is not None and name != "cls" and not node.schema.accepts(name):
+        where = f" ({describe_origin(origin)})" if origin else ""
+        error = UnknownArgumentError(
+            f"{node.key(name)}{where}: {node.schema.describe_unknown(name)}"
+        )
+        raise about(error, name, origin) if origin else error
 
 
 def conform(node: Node, name: str, value: Any, origin: LazyOrigin) -> Any:
-    """Return `value` as the argument's type, or raise a `TypeError`."""
     schema = bind(node)
     annotation = schema.annotation(name)
     if fits(value, annotation):
@@ -233,7 +230,10 @@ def add_defaults(node: Node, schema: Schema) -> None:
     filled = schema.filled_by(node.values.get(POSITIONAL))
     for name, argument in schema.arguments.items():
         if name not in node.values and name not in filled:
-            node.assign(name, _initial_value(argument), DEFAULT, default=True)
+            value = snapshot(argument.default) if argument.factory is None else argument.factory()
+            # What cannot be written down is left for the target to make, once for each object.
+            is_left = argument.factory is not None and not can_be_saved(value)
+            node.assign(name, UNSET if is_left else value, DEFAULT, default=True)
     order = ["cls", POSITIONAL, *schema.arguments, *node.values]
     node.values = {name: node.values[name] for name in order if name in node.values}
 
@@ -247,16 +247,7 @@ def _variadic_for_all(node: Node, schema: Schema) -> str | None:
     return first if first and schema.arguments[first].kind is Parameter.VAR_POSITIONAL else None
 
 
-def _initial_value(argument: Argument) -> Any:
-    if argument.factory is None:
-        return snapshot(argument.default)
-    # What cannot be written down is left for the target to make, once for each object.
-    value = argument.factory()
-    return value if can_be_saved(value) else UNSET
-
-
 def _from_file(node: Node, schema: Schema, name: str, texts: Iterable[Any]) -> Any:
-    """Return a setting of a typed file in the type of its argument."""
     value, annotation = node.values[name], schema.annotation(name)
     default = schema.arguments[name].default if name in schema.arguments else None
     if name == POSITIONAL and isinstance(value, list):

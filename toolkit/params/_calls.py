@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
@@ -13,31 +13,28 @@ from toolkit._errors import (
     ToolkitValueError,
     add_note,
 )
-from toolkit._suggest import did_you_mean
-from toolkit.params._binding import bind, conform, unknown_argument
+from toolkit.params._binding import bind, conform, require_known
 from toolkit.params._node import CALLS, INSTANTIABLE, OF, PARTIAL, PLAIN, Node, Tree
 from toolkit.params._origins import cause_of, prefixed, raise_faults, with_cause
 from toolkit.params._placeholder import Placeholder
+from toolkit.params._rehearsal import rehearse
 from toolkit.params._schema import POSITIONAL, Schema
 from toolkit.params._settings import BrokenReferenceError, Reader, Spot
 from toolkit.params._spelling import brief, is_same, is_untouched
+from toolkit.params._types import convert
 from toolkit.params._values import (
     ATOMS,
-    CONTAINERS,
     SECRET,
     UNSET,
     holds,
-    items_of,
     leaves,
     map_leaves,
     snapshot,
+    texts_in,
 )
-from toolkit.registry._api import check_option
-from toolkit.params._rehearsal import rehearse
-from toolkit.params._values import texts_in
+from toolkit.registry._api import check_option, describe_typo
 
 _LIKE_A_SECRET = "a1b2c3d4e5f6g7h8"
-
 _MAX_ROOT_SETTINGS_NOTED = 4
 _building: contextvars.ContextVar[str | None] = contextvars.ContextVar("building", default=None)
 
@@ -91,12 +88,12 @@ class _Checker:
             self.attempt(bind, node)
         given = self._given if node is self._root else {}
         for name in given:
-            self.attempt(_require_known, node, name)
+            self.attempt(require_known, node, name)
         is_sound = True
         for name in list(node.values):
             if name not in given:
                 self._trail.append((node, name))
-                is_sound &= self.attempt(_require_known, node, name)
+                is_sound &= self.attempt(require_known, node, name, node.origin(name))
                 is_sound &= self.attempt(self._check_setting, node, name, will_be_built)
                 self._trail.pop()
         # An open call may yet get the option that it lacks.
@@ -108,6 +105,7 @@ class _Checker:
         values = {name: self._reader.setting(node, name) for name in names}
         positional = values.pop(POSITIONAL, ())
         values |= zip(schema.filled_by(positional), positional, strict=False)
+        values = {n: convert(x, schema.annotation(n), from_file=False) for n, x in values.items()}
         try:
             rehearse(schema, snapshot(values))
         except ToolkitError as error:
@@ -118,13 +116,17 @@ class _Checker:
         if name == "cls" and node.kind in CALLS:
             return
         if name in _filled_by_position(node, self._reader):
-            _require_not_given(node, name)
-            return
+            if node.was_never_set(name):
+                return
+            raise ToolkitTypeError(
+                f"{node.describe(name)} is also given by position, in {node.describe(POSITIONAL)}. "
+                "Keep one of them."
+            )
         if node.values[name] is UNSET:
             if will_be_built and node.kind != PARTIAL:
                 _require_optional(node, name)
             return
-        passes_on = node.kind in CALLS or (node.kind == PLAIN and not _is_argument(node))
+        passes_on = node.kind in CALLS or all(above.kind == PLAIN for above in node.lineage())
         for _, child in node.children(name):
             self.attempt(lambda c=child: self.visit(c, will_be_built=will_be_built and passes_on))
         value = self._reader.setting(node, name)
@@ -140,30 +142,17 @@ class _Checker:
                     self.visit(leaf._node, will_be_built=will_be_built)
         if node.schema is not None and not node.was_never_set(name):
             value = conform(node, name, value, node.origin(name))
-            if not holds(value, Tree):
-                _require_acceptable(node, name, value)
-
-
-def _require_acceptable(node: Node, name: str, value: Any) -> None:
-    try:
-        check_option(node.values["cls"], name, value)
-    except ToolkitError as error:
-        raise prefixed(error, node.describe(name)) from None
+            try:
+                if not holds(value, Tree):
+                    check_option(node.values["cls"], name, value)
+            except ToolkitError as error:
+                raise prefixed(error, node.describe(name)) from None
 
 
 def _filled_by_position(node: Node, reader: Reader) -> list[str]:
-    """Return the arguments that a call's `_args_` stands for."""
     if node.schema is None or POSITIONAL not in node.values:
         return []
     return node.schema.filled_by(reader.setting(node, POSITIONAL))
-
-
-def _require_not_given(node: Node, name: str) -> None:
-    if not node.was_never_set(name):
-        raise ToolkitTypeError(
-            f"{node.describe(name)} is also given by position, in {node.describe(POSITIONAL)}. "
-            "Keep one of them."
-        )
 
 
 def _check_positional(node: Node, values: Any) -> None:
@@ -181,8 +170,6 @@ def _check_positional(node: Node, values: Any) -> None:
         conform(node, name, (value,) if is_variadic else value, node.origin(POSITIONAL))
 
 
-
-
 def refuse_mask(key: str, text: str, where: str) -> None:
     """What stands for a secret in our output must not reach a program as its value."""
     from toolkit._secrets import HIDDEN, secrets_in
@@ -195,16 +182,6 @@ def refuse_mask(key: str, text: str, where: str) -> None:
         )
 
 
-def _is_argument(node: Node) -> bool:
-    return any(above.kind != PLAIN for above in node.lineage())
-
-
-def _require_known(node: Node, name: str) -> None:
-    if node.schema is not None and name != "cls" and not node.schema.accepts(name):
-        origin = node.origin(name) if name in node.history else None
-        raise unknown_argument(node, node.schema, name, origin)
-
-
 def _require_optional(node: Node, name: str) -> None:
     schema = node.schema
     argument = schema.arguments.get(name) if schema else None
@@ -215,8 +192,7 @@ def _require_optional(node: Node, name: str) -> None:
     if schema is not None:
         message += f" {schema.label} ({node.where('cls')}) needs it{schema.aside(name)}."
         spare = [key for key in node.values if key not in schema.arguments and key != "cls"]
-        if typo := next((key for key in spare if did_you_mean(key, [name])), None):
-            message += f" Is {typo!r} a typo for it?"
+        message += describe_typo(name, spare)
     advice = " Or use params.partial, to pass it later." if node.kind == OF and node.parent else ""
     raise ToolkitTypeError(f"{message} Set it in the config, or as {node.key(name)}=VALUE.{advice}")
 
@@ -339,7 +315,6 @@ def _take_positional(values: dict[str, Any], schema: Schema) -> list[Any]:
 
 
 def _note(node: Node, key: str) -> str:
-    """Say which node failed, and where its values were set."""
     label = getattr(node.values["cls"], "__name__", "the target")
     names = [n for n in node.values if n != "cls" and not is_untouched(node, n)]
     if key:

@@ -82,7 +82,6 @@ def _read_python(source: ConfigFile) -> Tree:
 
 
 def _call(source: ConfigFile, module: ModuleType) -> Tree:
-    """Call `config()`, or the first function that is named, and then each variant in turn."""
     names = [name.strip() for name in source.function.split("+")]
     if names[0] != "config" and _is_variant(_function(source, module, names[0])):
         names.insert(0, "config")
@@ -108,7 +107,6 @@ def _call(source: ConfigFile, module: ModuleType) -> Tree:
 
 
 def _is_variant(function: Callable[..., Any]) -> bool:
-    """Tell whether a function needs exactly one argument, which may come by position."""
     needed = [
         parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
         for parameter in signature_of(function).parameters.values()
@@ -119,7 +117,6 @@ def _is_variant(function: Callable[..., Any]) -> bool:
 
 
 def _functions_of(module: ModuleType) -> dict[str, Callable[..., Any]]:
-    """Return those that a module defines itself."""
     return {
         name: value
         for name, value in vars(module).items()
@@ -168,7 +165,6 @@ def is_config(path: str) -> bool:
 
 
 def variants_in(path: str, tree: Tree) -> dict[str, str]:
-    """Return the functions of a config file that look like variants, each with its docstring."""
     source = ConfigFile(path)
     functions = _functions_of(import_file(source.file)) if source.suffix == ".py" else {}
     used = {id(value) for _, node in tree._node.walk() for value in node.values.values()}

@@ -12,7 +12,6 @@ _MAX_SUGGESTED = 4
 
 
 def hint_for_override(root: Node, override: str) -> str:
-    """Return the message for an override whose key is in another place, or an empty one."""
     key = override.partition("=")[0].strip()
     hint = "" if re.search(r"^[+~]|\*", key) else hint_for(root.tree, key)
     return hint and f"{key}: there is no such setting. {hint}"
@@ -24,7 +23,9 @@ def hint_for(tree: Tree, key: str, value: str | None = None) -> str:
     With a `value`, the suggestions are whole overrides, and may be in the key's own place.
     """
     *above, name = _steps(key.replace("-", "_")) or [""]
-    nodes = _nodes(tree._node)
+    nodes = dict(tree._node.walk())
+    for node in nodes.values():
+        bind_if_possible(node, importing=False)  # For the defaults of targets that are at hand.
     below = {at: node for at, node in nodes.items() if _leads_through(at, above)}
     here = next((node for at, node in below.items() if _steps(at) == above), None)
     exact = _keys(below, name)
@@ -45,14 +46,6 @@ def hint_for(tree: Tree, key: str, value: str | None = None) -> str:
     words = [repr(one) if value is None else f"{one}={value}" for one in keys[:_MAX_SUGGESTED]]
     every = f" To set them all, write '**.{name}=VALUE'." if keys[1:] and not above else ""
     return f"Did you mean {' or '.join(words)}?{every}"
-
-
-def _nodes(root: Node) -> dict[str, Node]:
-    """Return all nodes by key, with the defaults of those whose targets are at hand."""
-    nodes = dict(root.walk())
-    for node in nodes.values():
-        bind_if_possible(node, importing=False)
-    return nodes
 
 
 def _keys(nodes: dict[str, Node], name: str) -> list[str]:

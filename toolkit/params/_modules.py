@@ -82,7 +82,6 @@ def give_way_to(config: Path) -> None:
 
 
 def import_beside(folders: Sequence[str], modules: Sequence[str]) -> None:
-    """Import the modules that a typed file lists, looking in its folder first."""
     for folder in folders:
         _add_folder(Path(folder))
     for module in modules:
@@ -183,21 +182,17 @@ class Spelling(NamedTuple):
 def is_same_target(a: Spelling, b: Spelling) -> bool:
     """Tell whether two names are known to be spellings of one. In doubt, they are not."""
     is_alike = a.name.replace(":", ".") == b.name.replace(":", ".")
-    if is_alike and (split_name(a.name)[0] or list(a.modules) == list(b.modules)):
+    (home, last), (other_home, other_last) = split_name(a.name), split_name(b.name)
+    if is_alike and (home or list(a.modules) == list(b.modules)):
         return True
-    if split_name(a.name)[0] and split_name(b.name)[0] and _last(a.name) != _last(b.name):
+    if home and other_home and last != other_last:
         return False
     folders = [*a.folders, *b.folders, *sys.path]
     first, second = _definition(a, folders), _definition(b, folders)
     return first == second if first and second else is_alike
 
 
-def _last(name: str) -> str:
-    return split_name(name)[1]
-
-
 def _definition(spelling: Spelling, folders: list[str]) -> str | None:
-    """Return the dotted path at which a name is defined, if that can be found."""
     name = spelling.name
     if not split_name(name)[0]:
         modules = [Path(m).stem if m.endswith(".py") else m for m in spelling.modules]
@@ -206,7 +201,7 @@ def _definition(spelling: Spelling, folders: list[str]) -> str | None:
         except ToolkitError:
             return None
         if registered is None:  # It will be registered by one of the modules that its file lists.
-            found = (_follow(module, _last(name), folders) for module in modules)
+            found = (_follow(module, split_name(name)[1], folders) for module in modules)
             return next(filter(None, found), None)
         if not isinstance(registered, str):
             return _path_of(registered)
@@ -250,7 +245,6 @@ def _defines(statement: ast.stmt, name: str) -> bool:
 
 
 def _imports(statement: ast.stmt, name: str, package: str) -> Iterator[tuple[str, str]]:
-    """Yield the module and the name there from which a statement may take `name`."""
     if isinstance(statement, ast.If) and "TYPE_CHECKING" in ast.unparse(statement.test):
         for inner in statement.body:  # How a package that imports lazily lists its names.
             yield from _imports(inner, name, package)

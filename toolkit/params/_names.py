@@ -45,7 +45,6 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def find(name: str, *, importing: bool = True) -> Any:
-    """Return what a registered name or an import path stands for."""
     if ":" in name:
         module, _, path = name.partition(":")
         return _attribute(import_module(module, name, importing), path, name)
@@ -126,7 +125,6 @@ def _home(thing: Any, module: str, path: str) -> str | None:
 
 
 def _is_redefined(old: Any, new: Any) -> bool:
-    """Tell whether `new` is `old` from a module or a notebook cell that was run again."""
     labels = [(type(x), getattr(x, "__qualname__", None)) for x in (old, new)]
     wraps = hasattr(old, "__wrapped__") != hasattr(new, "__wrapped__")
     return labels[0] == labels[1] and labels[0][1] is not None and not wraps

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from toolkit._errors import ToolkitAssertionError, ToolkitAttributeError, ToolkitIndexError
 from toolkit._suggest import close_names
-from toolkit.params._origins import (
-    Assignment,
-    History,
-    LazyOrigin,
-    assignments_in,
-    describe_origin,
-)
+from toolkit.params._origins import Assignment, History, LazyOrigin, assignments_in, describe_origin
 from toolkit.params._values import (
     ATOMS,
     CONTAINERS,
@@ -51,10 +45,7 @@ RESERVED = frozenset(
 )
 THAWED, FROZEN, DEEPLY_FROZEN = range(3)
 _CHANGEABLE = (*CONTAINERS, set)
-
-
 _TREE_CLASSES: dict[str, type] = {}
-
 _MAX_KEYS_LISTED = 40
 
 
@@ -114,7 +105,6 @@ class Node:
         object.__setattr__(tree, "_node", self)
 
     def assign(self, name: str, value: Any, origin: LazyOrigin, *, default: bool = False) -> None:
-        """Store a value, and record where it came from."""
         if type(value) in ATOMS and name in self.ready and type(self.ready[name]) in ATOMS:
             self.values[name] = self.ready[name] = value
         else:
@@ -149,7 +139,6 @@ class Node:
         return is_default
 
     def assignments(self, name: str) -> list[Assignment]:
-        """Return every assignment to a setting, oldest first."""
         return assignments_in(self.history.get(name))
 
     def last_assigned(self, name: str) -> Any:
@@ -165,7 +154,6 @@ class Node:
         return describe_origin(self.origin(name))
 
     def describe(self, name: str) -> str:
-        """Return a setting's key and origin, to start a message."""
         return f"{self.key(name)} ({self.where(name)})" if name in self.history else self.key(name)
 
     def key(self, name: str = "") -> str:
@@ -179,7 +167,6 @@ class Node:
         return ".".join(reversed(parts))
 
     def lineage(self) -> list["Node"]:
-        """Return this node, its parent, and so on up to the root."""
         nodes = [self]
         while (parent := nodes[-1].parent) is not None:
             nodes.append(parent)
@@ -195,16 +182,13 @@ class Node:
         return [(at, leaf._node) for at, leaf in found if isinstance(leaf, Tree)]
 
     def walk(self, key: str = "") -> Iterator[tuple[str, "Node"]]:
-        """Yield this node and all below it, with their keys."""
         yield key, self
         for name in list(self.values):
             for at, child in self.children(name, child_key(key, name)):
                 yield from child.walk(at)
 
     def take_in_appended(self) -> None:
-        """Become the parent of nodes that were appended to lists, at any depth."""
-        for _ in self.walk():
-            pass
+        list(self.walk())
 
     def copy(self, *, deep: bool = True) -> Any:
         twin = Node(object.__new__(type(self.tree)), self.kind)
@@ -286,7 +270,6 @@ class Node:
 
 
 def new_node(kind: str) -> Node:
-    """Return the state of a new tree without settings."""
     return Node(object.__new__(_TREE_CLASSES[kind]), kind)
 
 
@@ -360,7 +343,6 @@ def key_spellings(typed: Any) -> list[Any]:
 
 
 def _index_in(container: Any, step: Any, key: str) -> Any:
-    """Return the index that a step of `key` means."""
     if not isinstance(container, CONTAINERS):
         raise NotANodeError(
             f"Cannot introspect {type(container)} for {key}, to find {step!r}: "

@@ -4,7 +4,7 @@ import bisect
 import contextvars
 import sys
 from collections.abc import Hashable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 from toolkit._errors import contextmanager
@@ -19,12 +19,9 @@ LazyOrigin = str | tuple[str | CodeType, int]
 # share. A plain tuple, because every assignment makes one.
 History = tuple[Any, LazyOrigin, bool, Any]
 
-_PACKAGE = "toolkit.params"
 _MAX_LINE_TABLES = 256
 _line_tables: dict[int, tuple[CodeType, list[int], list[int | None]]] = {}
-
 Error = TypeVar("Error", bound=Exception)
-
 _faults: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("faults")
 
 
@@ -42,15 +39,10 @@ class Assignment(NamedTuple):
 
 
 def calling_origin() -> LazyOrigin:
-    """Return the nearest statement outside this package."""
     frame = sys._getframe(1)
-    while frame.f_back and _is_ours(frame):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("toolkit.params."):
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(f"{_PACKAGE}.")
 
 
 def describe_origin(origin: LazyOrigin) -> str:
@@ -63,7 +55,6 @@ def describe_origin(origin: LazyOrigin) -> str:
 
 
 def assignments_in(latest: History | None) -> list[Assignment]:
-    """Return the assignments in a history, oldest first."""
     assignments = []
     while latest is not None:
         value, origin, is_default, latest = latest
@@ -113,20 +104,22 @@ def is_collected(fault: Exception) -> bool:
 
 def raise_faults(faults: list[Exception]) -> None:
     if faults:
-        raise as_one_error(faults)
+        raise one_error(faults)
 
 
-def as_one_error(faults: list[Exception]) -> Exception:
+def one_error(faults: list[Exception]) -> Exception:
     """Return an error that lists the faults, of the built-in kind of the first."""
-    messages = dict.fromkeys(map(str, faults))
-    if len(messages) == 1:
+    if len(messages := dict.fromkeys(map(str, faults))) == 1:
         return faults[0]
     listed = "".join(f"\n  - {message}" for message in messages)
     return type(faults[0])(f"The config has {len(messages)} faults:{listed}")
 
 
+def assignment_of(error: Exception) -> tuple[str, str] | None:
+    return getattr(error, "config_assignment", None)
+
+
 def prefixed(error: Exception, prefix: str) -> Exception:
-    """Return an error of the same kind that also says whose it is."""
     longer = type(error)(f"{prefix}: {error}")
     vars(longer).update(vars(error))
     return longer
@@ -146,10 +139,6 @@ def about(error: Error, name: str, origin: LazyOrigin) -> Error:
     """Mark an error with the assignment that it refuses, to know it when it is found again."""
     vars(error)["config_assignment"] = (name, describe_origin(origin))
     return error
-
-
-def assignment_of(error: Exception) -> tuple[str, str] | None:
-    return getattr(error, "config_assignment", None)
 
 
 class Unreadable(ValueError):

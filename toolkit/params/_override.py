@@ -9,13 +9,7 @@ from typing import Any
 
 from toolkit._errors import ToolkitAttributeError, ToolkitError, ToolkitValueError
 from toolkit._suggest import did_you_mean
-from toolkit.params._binding import (
-    bind_if_possible,
-    conform,
-    new_call,
-    swap_target,
-    warn_dropped,
-)
+from toolkit.params._binding import bind_if_possible, conform, new_call, swap_target, warn_dropped
 from toolkit.params._calls import refuse_mask
 from toolkit.params._keys import hint_for_override
 from toolkit.params._names import find
@@ -31,12 +25,7 @@ from toolkit.params._node import (
     new_node,
     unknown_setting,
 )
-from toolkit.params._origins import (
-    COMMAND_LINE,
-    is_collected,
-    prefixed,
-    raise_faults,
-)
+from toolkit.params._origins import COMMAND_LINE, is_collected, prefixed, raise_faults
 from toolkit.params._settings import Reader, Spot, Transaction, locate, peek, set_at, swap_class
 from toolkit.params._spelling import brief
 from toolkit.params._types import (
@@ -56,14 +45,15 @@ from toolkit.params._values import (
     UNSET,
     bool_of,
     child_key,
+    holds,
     is_unsaved,
     is_withheld,
     item_at,
     items_of,
     join_key,
     split_key,
+    texts_in,
 )
-from toolkit.params._values import holds, texts_in
 
 _MAX_KEYS_SUGGESTED = 4
 _POWER_OF_TEN = re.compile(r".*[eE]\+?0*[1-9]\d*")  # As in `steps=1e6`.
@@ -141,19 +131,18 @@ def _add(root: Node, key: str, edit: Transaction) -> str:
             edit.touch(spot.node)
             empty = UNSET if end == len(steps) else new_node(PLAIN).tree
             spot.node.assign(str(spot.name), empty, COMMAND_LINE)
-        elif end == len(steps) and not key.startswith("++") and _has_value(spot):
+        elif end == len(steps) and not key.startswith("++") and not _is_empty(spot.value):
             raise ToolkitValueError(
                 f"{key}: that setting exists. Leave out the +, or write +{key}."
             )
     return bare
 
 
-def _has_value(spot: Spot) -> bool:
-    return spot.value is not None and spot.value is not UNSET and not is_unsaved(spot.value)
+def _is_empty(value: Any) -> bool:
+    return value is None or value is UNSET or is_unsaved(value)
 
 
 def _delete(root: Node, key: str, edit: Transaction) -> None:
-    """Apply Hydra's `~key`."""
     if "=" in key:
         raise ToolkitValueError(f"To delete a setting, write ~{key.partition('=')[0]} alone.")
     spot = locate(root, split_key(key))
@@ -186,9 +175,7 @@ def _spots(root: Node, key: str, edit: Transaction) -> list[Spot]:
         if len(steps) > 1 and steps[-1] == "cls":
             holder = locate(root, steps[:-1])
             _prepare(holder.node, edit)
-            if holder.name in holder.node.values and (
-                holder.value is None or holder.value is UNSET
-            ):
+            if holder.name in holder.node.values and _is_empty(holder.value):
                 return [holder]
         spot = locate(root, steps, may_add=True)
         if spot.name != "cls":
@@ -212,7 +199,6 @@ def _prepare(node: Node, edit: Transaction, *, must: bool = False) -> None:
 
 
 def _matches(value: Any, spot: Spot | None, steps: Sequence[Any]) -> Iterator[Spot]:
-    """Yield the spots under `value` that a key with wildcards leads to."""
     if not steps:
         yield from [spot] if spot else []
         return
@@ -281,8 +267,7 @@ def _gives_a_part(spot: Spot, text: str) -> bool:
 
 def _is_room_for_a_part(spot: Spot, text: str) -> bool:
     """As `valid: Loader | None = None` is, which no number can be meant for."""
-    is_empty = spot.value is None or spot.value is UNSET
-    if not (is_empty and type(guess(text)) in (int, float)):
+    if not (_is_empty(spot.value) and type(guess(text)) in (int, float)):
         return False
     classes = [class_of(option) for option in options(spot.declared_type)]
     if any(cls is None or cls in (int, float, bool, str, list, tuple) for cls in classes):
@@ -371,7 +356,6 @@ def _default(spot: Spot) -> Any:
 
 
 def _inferred_type(spot: Spot, text: str) -> Any:
-    """Return the type of the default, or else of the present value."""
     try:
         present = Reader().at(spot.node, [spot.name, *spot.indices])
     except ToolkitError:
@@ -423,5 +407,3 @@ def restore_words(saved: Tree, tree: Tree) -> None:
                 for steps, word in texts_in(value):
                     if bool_of(word) is not None and item_at(spot.value, steps) is bool_of(word):
                         set_at(spot._replace(indices=steps), word, old.origin(name))
-
-

@@ -1,5 +1,7 @@
 """Values that need code to be imported, until somebody needs them: in files and in pickles."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -111,7 +113,6 @@ class Placeholder(SpelledCall):
         return self.args[2] if self.kind == TARGET and len(self.args) > 2 else ()
 
     def import_modules(self) -> None:
-        """Import a run's config, or what a typed file lists, so that its names can be found."""
         if self.code is not None:
             self.code.load(self.modules)
         elif self.modules:
@@ -175,7 +176,6 @@ def _record(find: Find, name: str, fields: dict[str, Any] | list[Any]) -> Any:
 
 
 def _dataclass(cls: Any, fields: dict[str, Any]) -> Any:
-    import contextlib
     import dataclasses
 
     declared = {field.name: field for field in dataclasses.fields(cls)}
@@ -197,22 +197,15 @@ def _message(find: Find, name: str, content: bytes | str) -> Any:
     from google.protobuf import text_format
 
     cls = _class(find, name, ("SerializeToString",), "a protobuf message")
-    return (
-        text_format.Parse(content, cls()) if isinstance(content, str) else cls.FromString(content)
-    )
-
-
-def _partial(find: Find, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    import functools
-
-    return functools.partial(function, *args, **keywords)
+    is_text = isinstance(content, str)
+    return text_format.Parse(content, cls()) if is_text else cls.FromString(content)
 
 
 MAKERS: dict[str, Callable[..., Any]] = {
     "enum": _enum,
     "record": _record,
     "message": _message,
-    "functools_partial": _partial,
+    "functools_partial": lambda find, call, args, named: functools.partial(call, *args, **named),
     "torch_device": lambda find, name: find("torch:device")(name),
     "torch_size": lambda find, sizes: find("torch:Size")(sizes),
     TF_DTYPE: lambda find, name: find("tensorflow:as_dtype")(name),

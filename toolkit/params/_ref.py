@@ -52,7 +52,6 @@ class Ref(Deferred):
         return self.spell(repr)
 
     def spell(self, spell_value: Callable[[Any], str]) -> str:
-        """Return the expression as it would be typed."""
         if self.operator.isidentifier():
             return f"{self.operator}({', '.join(map(spell_value, self.operands))})"
         left, right = (

@@ -26,11 +26,14 @@ class _StandIn:
     def _stop(*_: object, **__: object) -> NoReturn:
         raise _NeedsData
 
-    __getattribute__ = __call__ = __eq__ = __hash__ = __repr__ = __fspath__ = _stop
+    __getattribute__ = __call__ = __hash__ = __repr__ = __fspath__ = _stop
     __iter__ = __len__ = __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = _stop
 
     def __bool__(self) -> bool:
         return True
+
+    def __eq__(self, other: object) -> bool:
+        return other is not None and self._stop()
 
 
 def rehearse(schema: Schema, values: dict[str, Any]) -> None:
@@ -57,7 +60,7 @@ def rehearse(schema: Schema, values: dict[str, Any]) -> None:
 
 def _is_only_an_option(value: Any, annotation: Any) -> bool:
     """Text may name a file wherever a path would do in its place."""
-    if not _is_plain(value):
+    if not (_is_plain(value) and fits(value, annotation)):
         return False
     steps = next((steps for steps, _ in texts_in(value)), None)
     return steps is None or not fits(replace_item(value, steps, PurePath()), annotation)

@@ -41,6 +41,7 @@ class Schema:
         self.label: str = getattr(target, "__name__", None) or type(target).__name__
         self.arguments: dict[str, Argument] = {}
         self.is_pydantic = isinstance(target, type) and hasattr(target, "model_fields")
+        self._fields = _fields_of(target)
         signature = _overloaded(target) or full_signature(target)
         # The type of further keywords, or None if the target takes none.
         self.extra: Any = None if signature else Any
@@ -70,7 +71,6 @@ class Schema:
         return names[:count]
 
     def positional_annotation(self, values: Any) -> Any:
-        """Return the type of a tuple of these positional values."""
         arguments = [self.arguments[name] for name in self.filled_by(values)]
         items = [
             one.annotation.__args__[0] if one.kind is Parameter.VAR_POSITIONAL else one.annotation
@@ -105,12 +105,9 @@ class Schema:
                     for name in entry.arg_name.split(","):
                         found.setdefault(name.strip(" *"), entry.description or "")
         for name, field in self._fields.items():
-            found[name] = _description(field) or found.get(name, "")
+            text = field.description if _is_pydantic_field(field) else field.metadata.get("help")
+            found[name] = text or found.get(name, "")
         return {name: " ".join(str(text).split()) for name, text in found.items()}
-
-    @functools.cached_property
-    def _fields(self) -> dict[str, Any]:
-        return _fields_of(self.target)
 
     def _argument(self, parameter: Parameter) -> Argument:
         kind, default = parameter.kind, parameter.default
@@ -131,7 +128,6 @@ class Schema:
 
 
 def _fields_of(target: Any) -> dict[str, Any]:
-    """Return the fields of a dataclass, an attrs class or a pydantic model, by argument name."""
     while isinstance(target, functools.partial):
         target = target.func
     if not isinstance(target, type):
@@ -149,13 +145,6 @@ def _fields_of(target: Any) -> dict[str, Any]:
 
 def _is_pydantic_field(value: object) -> bool:
     return is_instance_of(value, "pydantic", "FieldInfo")
-
-
-def _description(field: Any) -> str | None:
-    text: str | None = (
-        field.description if _is_pydantic_field(field) else field.metadata.get("help")
-    )
-    return text
 
 
 def _from_field(kind: Any, annotation: Any, field: Any) -> Argument:

@@ -81,7 +81,6 @@ def require_setting(node: Node, name: Any, *, importing: bool = True) -> None:
 
 
 def read(node: Node, name: str) -> Any:
-    """Return a setting as its user sees it."""
     if name in node.ready:
         return node.ready[name]
     require_setting(node, name)
@@ -104,12 +103,10 @@ def peek(node: Node, name: str) -> Any:
 
 
 def peek_all(node: Node) -> dict[str, Any]:
-    """Return the settings that have a value, as `peek` does."""
     return {name: peek(node, name) for name, raw in node.values.items() if raw is not UNSET}
 
 
 def entries(value: Any) -> dict[Any, Any]:
-    """Return a dict as it is, or the settings of a node."""
     return value if isinstance(value, dict) else peek_all(value._node)
 
 
@@ -139,21 +136,18 @@ class Reader:
             ) from None
 
     def at(self, node: Node, steps: Sequence[Any]) -> Any:
-        """Return the value at the end of a key."""
-        node, name, value, _ = self._walk(node, steps, len(steps))
-        if value is UNSET:
-            raise ToolkitAttributeError(f"{node.key(name)} has no value yet.")
-        return self.evaluate(node, name, value)
+        return self._present(*self._walk(node, steps, len(steps))[:3])
 
     def holder(self, node: Node, steps: Sequence[Any]) -> Node | None:
         """Return the node whose setting a key's last step names; None if it names an item."""
-        node, name, value, position = self._walk(node, steps, len(steps) - 1)
-        if position == len(steps):
-            return None
-        if value is UNSET:
-            raise ToolkitAttributeError(f"{node.key(name)} has no value yet.")
-        value = self.evaluate(node, name, value)
+        node, name, raw, position = self._walk(node, steps, len(steps) - 1)
+        value = None if position == len(steps) else self._present(node, name, raw)
         return value._node if isinstance(value, Tree) else None
+
+    def _present(self, node: Node, name: str, raw: Any) -> Any:
+        if raw is UNSET:
+            raise ToolkitAttributeError(f"{node.key(name)} has no value yet.")
+        return self.evaluate(node, name, raw)
 
     def _walk(self, node: Node, steps: Sequence[Any], end: int) -> tuple[Node, str, Any, int]:
         """Follow steps up to `end`. Return the setting there, the raw value, and the position."""
@@ -347,7 +341,6 @@ def _new_key(spot: Spot, steps: Sequence[Any], unknown: Exception) -> Any:
 
 
 def set_setting(node: Node, name: str, value: Any, origin: LazyOrigin) -> None:
-    """Set one setting, checking it against the target if the node is a call."""
     node.require_thawed(name)
     if node.kind in CALLS:
         from toolkit.params._binding import set_argument
@@ -420,18 +413,12 @@ def take_over(node: Node, source: Node) -> None:
 
 
 def swap_class(node: Node, cls: Any, origin: LazyOrigin, edit: Transaction) -> None:
-    """Give a node of Lingvo's kind another class, with that class's settings."""
     from toolkit.params._binding import warn_dropped
 
     node.require_thawed("cls")
     edit.touch(node)
     names = [name for name in node.values if name != "cls"]
-    if (
-        not names
-        or cls is None
-        or node.values["cls"] in (None, cls)
-        or isinstance(cls, Placeholder)
-    ):
+    if not names or isinstance(cls, NoneType | Placeholder) or node.values["cls"] in (None, cls):
         node.assign("cls", cls, origin)
         return
     fresh = cls.Params() if callable(getattr(cls, "Params", None)) else None

@@ -19,6 +19,7 @@ from toolkit.params._values import (
     UNSET,
     Deferred,
     SpelledCall,
+    are_alike,
     fields_of,
     is_array,
     is_dataclass_instance,
@@ -129,7 +130,6 @@ def can_be_saved(value: Any) -> bool:
 
 
 def as_call(value: Any) -> Call | None:
-    """Return the call that makes `value` again, or None if there is none."""
     if isinstance(value, SpelledCall):
         return (UNSAVED, value.args[0]) if value.kind == UNRESOLVED else (value.kind, *value.args)
     if isinstance(value, Tree):
@@ -184,13 +184,11 @@ def _numpy_call(value: Any) -> Call | None:
 
 
 def _dtype(dtype: Any) -> Any:
-    import numpy
-
     described = dtype.descr if dtype.names else dtype.str
     if dtype.isnative and dtype.kind in "biufc":
         described = dtype.name
     try:
-        return described if numpy.dtype(described) == dtype else None
+        return described if sys.modules["numpy"].dtype(described) == dtype else None
     except TypeError:
         return None
 
@@ -258,11 +256,8 @@ def is_equal(a: Any, b: Any, *, typed: bool = False) -> bool:
         return type(a) is type(b) and literal(a) == literal(b)
     if typed and type(a) is not type(b):
         return False
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(is_equal(a[k], b[k], typed=typed) for k in a)
-    if any(isinstance(a, kind) and isinstance(b, kind) for kind in (list, tuple)):
-        pairs = zip(a, b, strict=False)
-        return len(a) == len(b) and all(is_equal(x, y, typed=typed) for x, y in pairs)
+    if any(isinstance(a, kind) and isinstance(b, kind) for kind in (list, tuple, dict)):
+        return are_alike(a, b, is_same if typed else is_equal)
     if type(a) is type(b) and is_dataclass_instance(a):
         return is_equal(fields_of(a), fields_of(b), typed=typed)
     return _are_equal_objects(a, b, typed)

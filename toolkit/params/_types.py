@@ -86,7 +86,6 @@ def describe_type(annotation: Any) -> str:
 
 
 def item_type(option: Any, index: Any) -> Any:
-    """Return the annotation of one item of a container."""
     cls, args = class_of(option), get_args(option)
     if cls is not None and index in getattr(cls, "model_fields", ()):  # Pydantic takes a dict.
         return cls.model_fields[index].annotation
@@ -103,14 +102,12 @@ def item_type(option: Any, index: Any) -> Any:
 
 
 def type_inside(annotation: Any, indices: Iterable[Any]) -> Any:
-    """Return the annotation of an item of an item, and so on."""
     for index in indices:
         annotation = union_of([item_type(option, index) for option in options(annotation)])
     return annotation
 
 
 def union_of(annotations: list[Any]) -> Any:
-    """Return the union of those that tell something."""
     known = [annotation for annotation in annotations if annotation is not Any]
     return functools.reduce(operator.or_, known) if known else Any
 
@@ -157,9 +154,7 @@ def _fits_option(value: Any, option: Any) -> bool:
     if cls is abc.Sequence and is_array(value):
         return True
     stands_in = cls is list and isinstance(value, tuple | range)
-    if not (stands_in or _is_subclass(type(value), cls)):
-        return False
-    return _items_fit(value, option)
+    return (stands_in or _is_subclass(type(value), cls)) and _items_fit(value, option)
 
 
 def _items_fit(value: Any, option: Any) -> bool:
@@ -223,7 +218,6 @@ def is_read_by_name(cls: type) -> bool:
 
 
 def type_of(value: Any) -> Any:
-    """Return an annotation that describes `value`, for a setting that has none."""
     if value is None or isinstance(value, Deferred | Tree):
         return Any
     if type(value) in (list, tuple, set, frozenset, dict):
@@ -276,7 +270,6 @@ def read_value(text: str, annotation: Any, *, nested: bool = False) -> Any:
 
 
 def _shape(value: Any) -> Any:
-    """Return the types that a value is made of."""
     if isinstance(value, CONTAINERS):
         return type(value), [_shape(item) for _, item in items_of(value)]
     return type(value)
@@ -284,7 +277,7 @@ def _shape(value: Any) -> Any:
 
 def read_int(text: str) -> int:
     """Read a whole number in any notation, `1e3` included, without rounding."""
-    try:
+    try:  # Not `suppress`, which is slow for the many numbers of a dump.
         return int(text, 0)
     except ValueError:
         pass
@@ -312,10 +305,8 @@ def guess(text: str) -> Any:
     if re.fullmatch(QUOTED, word):
         return _unquote(word)
     if word[:1] in _BRACKETS and word.endswith(_BRACKETS[word[0]]):
-        try:
+        with contextlib.suppress(ValueError):
             return _read_option(word, {"[": list, "(": tuple, "{": dict}[word[0]])
-        except ValueError:
-            return text
     return torch_dtype(word) or text
 
 
@@ -377,13 +368,10 @@ _SCALARS: dict[type, abc.Callable[[str], Any]] = {
 
 def _read_choice(text: str, choices: tuple[Any, ...]) -> Any:
     for choice in sorted(choices, key=lambda choice: type(choice) is not type(guess(text))):
-        try:
+        with contextlib.suppress(ValueError):
             if _read_option(text, type(choice)) == choice:
                 return choice
-        except ValueError:
-            continue
-    names = [str(choice) for choice in choices]
-    raise Unreadable(did_you_mean(text, names).strip())
+    raise Unreadable(did_you_mean(text, map(str, choices)).strip())
 
 
 def _read_name(name: str, cls: type) -> Any:
@@ -456,7 +444,6 @@ def _read_mapping(word: str, option: Any) -> dict[Any, Any]:
 
 
 def _split(text: str, separator: str, limit: int = -1) -> list[str]:
-    """Split at the separators that are outside quotes and brackets."""
     parts: list[str] = []
     depth = start = 0
     for token in _TOKEN.finditer(text):
@@ -529,10 +516,8 @@ def _convert_to(value: Any, option: Any, cls: type, from_file: bool) -> Any:
     if cls is bool and type(value) in (str, int):
         return TRUTH.get(str(value).lower(), value)
     if isinstance(value, str) and is_read_by_name(cls):
-        try:
+        with contextlib.suppress(ValueError):
             return read_value(value, option)
-        except ValueError:
-            return value
     return value
 
 

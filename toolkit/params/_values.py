@@ -78,7 +78,6 @@ def is_tf_dtype(value: object) -> bool:
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    """Return the fields of a namedtuple or a dataclass instance."""
     if is_namedtuple(record):
         return dict(zip(record._fields, record, strict=True))
     import dataclasses
@@ -106,13 +105,18 @@ def items_of(container: Any) -> Iterable[tuple[Any, Any]]:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
+def are_alike(a: Any, b: Any, is_alike: Callable[[Any, Any], bool]) -> bool:
+    """Compare two containers item by item."""
+    ours, theirs = dict(items_of(a)), dict(items_of(b))
+    return ours.keys() == theirs.keys() and all(is_alike(ours[key], theirs[key]) for key in ours)
+
+
 def is_flat(container: Any) -> bool:
     items = container.values() if isinstance(container, dict) else container
     return ATOMS.issuperset(map(type, items))
 
 
 def is_simple(value: Any) -> bool:
-    """Tell whether `value` is an atom, or a plain container of atoms."""
     return type(value) in ATOMS or (type(value) in CONTAINERS and is_flat(value))
 
 
@@ -139,7 +143,6 @@ def holds(value: Any, kind: type) -> bool:
 
 
 def with_items(container: Any, items: list[Any]) -> Any:
-    """Return a container of the same type and keys, with other items."""
     kind = type(container)
     if kind is dict:
         return dict(zip(container, items, strict=True))
@@ -173,11 +176,7 @@ def map_leaves(value: Any, change: Callable[[Any], Any], *, fresh: bool = False)
 
 def snapshot(value: Any) -> Any:
     """Return `value` in lists and dicts of its own, so that a later `append` leaves it be."""
-    return map_leaves(value, _own_set, fresh=True)
-
-
-def _own_set(leaf: Any) -> Any:
-    return set(leaf) if type(leaf) is set else leaf
+    return map_leaves(value, lambda leaf: set(leaf) if type(leaf) is set else leaf, fresh=True)
 
 
 def in_order(keys: Any) -> list[Any]:
@@ -201,7 +200,6 @@ def replace_item(container: Any, indices: Sequence[Any], value: Any) -> Any:
 
 
 def item_at(value: Any, steps: Sequence[Any]) -> Any:
-    """Return the item of an item, and so on; None if there is none."""
     try:
         for step in steps:
             value = value[step] if isinstance(value, CONTAINERS) else None
@@ -247,7 +245,6 @@ def is_unsaved(value: object) -> bool:
 
 
 def is_withheld(value: Any) -> bool:
-    """Tell whether a value was not saved because it is a credential."""
     return is_unsaved(value) and value.args[0] in (SECRET, SECRET_NUMBER)
 
 
@@ -260,7 +257,6 @@ class UntypedText(NamedTuple):
 
 
 def bool_of(word: object) -> bool | None:
-    """Return what a word such as `Off` means as a bool; None for any other value."""
     return BOOL_WORDS.get(word.lower()) if isinstance(word, str) else None
 
 
@@ -317,7 +313,6 @@ def frozen_view(value: Any, key: str) -> Any:
 
 
 def thawed(value: Any) -> Any:
-    """Undo `frozen_view`, for a value that is read from one tree and set in another."""
     if isinstance(value, _Frozen):
         value = value.thawed(value)
     elif type(value) is not tuple or not any(isinstance(item, _Frozen) for item in value):
@@ -331,7 +326,6 @@ def thawed(value: Any) -> Any:
 
 
 def split_key(key: str) -> list[Any]:
-    """Return the names, indices and dict keys along `key`."""
     if key.isidentifier():
         return [key]
     steps: list[Any] = []

@@ -19,12 +19,7 @@ from toolkit.params._formats._lossless import read_literal
 from toolkit.params._formats._saving import secrets_to_hide
 from toolkit.params._modules import isolated
 from toolkit.params._node import CALLS, PARTIAL, PLAIN, Node, Tree, is_draft, untyped_in
-from toolkit.params._origins import (
-    as_one_error,
-    assignment_of,
-    collecting_faults,
-    raise_faults,
-)
+from toolkit.params._origins import assignment_of, collecting_faults, one_error, raise_faults
 from toolkit.params._override import override
 from toolkit.params._placeholder import Placeholder
 from toolkit.params._ref import Ref
@@ -46,6 +41,7 @@ from toolkit.params._values import (
     NAMES,
     TARGET,
     UNSET,
+    are_alike,
     child_key,
     fields_of,
     holds,
@@ -98,8 +94,7 @@ def _is_as_saved(saved: Any, value: Any) -> bool:
     if is_unsaved(saved) or (holds(saved, Ref) and not holds(value, Ref)):
         return True
     if type(saved) in CONTAINERS and type(value) is type(saved):
-        old, new = dict(items_of(saved)), dict(items_of(value))
-        return old.keys() == new.keys() and all(_is_as_saved(old[k], new[k]) for k in old)
+        return are_alike(saved, value, _is_as_saved)
     return is_same(saved, value) or literal(saved) == literal(value)
 
 
@@ -177,7 +172,7 @@ def _load_past_faults(
         except Exception:  # The config's own code, on a value that should have been refused.
             if not faults:
                 raise
-    raise as_one_error(faults)
+    raise one_error(faults)
 
 
 def describe_settings(tree: Tree, *, with_help: bool, importing: bool) -> list[SettingRow]:
@@ -186,16 +181,11 @@ def describe_settings(tree: Tree, *, with_help: bool, importing: bool) -> list[S
     settings = list_settings(tree)
     known = secrets_to_hide(tree)
     has_defaults = any(s.is_default or s.node.schema for s in settings)
-    return [
-        SettingRow(
-            s.key,
-            s.text,
-            _is_marked_default(s, has_defaults),
-            _origins(s, known),
-            _help(s) if with_help else "",
-        )
-        for s in settings
-    ]
+    rows = []
+    for one in settings:
+        is_default, text = _is_marked_default(one, has_defaults), _help(one) if with_help else ""
+        rows.append(SettingRow(one.key, one.text, is_default, _origins(one, known), text))
+    return rows
 
 
 def _is_marked_default(setting: Setting, tree_has_defaults: bool) -> bool | None:
@@ -249,11 +239,8 @@ def _typed_names(setting: Setting) -> list[Placeholder]:
     if isinstance(typed, Placeholder):
         return [typed]
     registered = registered_name(setting.value)
-    return (
-        [Placeholder(TARGET, n) for n in (registered, registered.partition("/")[2])]
-        if registered
-        else []
-    )
+    names = [registered, registered.partition("/")[2]] if registered else []
+    return [Placeholder(TARGET, name) for name in names]
 
 
 class _Side:
@@ -284,7 +271,6 @@ class _Side:
 
 
 def diff(path_a: str | os.PathLike[str], path_b: str | os.PathLike[str]) -> ConfigDiff:
-    """Return the settings that differ between two config files or runs."""
     a, b = _Side(path_a), _Side(path_b)
     if len({_has_plain_targets(list(side.settings.values())) for side in (a, b)}) == 2:
         a.respell_for_a_program()
@@ -367,10 +353,7 @@ def _moved(value: Any, old: str | None, new: str | None) -> Any:
 
 def _is_written_as(typed: Any, value: Any) -> bool:
     if isinstance(typed, list | dict) and isinstance(value, list | tuple | dict):
-        ours, theirs = dict(items_of(typed)), dict(items_of(value))
-        return ours.keys() == theirs.keys() and all(
-            _is_written_as(ours[k], theirs[k]) for k in ours
-        )
+        return are_alike(typed, value, _is_written_as)
     if isinstance(typed, str) and not isinstance(value, str):
         if isinstance(value, Placeholder) and value.kind in NAMES:
             return value == Placeholder(value.kind, typed)
@@ -390,7 +373,6 @@ def _has_plain_targets(settings: Sequence[Setting]) -> bool:
 
 
 def _as_a_program_has_them(settings: Sequence[Setting]) -> Iterator[Setting]:
-    """Spell targets as `_target_`, and list a dict's items one by one."""
     for one in settings:
         if one.name == "cls" and isinstance(one.value, Placeholder):
             target: dict[str, object] = {TARGET_KEY: str(one.value)}
@@ -410,23 +392,31 @@ def _below(prefix: str, values: dict[str, object]) -> Iterator[Setting]:
 # A tree as values that JSON can hold, for experiment trackers.
 
 
-class _Branch(dict[str, Any]):
-    """The settings of a node, as opposed to a dict that is one value."""
-
-
 def to_dict(node: Node, *, flat: bool, with_secrets: bool) -> dict[str, Any]:
     for _, inner in node.walk():
         settle_words(inner, untyped_in(inner), importing=False)
-    nested = _node(node, (node,))
-    if not with_secrets:
-        # A reference may lead to a credential outside this node.
-        known = [one for top in {node, node.lineage()[-1]} for one in secrets_to_hide(top.tree)]
-        nested = _without_secrets(nested, node.key(), known)
-    return _flatten(nested, "", {}) if flat else _as_plain(nested)
+    settings = dict(_flattened(node.tree, "", ())) if flat else peek_all(node)
+    values = {key: _value(value, (node,)) for key, value in settings.items()}
+    if with_secrets:
+        return values
+    # A reference may lead to a credential outside this node.
+    known = [one for top in {node, node.lineage()[-1]} for one in secrets_to_hide(top.tree)]
+    return dict(_without_secrets(values, node.key(), known))
 
 
-def _node(node: Node, above: tuple[Node, ...]) -> _Branch:
-    return _Branch({name: _value(value, above) for name, value in peek_all(node).items()})
+def _flattened(value: Any, key: str, above: tuple[Node, ...]) -> Iterator[tuple[str, Any]]:
+    """A list or dict is one value, unless it holds nodes."""
+    if isinstance(value, Tree) and value._node not in above:
+        if not (settings := peek_all(value._node)) and key:
+            yield key, {}
+        for name, item in settings.items():
+            yield from _flattened(item, child_key(key, name), (*above, value._node))
+    elif isinstance(value, CONTAINERS) and holds(value, Tree):
+        for step, item in items_of(value):
+            name = brief(step) if isinstance(value, dict) and type(step) is not str else step
+            yield from _flattened(item, f"{key}[{name!r}]", above)
+    else:
+        yield key, repr(value) if isinstance(value, Tree) else value
 
 
 def _value(value: Any, above: tuple[Node, ...]) -> Any:
@@ -435,7 +425,8 @@ def _value(value: Any, above: tuple[Node, ...]) -> Any:
     if isinstance(value, Placeholder):
         value = value.without_importing()
     if isinstance(value, Tree):
-        return repr(value) if value._node in above else _node(value._node, (*above, value._node))
+        inner = value._node
+        return repr(value) if inner in above else _value(peek_all(inner), (*above, inner))
     if isinstance(value, enum.Enum):
         return value.name
     if is_instance_of(value, "numpy", "ndarray") or is_instance_of(value, "numpy", "generic"):
@@ -460,35 +451,12 @@ def _value(value: Any, above: tuple[Node, ...]) -> Any:
     return brief(value, limit=None)
 
 
-def _as_plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_plain(item) for key, item in value.items()}
-    return [_as_plain(item) for item in value] if isinstance(value, list) else value
-
-
-def _has_branch(value: Any) -> bool:
-    is_container = isinstance(value, list | dict)
-    return isinstance(value, _Branch) or (
-        is_container and any(_has_branch(item) for _, item in items_of(value))
-    )
-
-
-def _flatten(value: Any, key: str, flat: dict[str, Any]) -> dict[str, Any]:
-    if key and not (value and _has_branch(value)):
-        flat[key] = _as_plain(value)
-        return flat
-    for step, item in items_of(value):
-        inner = child_key(key, step) if isinstance(value, _Branch) else f"{key}[{step!r}]"
-        _flatten(item, inner, flat)
-    return flat
-
-
 def _without_secrets(value: Any, key: str, known: list[str]) -> Any:
     if isinstance(value, dict):
-        return type(value)(
-            (redact(name, known=known), _without_secrets(item, f"{key}[{name!r}]", known))
+        return {
+            redact(name, known=known): _without_secrets(item, f"{key}[{name!r}]", known)
             for name, item in value.items()
-        )
+        }
     if isinstance(value, list):
         return [_without_secrets(item, key, known) for item in value]
     if may_be_secret(value) and (is_secret_setting(key, value) or str(value) in known):

@@ -12,27 +12,10 @@ from toolkit.registry._signature import (
     UNKNOWN_DEFAULT,
     check_arguments,
     check_option,
+    describe_typo,
     describe_unknown,
     full_signature,
     is_idle_option,
     refusal_of,
     signature_of,
 )
-
-__all__ = [
-    "UNKNOWN_DEFAULT",
-    "Description",
-    "check_arguments",
-    "check_option",
-    "describe_unknown",
-    "full_signature",
-    "is_idle_option",
-    "list_entries",
-    "named_registries",
-    "refusal_of",
-    "registered_name",
-    "registered_path",
-    "registry_with",
-    "signature_of",
-    "temporary_registrations",
-]

@@ -1,21 +1,19 @@
 """The toolkit's own registries. Their entries are lazy, so this imports no dataset."""
 
 from toolkit import _catalog
-from toolkit.registry._registry import Registry, built_in
+from toolkit.registry._registry import built_in
 
 
-def _of_rows(name: str, rows: tuple[_catalog.Row, ...], more: dict[str, str]) -> Registry:
-    entries = {row.name: f"toolkit.datasets:{row.name}" for row in sorted(rows)} | more
-    return built_in(name, entries)
+def _of_rows(rows: tuple[_catalog.Row, ...]) -> dict[str, str]:
+    return {row.name: f"toolkit.datasets:{row.name}" for row in sorted(rows)}
 
 
 _RETURNN = {name: f"toolkit._integrations._returnn:{name}" for name in _catalog.RETURNN_DATASETS}
 
-DATASETS = _of_rows("datasets", _catalog.DATASETS, _RETURNN)
+DATASETS = built_in("datasets", _of_rows(_catalog.DATASETS) | _RETURNN)
 MODELS = built_in("models")
-# Lets a config say `class: Loader`.
-_LOADERS = built_in("loaders", {"Loader": "toolkit.datasets:Loader"})
-VOCABULARIES = _of_rows("vocabularies", _catalog.VOCABULARIES, {})
+built_in("loaders", {"Loader": "toolkit.datasets:Loader"})  # Lets a config say `class: Loader`.
+VOCABULARIES = built_in("vocabularies", _of_rows(_catalog.VOCABULARIES))
 
 _TRACKERS = {
     "mlflow": "toolkit._integrations._mlflow:MLflow",

@@ -34,7 +34,6 @@ class Entry(NamedTuple):
         return self.registry._sites[self.name].module == "toolkit.registry._builtin"
 
     def describe(self) -> Description:
-        """Import the entry. Ours and a plug-in's are placed at their definitions."""
         site = self.registry._sites[self.name]
         try:
             builder = self.registry[self.name]

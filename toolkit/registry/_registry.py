@@ -156,13 +156,9 @@ class Registry(dict[str, Any]):
 
     def query_details(self, aliases: Iterable[str] | None = None) -> dict[str, tuple[str, int]]:
         """Return the file and line at which each name, or each of `aliases`, was registered."""
-        if isinstance(aliases, str):
-            aliases = [aliases]
-        details = {}
-        for name in self if aliases is None else aliases:
-            self._require(name)
-            details[name] = (self._sites[name].file, self._sites[name].line)
-        return details
+        names = self if aliases is None else [aliases] if isinstance(aliases, str) else aliases
+        sites = {name: self._require(name) for name in names}
+        return {name: (site.file, site.line) for name, site in sites.items()}
 
     def copy(self) -> "Registry":
         """Return an unnamed registry with the same entries, importing none of them."""
@@ -198,11 +194,10 @@ class Registry(dict[str, Any]):
         return _restore, (dict(dict.items(self)), sites)
 
     def __getitem__(self, name: str) -> Any:
-        self._require(name)
-        builder = dict.__getitem__(self, name)
+        site, builder = self._require(name), dict.__getitem__(self, name)
         if isinstance(builder, Lazy):
             # The path stays in place: its module may be reloaded, or register the name itself.
-            return builder.load(f"{name!r} of {self._title} ({self._sites[name]})")
+            return builder.load(f"{name!r} of {self._title} ({site})")
         return builder
 
     def __setitem__(self, name: str, builder: Any) -> None:
@@ -251,9 +246,7 @@ class Registry(dict[str, Any]):
 
     def _conflict(self, name: str, builder: object, site: Site) -> Exception | None:
         first = self._sites.get(name)
-        if first is None:
-            return None
-        if is_redefinition(dict.__getitem__(self, name), first, builder, site):
+        if first is None or is_redefinition(dict.__getitem__(self, name), first, builder, site):
             return None
         return ToolkitAssertionError(
             f"{name!r} is registered twice in {self._title}: first at {first}, then at {site}. "
@@ -278,11 +271,11 @@ class Registry(dict[str, Any]):
                     f"keeps the one registered at {self._sites[name]}."
                 )
 
-    def _require(self, name: object) -> None:
+    def _require(self, name: object) -> Site:
         if not isinstance(name, str):
             raise ToolkitKeyError(f"Names in {self._title} are strings; found {name!r}.")
         if name in self:
-            return
+            return self._sites[name]
         close = did_you_mean(name, self)
         elsewhere = _elsewhere(name)
         hint = close + elsewhere or " Is the module that registers it imported?"

@@ -213,7 +213,6 @@ def _forwarding(initializer: Callable[..., Any], options: str) -> _Forwarding | 
 def check_arguments(
     builder: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, label: str
 ) -> None:
-    """Raise a `TypeError` that names every unknown and missing argument."""
     if not callable(builder):
         raise ToolkitTypeError(f"Cannot build {label!r}: its entry {builder!r} is not callable.")
     signature = full_signature(builder)
@@ -238,7 +237,7 @@ def check_arguments(
         missing = [name for name in required if name not in given]
         if missing and not wrapped:
             spare = [key for key in kwargs if key not in names] if takes_any else []
-            faults += [_describe_missing(name, spare) for name in missing]
+            faults += [f"The argument {n!r} is missing.{describe_typo(n, spare)}" for n in missing]
     if faults:
         raise ToolkitTypeError(
             f"Cannot build {label!r}. {' '.join(faults)}\n"
@@ -283,10 +282,7 @@ def refusal_of(builder: object, key: str) -> str | None:
 def describe_unknown(
     builder: object, key: str, names: Sequence[str], *, subject: str = "It", otherwise: str = ""
 ) -> str:
-    """Say that `key` is not an argument.
-
-    `otherwise` ends the message if no argument has a name like `key`.
-    """
+    """`otherwise` ends the message if no argument has a name like `key`."""
     if reason := refusal_of(builder, key):
         return f"The option {key!r} is not supported: {reason}."
     return f"{subject} has no argument {key!r}.{did_you_mean(key, names) or otherwise}"
@@ -295,7 +291,6 @@ def describe_unknown(
 def describe_arguments(
     builder: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> str:
-    """Spell a call's arguments briefly on one line, without credentials."""
     brief = reprlib.Repr()
     brief.maxstring = brief.maxother = 80
 
@@ -315,10 +310,10 @@ def describe_arguments(
 
 
 def list_arguments(signature: Signature) -> list[str]:
-    """Return each argument as `name` or `name=default`."""
     return [str(p.replace(annotation=Parameter.empty)) for p in signature.parameters.values()]
 
 
-def _describe_missing(name: str, spare: Sequence[str]) -> str:
-    typo = next((key for key in spare if did_you_mean(key, [name])), None)
-    return f"The argument {name!r} is missing." + (f" Is {typo!r} a typo for it?" if typo else "")
+def describe_typo(missing: str, spare: Sequence[str]) -> str:
+    """`spare` are the keys that `**options` has taken."""
+    typo = next((key for key in spare if did_you_mean(key, [missing])), None)
+    return f" Is {typo!r} a typo for it?" if typo else ""

@@ -26,7 +26,6 @@ class Site(NamedTuple):
 
 
 def calling_site() -> Site:
-    """Return the nearest statement outside the registry."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
@@ -51,7 +50,8 @@ def is_redefinition(old: object, old_site: Site, new: object, new_site: Site) ->
     same_file = old_site.file == new_site.file
     same_module = old_site.module == new_site.module and _module(old) == _module(new)
     same_scope = old_site.code.co_qualname == new_site.code.co_qualname
-    return same_scope and (same_module or (same_file and _is_local(new, new_site)))
+    is_local = _module(new) in (new_site.module, "functools")
+    return same_scope and (same_module or (same_file and is_local))
 
 
 def _name(builder: object) -> str:
@@ -62,10 +62,6 @@ def _name(builder: object) -> str:
 
 def _module(builder: object) -> object:
     return getattr(builder, "__module__", None)
-
-
-def _is_local(builder: object, site: Site) -> bool:
-    return _module(builder) in (site.module, "functools")
 
 
 def _is_made_alike(old: object, new: object) -> bool:

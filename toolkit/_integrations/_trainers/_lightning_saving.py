@@ -65,7 +65,6 @@ class Saving:
             saver.dirpath = self._trainer.default_root_dir
 
     def begin(self, training: Training, given: str | None, weights_only: bool | None) -> str | None:
-        """Return the `ckpt_path` to fit with."""
         self.training, self._has_saved, self._linkable, self._built = training, False, None, None
         if training.files is not None:
             is_trusted = weights_only is False

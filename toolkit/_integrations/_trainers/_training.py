@@ -311,7 +311,6 @@ def whole_epoch(loader: Loader) -> Iterator[None]:
 
 
 def assign(owner: object, **values: Any) -> None:
-    """Set attributes that `owner` must have already."""
     for name, value in values.items():
         read(owner, name)
         setattr(owner, name, value)
@@ -319,7 +318,6 @@ def assign(owner: object, **values: Any) -> None:
 
 @contextmanager
 def changed(owner: object, **values: Any) -> Iterator[None]:
-    """Assign for the length of a block."""
     before = {name: read(owner, name) for name in values}
     assign(owner, **values)
     try:

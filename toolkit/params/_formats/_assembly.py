@@ -106,11 +106,15 @@ class _Assembler:
                 raise ToolkitValueError(f"{where}: {key!r} cannot name an argument.")
             found: list[UntypedText] = []
             values[key] = self._value(table[key], inner, where, found, in_call=kind != PLAIN)
-            for one in (_over(one, table.earlier.get(key, [])) for one in found):
-                if kind == PLAIN:
-                    values[key] = self._without_type(values[key], one, inner)
-                else:  # The target's annotation will tell what is meant.
+            for one in found:
+                replaced = (item_at(plain(old), one.steps) for old, _ in table.earlier.get(key, []))
+                one = one._replace(is_among_texts=one.is_among_texts or has_other_text(replaced))
+                if kind != PLAIN:  # The target's annotation will tell what is meant.
                     untyped.setdefault(key, []).append(tuple(one))
+                elif (meant := with_meaning(values[key], one, Any)) is not values[key]:
+                    values[key], word = meant, one.word or ""
+                    if word.lower() not in ("true", "false"):
+                        self.words[join_key([*(step for step, _ in inner), *one.steps])] = word
         if kind != PLAIN:
             values = {TARGET_KEY: self._target(table, untyped), **values}
         for key, value in values.items():
@@ -120,12 +124,6 @@ class _Assembler:
             is_default = isinstance(typed, Final) and typed.is_default
             node.assign(name, value, table.origins[key], default=is_default)
         return node.tree
-
-    def _without_type(self, value: Any, untyped: UntypedText, trail: Trail) -> Any:
-        meant, word = with_meaning(value, untyped, Any), untyped.word or ""
-        if meant is not value and word.lower() not in ("true", "false"):
-            self.words[join_key([*(step for step, _ in trail), *untyped.steps])] = word
-        return meant
 
     def _value(
         self, value: Any, trail: Trail, where: str, untyped: list[UntypedText], *, in_call: bool
@@ -181,11 +179,6 @@ class _Assembler:
         return target
 
 
-def _over(untyped: UntypedText, earlier: list[tuple[Any, str]]) -> UntypedText:
-    replaces_text = has_other_text(item_at(plain(old), untyped.steps) for old, _ in earlier)
-    return untyped._replace(is_among_texts=True) if replaces_text else untyped
-
-
 def _steps_in_setting(trail: Trail) -> tuple[Any, ...]:
     setting = max(i for i, (_, is_setting) in enumerate(trail) if is_setting)
     return tuple(step for step, _ in trail[setting + 1 :])
@@ -206,7 +199,6 @@ def _kind_of(table: KeyTable) -> str:
 
 
 def interpolate(text: str, trail: Trail, where: str) -> Any:
-    """Return a reference if `text` is one link, or has links in it; else the text."""
     if text == "???" and trail[-1][1]:
         return UNSET
     parts = [
@@ -312,13 +304,11 @@ def tree_of(config: object) -> Any:
 
 
 def write_back(tree: Tree, config: object) -> None:
-    """Put the values that were changed in `tree`, which `tree_of(config)` gave, into `config`."""
     if tree is not config:
         _write_node(tree._node, tree_of(config)._node, config)
 
 
 def _entries(value: Any) -> dict[Any, Any] | None:
-    """Return the settings in an object, or None if it is one value."""
     return peek_all(value._node) if isinstance(value, Tree) else settings_in(value)
 
 
@@ -354,23 +344,19 @@ class _Converter:
                 return value
         value = _resolved(value)  # OmegaConf's, inside another kind of config.
         entries = _entries(value)
-        if entries is None and not isinstance(value, list | tuple):
+        if entries is None and type(value) not in (list, tuple):
             return value
         if id(value) in self._above or len(trail) >= MAX_DEPTH // 2:
             return Placeholder(UNSAVED, f"a {type(value).__name__} that is nested without end")
         self._above.append(id(value))
-        converted = self._container(value, entries, trail)
-        self._above.pop()
-        return converted
-
-    def _container(self, value: Any, entries: dict[Any, Any] | None, trail: Trail) -> Any:
         if entries is None:
-            if type(value) not in (list, tuple):
-                return value
-            return type(value)(self._value(x, [*trail, (i, False)]) for i, x in enumerate(value))
-        if entries and all(map(is_name, entries)):
-            return self.node(value, entries, trail)
-        return {key: self._value(item, [*trail, (key, False)]) for key, item in entries.items()}
+            value = type(value)(self._value(x, [*trail, (i, False)]) for i, x in enumerate(value))
+        elif entries and all(map(is_name, entries)):
+            value = self.node(value, entries, trail)
+        else:
+            value = {key: self._value(x, [*trail, (key, False)]) for key, x in entries.items()}
+        self._above.pop()
+        return value
 
 
 def _write_node(node: Node, before: Node, owner: Any) -> None:
@@ -407,8 +393,7 @@ def _has_same_shape(new: Any, old: Any) -> bool:
 def _write_inside(new: Any, old: Any, own: Any) -> None:
     if isinstance(new, Tree):
         _write_node(new._node, old._node, own)
-        return
-    for step, item in items_of(new):
+    for step, item in () if isinstance(new, Tree) else items_of(new):
         if not _is_unchanged(item, old[step]):
             _write_inside(item, old[step], own[step])
 
@@ -460,7 +445,6 @@ def _with_links(container: Any) -> Any:
 
 
 def _resolved(value: Any) -> Any:
-    """Return plain containers with the values that a program reads, where it can read them."""
     if not is_instance_of(value, "omegaconf", "Container"):
         return value
     to_container = sys.modules["omegaconf"].OmegaConf.to_container

@@ -59,7 +59,6 @@ _is_our_override = re.compile(r"[^=]*(?:[*\[]|(?<![^.])cls\s*=)").match
 
 
 def split_config(path: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    """Return the file of `FILE` or `FILE.py:function`, and the function if one is named."""
     name = os.fspath(path)
     head, _, tail = name.rpartition(":")
     if head.lower().endswith(".py") and not os.path.exists(name):
@@ -285,7 +284,6 @@ def _strings(value: Any, key: str, where: str) -> list[str]:
 
 
 def compose(source: ConfigFile, overrides: Sequence[str]) -> tuple[KeyTable, list[str]]:
-    """Return the composed config, and the overrides that are not for Hydra."""
     if source.file.suffix != ".yaml":
         raise ToolkitValueError(
             f"{source.file} is for Hydra to compose, which reads only names that end in .yaml. "

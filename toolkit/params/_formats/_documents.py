@@ -112,7 +112,6 @@ def merge(base: KeyTable, own: KeyTable) -> KeyTable:
 
 
 def plain(value: Any) -> Any:
-    """Return a table, or a value in one, as ordinary data."""
     if isinstance(value, Final | BareWord):
         return value.value
     if isinstance(value, dict):

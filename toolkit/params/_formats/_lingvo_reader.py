@@ -17,15 +17,7 @@ from toolkit.params._formats._lingvo_values import (
 )
 from toolkit.params._formats._lingvo_writer import children_with_lines
 from toolkit.params._formats._lossless import is_lossless, read_lossless
-from toolkit.params._node import (
-    CALLS,
-    INSTANTIABLE,
-    PLAIN,
-    Node,
-    Tree,
-    new_node,
-    unknown_setting,
-)
+from toolkit.params._node import CALLS, INSTANTIABLE, PLAIN, Node, Tree, new_node, unknown_setting
 from toolkit.params._origins import LazyOrigin, Unreadable, prefixed
 from toolkit.params._placeholder import Placeholder
 from toolkit.params._ref import Ref
@@ -48,6 +40,7 @@ from toolkit.params._values import (
     child_key,
     holds,
     is_simple,
+    item_at,
     map_leaves,
     split_key,
     too_deep,
@@ -86,88 +79,71 @@ def merge_text(root: Node, text: str, types: Mapping[str, str] | None, origin: L
     if "cls" in text:
         statements.sort(key=lambda s: s.key.count(".") if s.key.endswith("cls") else len(text))
     with Transaction() as edit:
-        _Merger(root, statements, types or {}, origin, edit).run()
-        if is_dump or is_printed:
-            _close_gaps(_find_gaps(root, {s.key for s in statements}), origin, edit)
+        _merge(root, statements, types or {}, origin, edit)
+        gaps: list[Gap] = []
+        if (is_dump or is_printed) and _is_whole(root, "", {s.key for s in statements}, gaps):
+            _close_gaps(gaps, origin, edit)
 
 
-class _Merger:
-    def __init__(
-        self,
-        root: Node,
-        lines: list[TextLine],
-        types: Mapping[str, str],
-        origin: LazyOrigin,
-        edit: Transaction,
-    ) -> None:
-        self._root, self._statements, self._types = root, lines, types
-        self._origin, self._edit = origin, edit
-        self._plain_nodes: dict[str, Node] = {}
-
-    def run(self) -> None:
-        for statement in self._statements:
-            prefix, _, name = statement.key.rpartition(".")
-            node = self._plain_nodes.get(prefix)
-            old = UNSET if node is None else node.values.get(name, UNSET)
-            # Most lines replace a simple value in a node that an earlier line has found.
-            if node is not None and is_simple(old) and name != "cls":
-                node.assign(name, self._read(statement, old), self._origin)
-            else:
-                self._set(statement, prefix)
-
-    def _set(self, statement: TextLine, prefix: str) -> None:
-        spot = locate(self._root, split_key(statement.key))
-        node = spot.node
-        require_setting(node, spot.name)
-        old = peek(node, spot.name)
-        for index in spot.indices:
-            old = old[index]
+def _merge(
+    root: Node,
+    lines: list[TextLine],
+    types: Mapping[str, str],
+    origin: LazyOrigin,
+    edit: Transaction,
+) -> None:
+    found: dict[str, Node] = {}  # By key, nodes whose settings need no check.
+    for line in lines:
+        prefix, _, name = line.key.rpartition(".")
+        node = found.get(prefix)
+        old = UNSET if node is None else node.values.get(name, UNSET)
+        # Most lines replace a simple value in a node that an earlier line has found.
+        if node is not None and is_simple(old) and name != "cls":
+            node.assign(name, _read(line, old, types), origin)
+            continue
+        node, name, indices = spot = locate(root, split_key(line.key))
+        require_setting(node, name)
+        old = item_at(peek(node, name), indices)
         sample = None if old is UNSET else old
         if node.schema and type(old) in (int, float) and is_count_or_share(spot.declared_type):
-            sample = 0.0 if isinstance(guess(statement.text), float) else 0
-        value = self._read(statement, sample)
-        is_class = spot.name == "cls" and not spot.indices
+            sample = 0.0 if isinstance(guess(line.text), float) else 0
+        value = _read(line, sample, types)
+        is_class = name == "cls" and not indices
         if (is_class or holds(spot.value, Ref)) and is_same(value, old):
-            return
-        if is_class and node.kind == INSTANTIABLE and not self._sets_all_of(spot, prefix):
-            swap_class(node, value, self._origin, self._edit)
+            continue
+        if is_class and node.kind == INSTANTIABLE and not _sets_all_of(node, prefix, lines):
+            swap_class(node, value, origin, edit)
         else:
-            self._edit.set(spot, value, self._origin)
+            edit.set(spot, value, origin)
         if is_class or holds(old, Tree):
-            self._plain_nodes.clear()
-        elif node.kind not in CALLS and not spot.indices:
-            self._plain_nodes[prefix] = node
-
-    def _sets_all_of(self, spot: Spot, prefix: str) -> bool:
-        """Tell whether the text has the very keys that the node has, so that none stays behind."""
-        start = f"{prefix}." if prefix else ""
-        inside = [s.key[len(start) :] for s in self._statements if s.key.startswith(start)]
-        names = {key.partition(".")[0].partition("[")[0] for key in inside}
-        with_lines = {name for name, value in spot.node.values.items() if not _is_empty(value)}
-        return with_lines <= names <= spot.node.values.keys() and len(names) > 1
-
-    def _read(self, statement: TextLine, old: Any) -> Any:
-        key, text, line = statement
-        try:
-            value = read_over(text, old, self._types.get(key))
-            is_final = is_simple(value) or holds(old, Placeholder)
-            return value if is_final else map_leaves(value, _imported)
-        except ToolkitError as error:
-            raise prefixed(error, f"{_SOURCE}{line}: {key}") from None
-        except (ValueError, TypeError) as error:
-            advice = f" {error}" if isinstance(error, Unreadable) else ""
-            wanted = self._types.get(key) or type(old).__name__
-            raise ToolkitValueError(
-                f"{_SOURCE}{line}: {key}: cannot read {brief(text, key)} as {wanted}.{advice}"
-            ) from None
+            found.clear()
+        elif node.kind not in CALLS and not indices:
+            found[prefix] = node
 
 
-def _is_empty(value: Any) -> bool:
-    return (
-        not value._node.values
-        if isinstance(value, Tree)
-        else isinstance(value, list | tuple) and not value
-    )
+def _sets_all_of(node: Node, prefix: str, lines: list[TextLine]) -> bool:
+    """Tell whether the text has the very keys that the node has, so that none stays behind."""
+    start = f"{prefix}." if prefix else ""
+    inside = [line.key[len(start) :] for line in lines if line.key.startswith(start)]
+    names = {key.partition(".")[0].partition("[")[0] for key in inside}
+    with_lines = {n for n, x in node.values.items() if not isinstance(x, Tree | list | tuple) or x}
+    return with_lines <= names <= node.values.keys() and len(names) > 1
+
+
+def _read(statement: TextLine, old: Any, types: Mapping[str, str]) -> Any:
+    key, text, line = statement
+    try:
+        value = read_over(text, old, types.get(key))
+        is_final = is_simple(value) or holds(old, Placeholder)
+        return value if is_final else map_leaves(value, _imported)
+    except ToolkitError as error:
+        raise prefixed(error, f"{_SOURCE}{line}: {key}") from None
+    except (ValueError, TypeError) as error:
+        advice = f" {error}" if isinstance(error, Unreadable) else ""
+        wanted = types.get(key) or type(old).__name__
+        raise ToolkitValueError(
+            f"{_SOURCE}{line}: {key}: cannot read {brief(text, key)} as {wanted}.{advice}"
+        ) from None
 
 
 def _imported(leaf: Any) -> Any:
@@ -208,12 +184,6 @@ class Gap(NamedTuple):
     node: Node
     name: str
     length: int
-
-
-def _find_gaps(root: Node, keys: Collection[str]) -> list[Gap]:
-    """Return the gaps, if a text of these keys is whole but for them."""
-    gaps: list[Gap] = []
-    return gaps if _is_whole(root, "", keys, gaps) else []
 
 
 def _close_gaps(gaps: list[Gap], origin: LazyOrigin, edit: Transaction) -> None:
@@ -260,12 +230,8 @@ def _is_whole(node: Node, prefix: str, keys: Collection[str], gaps: list[Gap]) -
 
 def _is_absent(child: Any, key: str, keys: Collection[str]) -> bool:
     """Tell whether a node would have lines, and the text has none of them."""
-    has_lines = False
-    for own in _keys_of(child, key):
-        if own in keys:
-            return False
-        has_lines = True
-    return has_lines
+    is_missing = (own not in keys for own in _keys_of(child, key))
+    return next(is_missing, False) and all(is_missing)
 
 
 def _keys_of(value: Any, key: str) -> Iterator[str]:

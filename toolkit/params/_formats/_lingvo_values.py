@@ -157,7 +157,6 @@ def unquote(text: str) -> str:
 
 
 def parse_value(text: str) -> Any:
-    """Read a number, list, tuple or dict as Lingvo prints it. Raises `ValueError`."""
     try:
         return _value(parse(_NOT_PYTHON.sub(_as_python, text)))
     except (TypeError, RecursionError):
@@ -272,8 +271,6 @@ def _string(text: str) -> Any:
 
 
 def _over_none(text: str) -> Any:
-    if is_quoted(text):
-        return unquote(text)
     value = read_alone(text, None)
     if not isinstance(value, Placeholder) or value.kind != OPAQUE:
         return value
@@ -306,7 +303,6 @@ def _over_object(text: str, old: Any) -> Any:
 
 
 def _restore(raw: Any, old: Any) -> Any:
-    """Undo what printing did to the items of a container, going by the items it replaces."""
     if isinstance(raw, EnumName):
         if not isinstance(old, enum.Enum):
             raise Unreadable(f"The class of {raw.text} is not known. {_LOSSY}")
@@ -324,7 +320,6 @@ def _restore(raw: Any, old: Any) -> Any:
 
 
 def _structured(items: Iterable[Any]) -> Any:
-    """Return the item that new ones are taken to be like."""
     return next((item for item in items if type(item) not in ATOMS), None)
 
 

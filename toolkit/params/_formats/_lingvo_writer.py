@@ -103,7 +103,6 @@ def _lines(
 
 
 def _warn_of_shared_names(key: str, children: list[tuple[str, Any]]) -> bool:
-    """Tell whether some of Lingvo's `(name, Params)` pairs overwrite each other's lines."""
     if len(dict(children)) == len(children):
         return False
     warn(
@@ -182,8 +181,6 @@ def _printed(value: Any) -> Any:
 
 def _printed_library_value(value: Any) -> str:
     kind = type(value)
-    if value is None:
-        return kind.__name__
     if is_array(value):
         return str(sys.modules["numpy"].array2string(value, separator=", "))
     if is_message(value):

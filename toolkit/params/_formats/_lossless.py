@@ -116,7 +116,6 @@ def require_known_version(version: object, source: str) -> None:
 
 
 def read_lossless(text: str, source: str, origin: LazyOrigin | None = None) -> Tree:
-    """Return the tree. Origins are the lines of `source`, unless a `origin` is given."""
     header = _HEADER.match(text)
     require_known_version(header and header[1], source)
     return _LosslessReader(_read_lines(text, source), source, origin).tree()

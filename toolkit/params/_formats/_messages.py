@@ -70,14 +70,12 @@ class ProtoWriter:
             setting = message.settings.add(name=name)
             if description := node.help.get(name) or (node.schema and node.schema.help.get(name)):
                 setting.description = _encodable(str(description))
-            self._fill_origins(setting, node, name, child_key(key, name))
+            self._fill_origins(setting, node, name, inner := child_key(key, name))
             if value is UNSET:
                 setting.unset = True
                 continue
             before = len(self.unsaved)
-            self._fill(
-                message.items[name], value, peek(node, name), child_key(key, name), nesting + 2
-            )
+            self._fill(message.items[name], value, peek(node, name), inner, nesting + 2)
             if len(self.unsaved) > before and not holds(value, Tree) and not is_loss(node, name):
                 self.unsaved = dict(list(self.unsaved.items())[:before])
         self._nodes_above -= 1
@@ -128,9 +126,7 @@ class ProtoWriter:
     def _fill_container(
         self, message: Any, value: Any, shown: Any, key: str | None, nesting: int
     ) -> None:
-        kind = (
-            "dict" if isinstance(value, dict) else "tuple" if isinstance(value, tuple) else "list"
-        )
+        kind = next(one.__name__ for one in (dict, tuple, list) if isinstance(value, one))
         container = getattr(message, f"{kind}_val")
         container.SetInParent()
         for step, item in items_of(value):
@@ -143,7 +139,10 @@ class ProtoWriter:
     def _fill_as_lingvo(self, message: Any, value: Any, nesting: int) -> None:
         if isinstance(value, range) and len(value[:100_001]) <= 100_000:
             value = list(value)
-        if isinstance(value, list | tuple) or (isinstance(value, dict) and _has_text_keys(value)):
+        has_text_keys = isinstance(value, dict) and all(
+            isinstance(key, str) and _encodable(key) == key for key in value
+        )
+        if isinstance(value, list | tuple) or has_text_keys:
             self._fill_container(message, value, value, None, nesting)
         elif is_dataclass_instance(value):
             message.named_tuple_val.type = _type_path(type(value))
@@ -167,10 +166,6 @@ class ProtoWriter:
         return type(value) is dict and all(
             type(k) is str and self._is_held_exactly(k) for k in value
         )
-
-
-def _has_text_keys(value: dict[Any, Any]) -> bool:
-    return all(isinstance(key, str) and _encodable(key) == key for key in value)
 
 
 def _fill_scalar(message: Any, value: Any) -> bool:
@@ -242,7 +237,7 @@ def from_bytes(data: bytes, origin: LazyOrigin) -> Any:
             require_known_version(message.format_version, source)
         elif data and not message.items and not message.HasField("node_kind"):
             raise DecodeError
-        tree = _MessageReader(origin).node(message, "", 1)
+        return _MessageReader(origin).node(message, "", 1)
     except ToolkitError:
         raise
     except RecursionError:
@@ -251,7 +246,6 @@ def from_bytes(data: bytes, origin: LazyOrigin) -> Any:
         raise ToolkitValueError(
             f"{source} is not a Hyperparam message, or is damaged or cut short. {error}".strip()
         ) from None
-    return tree
 
 
 class _MessageReader:

@@ -28,6 +28,7 @@ from toolkit.params._values import (
     is_namedtuple,
     is_unsaved,
     is_withheld,
+    item_at,
     items_of,
     leaves,
     replace_item,
@@ -53,7 +54,14 @@ def save_what_can_be(tree: Tree, path: FileName) -> list[str]:
 
     A credential counts as such a value, in the origins too.
     """
-    content, unsaved = _content(tree, path, Withholder(_settled(tree).tree))
+    settled = _settled(tree).tree
+    whole, parts = {*secrets_of(settled), *environment_secrets()}, secrets_to_hide(settled)
+
+    def withhold(key: str, value: str | bytes | int) -> bool:
+        text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+        return bool(secrets_in(key, value)) or text in whole or any(part in text for part in parts)
+
+    content, unsaved = _content(tree, path, withhold)
     _write(path, content)
     return list(unsaved)
 
@@ -92,17 +100,17 @@ def fill_unsaved(saved_tree: Tree, fresh_tree: Tree) -> None:
     """
     for key in unsaved_keys(saved_tree):
         spot = locate(saved_tree._node, split_key(key))
-        value = _value_at(fresh_tree, key)
-        if value is not UNSET and (
-            not is_withheld(spot.value) or _has_secret(fresh_tree, key, spot)
-        ):
+        try:
+            fresh = locate(fresh_tree._node, split_key(key))
+        except (AttributeError, LookupError, ValueError):
+            continue
+        if fresh.value is not UNSET and (not is_withheld(spot.value) or _has_secret(fresh, spot)):
             whole = spot.node.values[spot.name]
-            spot.node.store(spot.name, replace_item(whole, spot.indices, value))
+            spot.node.store(spot.name, replace_item(whole, spot.indices, fresh.value))
 
 
-def _has_secret(fresh_tree: Tree, key: str, saved: Spot) -> bool:
+def _has_secret(fresh: Spot, saved: Spot) -> bool:
     """Tell whether a fresh config has the credential, and not just what an override replaced."""
-    fresh = locate(fresh_tree._node, split_key(key))
     if isinstance(fresh.value, NoneType | str) and not fresh.value:
         return False
     if saved.node.where(saved.name) != COMMAND_LINE:
@@ -112,15 +120,7 @@ def _has_secret(fresh_tree: Tree, key: str, saved: Spot) -> bool:
     # A list or dict has one origin for all its items, so the override may have been another's.
     history = saved.node.assignments(saved.name)
     before = [one.value for one in history if one.where != COMMAND_LINE][-1:]
-    found = (pair for old in before for pair in leaves(old, saved.node.key(saved.name)))
-    return any(at == key and is_withheld(leaf) for at, leaf in found)
-
-
-def _value_at(tree: Tree, key: str) -> Any:
-    try:
-        return locate(tree._node, split_key(key)).value
-    except (AttributeError, LookupError, ValueError):
-        return UNSET
+    return any(is_withheld(item_at(old, saved.indices)) for old in before)
 
 
 def _settled(tree: Tree) -> Node:
@@ -190,20 +190,6 @@ def _refuse(unsaved: dict[str, str]) -> None:
 # Which values of a tree are credentials, so that no file of a run holds them.
 
 
-class Withholder:
-    """Tells, when called with a key and a string or number, whether that must not be saved."""
-
-    def __init__(self, tree: Tree) -> None:
-        self._whole = {*secrets_of(tree), *environment_secrets()}
-        self._parts = secrets_to_hide(tree)
-
-    def __call__(self, key: str, value: str | bytes | int) -> bool:
-        if secrets_in(key, value):
-            return True
-        text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-        return text in self._whole or any(part in text for part in self._parts)
-
-
 def secrets_of(tree: Tree) -> list[str]:
     """Return the credentials that a tree's settings hold or held, but for a signature's own."""
     found = [
@@ -250,5 +236,4 @@ def secrets_to_hide(tree: Tree) -> list[str]:
 
 
 def shown(text: str, *trees: Tree) -> str:
-    """Return a text about the trees without their credentials."""
     return hide_known(text, [secret for tree in trees for secret in secrets_to_hide(tree)])
