@@ -32,7 +32,7 @@ from toolkit.datasets._base._spec import (
     ignoring,
     unwrapped,
 )
-from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._bytes._paths import FilePath
 from toolkit.datasets._core._file_rows import corpus_folder, short_names
 from toolkit.datasets._core._namesakes import KnownNamesakes, Qualified, TagScope
 from toolkit.datasets._core._rows import Fingerprint, Rows, Stream, iterate, measure
@@ -543,7 +543,6 @@ class Dataset:
         return getattr(self, "__getitems__") if "__getitems__" in nearest else None  # noqa: B009
 
     def _own_spec(self) -> Mapping[str, Spec] | None:
-        """Return the spec that a subclass declared, in its body or by assignment."""
         spec = self.spec if self._overrides("spec") else self._declared_spec
         who = f"The spec of dataset {self.name!r}"
         return spec and ignoring(self._ignore_labels, as_specs(spec, who=who))

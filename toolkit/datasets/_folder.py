@@ -187,7 +187,6 @@ class FolderDataset(Dataset):
 
 
 def _listing(root: str, dataset: str) -> list[str]:
-    """Return the paths below `root`."""
     start = len(os.path.expanduser(root).rstrip("/")) + 1
     names = (path[start:] for path in files_under(root, dataset=dataset))
     return [name for name in names if not _LITTER.search(name)]

@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from toolkit import _catalog
-from toolkit.datasets._base._errors import DataError
+from toolkit.datasets._base._errors import DataError, is_url
 from toolkit.datasets._base._spec import Array, Seq, Uneven
-from toolkit.datasets._bytes import FilePath, has_suffix, is_file, is_folder, is_url, open_unzipped
+from toolkit.datasets._bytes._content import open_unzipped
+from toolkit.datasets._bytes._files import is_file, is_folder
+from toolkit.datasets._bytes._paths import FilePath, has_suffix
 from toolkit.datasets._core._rows import Rows, Stream, count_of, each_tag, iterate
 from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._dataset import Dataset
@@ -169,7 +171,6 @@ def measure_features(selection: Selection, tick: Tick) -> tuple[int, dict[str, K
 
 
 def write_hdf(selection: Selection, path: FilePath, tick: Tick, *, overwrite: bool) -> int:
-    """Write the sequences with their tags and types, and return their number."""
     count = 0
     with HDFWriter(path, selection.dataset.spec or None, overwrite=overwrite) as writer:
         for seq in selection.read(tick):
@@ -245,7 +246,6 @@ def find_problems(
 
 
 def is_missing(array: Array) -> bool:
-    """Whether a value, or an item of a list, is None or NaN."""
     if not array.dtype.hasobject:
         return array.dtype.kind in "fc" and array.ndim < 2 and bool(np.isnan(array).any())
     items = (one if isinstance(one, list) else [one] for one in array.flat)

@@ -138,7 +138,6 @@ class ItemRows(Rows):
         return self.measured_lengths(key) if (declared := self._declared(key)) is None else declared
 
     def measured_lengths(self, key: str) -> Indices:
-        """Return the lengths without asking `known_lengths`."""
         if not self.spec[key].has_time:
             return np.ones(self._count, np.int64)
         return self._measured_lengths[key]

@@ -184,7 +184,6 @@ class MapDataset(Dataset):
         self._corpus = corpus
 
     def _tags(self) -> list[str] | None:
-        """Read every item for its tag."""
         if self._tag_key is None:
             return None
         tags = []

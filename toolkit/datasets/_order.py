@@ -18,7 +18,8 @@ from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._options import function_name, whole_number, with_plain_paths
 from toolkit.datasets._base._run_seed import RunSeed
 from toolkit.datasets._base._spec import Array, Indices
-from toolkit.datasets._bytes import FilePath, read_literal, read_tag_list
+from toolkit.datasets._bytes._content import read_literal, read_tag_list
+from toolkit.datasets._bytes._paths import FilePath
 from toolkit.datasets._core._rows import Fingerprint, Progressing, Rows, Stream, digest
 from toolkit.datasets._core._tags import MISSING, TagIndex, encode_tags, sample_tags
 from toolkit.datasets._core._views import Selected
@@ -151,7 +152,6 @@ class TagFilter:
         self._index = TagIndex(self.tags)
 
     def has(self, tags: Array) -> Array:
-        """Say which of `tags` the file lists."""
         return np.asarray(self._index.find_in_any_part(tags) != MISSING)
 
     def nothing_left(self, what: str, its_tags: list[str], dataset: str) -> DataError:
@@ -270,7 +270,6 @@ class Order:
             )
 
     def check(self, own_orderings: Collection[str]) -> None:
-        """Refuse an unknown `seq_ordering`."""
         if not callable(self.seq_ordering) and self.seq_ordering not in own_orderings:
             Ordering.parse(self.seq_ordering, dataset=self.dataset)
 
@@ -297,7 +296,6 @@ class Order:
         return self.default_offset + (self.run_seed.get() if adds_seed else 0)
 
     def under(self, parent: Inherited) -> "Order":
-        """Return these options, with the parent's where they are not set."""
         offset = parent.seed_offset if self.random_seed_offset is None else self.random_seed_offset
         fixed = parent.fixed_seed if self.fixed_random_seed is None else self.fixed_random_seed
         return dataclasses.replace(
@@ -485,7 +483,6 @@ class EpochWiseFilter:
         self._rules = sorted((*epoch_range(span, who), _limit(rule, who)) for span, rule in given)
 
     def apply(self, rows: Selected, epoch: int) -> Selected:
-        """Filter an epoch's order, and keep the rest as it is."""
         for first, last, limit in self._rules:
             if limit and first <= epoch <= last and len(rows):
                 lengths = rows.sort_lengths()

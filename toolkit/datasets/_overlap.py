@@ -185,7 +185,6 @@ class Contents:
         self.views = {name: _Digests() for name in _VIEWS}
 
     def note(self, seq: Seq, rows: Rows | Stream, index: int) -> None:
-        """Add a sequence of one of our datasets."""
         stored, place, content = None, None, b""
         if isinstance(rows, Rows):
             source, at = source_of(rows, index)

@@ -6,17 +6,11 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from toolkit.datasets._base._errors import DataError, unless_excused
-from toolkit.datasets._base._spec import (
-    Array,
-    Seq,
-)
+from toolkit.datasets._base._spec import Array, Seq
 from toolkit.datasets._core._rows import Progressing, Rows, Stream
 from toolkit.datasets._dataset import Dataset
 from toolkit.datasets._items import check_item
-from toolkit.datasets._order import (
-    Order,
-    Shard,
-)
+from toolkit.datasets._order import Order, Shard
 
 # The arrays are made on demand, so that a sequence that is not wanted cannot fail.
 Items = Generator[tuple[str, Callable[[], Mapping[str, Any]]], None, None]

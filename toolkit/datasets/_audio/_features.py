@@ -510,7 +510,6 @@ class AudioFeatures:
 
 
 def as_features(audio: AudioFeatures | Mapping[str, Any], *, dataset: str) -> AudioFeatures:
-    """Accept features, or a dict of their options."""
     if isinstance(audio, AudioFeatures):
         return audio
     if not isinstance(audio, Mapping):

@@ -250,5 +250,4 @@ def _read_matrix(file: PinnedFile, descriptor: int, header: _MatrixHeader) -> Ar
 
 
 def _spread(codes: Array, header: _MatrixHeader) -> Array:
-    """Map whole numbers evenly onto the range that the header gives."""
     return np.asarray(header.least + header.range / np.iinfo(codes.dtype).max * codes)

@@ -214,7 +214,6 @@ class Curriculum:
         self._rules = sorted(rules, key=lambda rule: rule[:2])
 
     def apply(self, rows: Selected, epoch: int) -> Selected:
-        """Filter an epoch's order."""
         for rule in self._rules:
             if not rule.first <= epoch <= rule.last or not len(rows):
                 continue

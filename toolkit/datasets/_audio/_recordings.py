@@ -95,7 +95,6 @@ class Folder:
         self._root = absolute(root)
 
     def path(self, name: str) -> str:
-        """Name one of its files in a message."""
         return shown(self.location(name))
 
     def location(self, name: str) -> str:
@@ -237,11 +236,9 @@ class Recordings:
         self._names = Strings(entry.source for entry in entries)
 
     def path(self, index: int) -> str:
-        """Name an utterance's file in a message."""
         return self._store.path(self._names[index])
 
     def read(self, index: int, tag: str, rng: np.random.Generator | None) -> Array:
-        """Return an utterance's features, drawing only from `rng`."""
         return self._features._extract(*self._decode(index), tag, rng)
 
     def count(self, index: int) -> int:

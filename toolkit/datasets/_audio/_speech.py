@@ -1,7 +1,6 @@
 """What the corpora of transcribed audio share."""
 
 import contextlib
-import random
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from numbers import Real
@@ -10,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from toolkit._errors import ToolkitValueError
+from toolkit._generators import OwnGenerators
 from toolkit.datasets._audio._features import AudioFeatures, as_features
 from toolkit.datasets._audio._kaldi import Matrices
 from toolkit.datasets._audio._recordings import Archive, Folder, Recordings, Utterance
@@ -121,7 +121,6 @@ class SpeechRows(DrawingRows):
         return key == "data"
 
     def tries_to_draw(self, index: int) -> bool:
-        """Say whether a sequence's audio functions use their generator."""
         rng = self.fixed_rng(index, "data")
         before = rng.bit_generator.state
         # What goes wrong here will go wrong again, and be reported, when the sequence is read.
@@ -174,13 +173,8 @@ def _functions_draw(parts: Sequence[SpeechRows]) -> bool:
         for index in (part.sort_lengths().argmin(), part.sort_lengths().argmax())
     ]
     tried = dict.fromkeys([min(ends), max(ends)] if ends else [])
-    # The trial must not shift the draws of a function that uses the global generators.
-    states = random.getstate(), np.random.get_state()
-    try:
+    with OwnGenerators(0):
         return any(parts[number].tries_to_draw(index) for _, number, index in tried)
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
 
 
 class SegmentList:

@@ -69,7 +69,6 @@ class Labeling:
         self.spec = Spec(dtype, (None,), count, names)
 
     def parse(self, content: bytes) -> Array:
-        """Return the labels of one entry."""
         states, allophones = np.divmod(_read_states(content), 1 << _ALLOPHONE_BITS)
         if (highest := allophones.max(initial=0)) >= len(self._allophones):
             raise DataError(
@@ -107,7 +106,6 @@ class Labeling:
 
 
 def _read_states(content: bytes) -> Indices:
-    """Return each frame's state."""
     if not content:
         return np.empty(0, np.int64)
     if not content.startswith(_START):
@@ -360,7 +358,6 @@ def _places(cache: _Cache, *, of: _Cache) -> Indices:
 
 
 def _read_entries(file: PinnedFile) -> list[_Entry]:
-    """Return an archive's sequences in the order of its table."""
     if (start := file.head(_FIRST_ENTRY))[:-1] != _MAGIC:
         raise file.error(f"expected a Sprint cache, which starts with {_MAGIC!r}; found {start!r}.")
     with file.opened() as descriptor:
@@ -402,7 +399,6 @@ def _scan(file: PinnedFile, descriptor: int) -> Iterator[_Entry]:
 
 
 def _read_content(file: PinnedFile, offset: int, listed_size: int) -> bytes:
-    """Return an entry's uncompressed content."""
     with file.opened() as descriptor:
         size, compressed = _ENTRY_HEADER.unpack(file.read(descriptor, offset, _ENTRY_HEADER.size))
         content = file.read(descriptor, offset + _ENTRY_HEADER.size, compressed or size)
@@ -423,7 +419,6 @@ def _read_content(file: PinnedFile, offset: int, listed_size: int) -> bytes:
 
 
 def _feature_dim(content: bytes) -> int | None:
-    """Return the size of an entry's first frame, if it has one."""
     if content and not content.startswith(_FEATURES):
         raise DataError(f"expected features (vector-f32), found an entry {content[4:18]!r}.")
     first = content[_FIRST_FRAME : _FIRST_FRAME + _U32.size]
@@ -434,7 +429,6 @@ def _feature_dim(content: bytes) -> int | None:
 
 
 def _parse_features(content: bytes, dim: int) -> Array:
-    """Return an entry's `(frames, dim)` matrix."""
     if (found := _feature_dim(content)) not in (None, dim):
         raise DataError(f"expected {dim} features per frame, as in the first entry; found {found}.")
     count = int.from_bytes(content[len(_FEATURES) : _FIRST_FRAME], "little")

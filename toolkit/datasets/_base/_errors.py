@@ -130,7 +130,6 @@ def blame(error: Exception, **place: Any) -> None:
 
 @contextmanager
 def blaming(**place: Any) -> Iterator[None]:
-    """Apply `blame` to whatever is raised inside."""
     try:
         yield
     except Exception as error:
@@ -164,5 +163,4 @@ def shown(path: str | os.PathLike[str]) -> str:
 
 
 def hide_logins(text: str) -> str:
-    """Apply `shown` to each URL in a message."""
     return _URL_IN_TEXT.sub(lambda url: shown(url[0]), text)

@@ -31,7 +31,6 @@ def warn_no_effect(option: str, reason: str, *, dataset: str) -> None:
 
 
 def accepted_keywords(function: Callable[..., object], offered: Sequence[str]) -> list[str]:
-    """Return those of `offered` that a user's function takes."""
     parameters = parameters_of(function)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return list(offered)

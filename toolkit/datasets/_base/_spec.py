@@ -70,7 +70,6 @@ class Spec:
         return f"Spec({dtype!r}, {self.shape}{classes}{labels})"
 
     def _number_of(self, name: object) -> int | None:
-        """Return the class with this name, which may have spaces around it."""
         return self._numbers.get(name, self._numbers.get(str(name).strip()))
 
     def _unknown_class(self, name: object) -> tuple[str, str]:

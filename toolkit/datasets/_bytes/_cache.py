@@ -43,7 +43,6 @@ _rooms: dict[tuple[Path, str], "_Room"] = {}
 
 
 def cache_root(given: FilePath | None = None) -> Path:
-    """Return the folder of the cache, which need not exist yet."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = given or os.environ.get("TOOLKIT_CACHE_DIR") or os.path.join(home, "toolkit")
     if is_url(root):

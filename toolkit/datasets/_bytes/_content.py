@@ -59,7 +59,6 @@ def read_start(path: FilePath, size: int) -> bytes:
 
 
 def read_bytes(path: FilePath, *, dataset: str | None = None) -> bytes:
-    """Return a file's content, unpacked."""
     with open_unzipped(path, dataset=dataset) as file:
         if file.seekable() and (size := os.fstat(file.fileno()).st_size) > _LARGEST_READ_WHOLE:
             problem = f"expected at most {_LARGEST_READ_WHOLE:,} bytes, found {size:,}."
@@ -88,7 +87,6 @@ def decode(
 
 
 def read_text(path: FilePath, *, dataset: str | None = None) -> str:
-    """Return a file's text, with "\\n" for every line end."""
     return decode(read_bytes(path, dataset=dataset), dataset=dataset, file=path)
 
 
@@ -105,7 +103,6 @@ def line_blocks(source: BinaryIO, **place: Any) -> Iterator[tuple[int, bytes]]:
 
 
 def each_line(path: FilePath, *, dataset: str | None = None) -> Iterator[str]:
-    """Yield a file's lines without their ends."""
     with open_unzipped(path, dataset=dataset) as source:
         for line, block in line_blocks(source, dataset=dataset, file=path):
             text = decode(block, dataset=dataset, file=path, first_line=line)
@@ -114,18 +111,15 @@ def each_line(path: FilePath, *, dataset: str | None = None) -> Iterator[str]:
 
 
 def read_numbered_lines(path: FilePath, *, dataset: str | None = None) -> Iterator[tuple[int, str]]:
-    """Yield the lines that are not blank, stripped, each after its number."""
     lines = map(str.strip, each_line(path, dataset=dataset))
     return ((number, line) for number, line in enumerate(lines, 1) if line)
 
 
 def read_lines(path: FilePath, *, dataset: str | None = None) -> list[str]:
-    """Return the lines that are not blank, stripped."""
     return list(filter(None, map(str.strip, each_line(path, dataset=dataset))))
 
 
 def read_tag_list(path: FilePath, *, dataset: str | None = None) -> list[str]:
-    """Return the tags in a text file of one per line, or in a pickled list."""
     if not has_suffix(path, ".pkl"):
         return read_lines(path, dataset=dataset)
     tags = read_plain_pickle(path, dataset=dataset)
@@ -136,12 +130,10 @@ def read_tag_list(path: FilePath, *, dataset: str | None = None) -> list[str]:
 
 
 def read_literal(path: FilePath, *, dataset: str | None = None) -> Any:
-    """Return the value in a file that holds a Python literal or JSON."""
     return parse_literal(read_text(path, dataset=dataset), dataset=dataset, file=path)
 
 
 def parse_literal(text: str, *, dataset: str | None = None, file: FilePath) -> Any:
-    """Return the value of a Python literal or of JSON, which was read from `file`."""
     if not text or text.isspace():
         raise DataError(
             "expected a dict or a list, found an empty file.", dataset=dataset, file=file
@@ -190,7 +182,6 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def read_plain_pickle(path: FilePath, *, dataset: str | None = None) -> Any:
-    """Return the content of a pickle that holds only plain containers, strings and numbers."""
     content = io.BytesIO(read_bytes(path, dataset=dataset))
     try:
         # The encoding is that of Python 2's strings, which old vocabularies hold.
@@ -223,7 +214,6 @@ def unpacking(file: io.BufferedReader, /, *, limited: bool = True, **place: Any)
 
 
 def unpack(content: bytes) -> bytes:
-    """Return content that may be compressed, unpacked."""
     return unpacking(io.BufferedReader(io.BytesIO(content))).read()
 
 

@@ -127,7 +127,6 @@ class PinnedFile:
             os.close(descriptor)
 
     def check(self) -> None:
-        """Raise a `DataError` if the file has changed."""
         expected = self.stamp
         try:
             status = os.stat(self._path)
@@ -142,7 +141,6 @@ class PinnedFile:
         self._fetch()  # Somebody emptied the cache.
 
     def head(self, size: int) -> bytes:
-        """Return the first `size` bytes, or all that there are."""
         return self.read_ranges([0], [min(size, self.size)])[0]
 
     def read_ranges(self, starts: list[int], sizes: list[int]) -> list[bytes]:
@@ -157,7 +155,6 @@ class PinnedFile:
         return contents
 
     def read(self, descriptor: int, start: int, size: int) -> bytes:
-        """Return exactly `size` bytes from `start` on."""
         # The bounds come first: a damaged index could ask for more than memory holds.
         inside = start >= 0 and size >= 0 and start + size <= self.size
         content = os.pread(descriptor, size, start) if inside else b""
@@ -169,7 +166,6 @@ class PinnedFile:
         return content
 
     def error(self, problem: str) -> DataError:
-        """Return an error that names the dataset and this file."""
         return DataError(problem, dataset=self.dataset, file=self.name)
 
     @contextlib.contextmanager

@@ -17,7 +17,6 @@ _URL_AFTER_PATHLIB = re.compile(r"(s3|gs|hf|https?):/[^/]")
 
 
 def as_paths(given: FilePath | Iterable[FilePath], option: str, *, dataset: str) -> list[FilePath]:
-    """Return an option that is one path, or several, as a list."""
     given = with_plain_paths(given)
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     paths: list[Any] = list(cast(Iterable[Any], given)) if several else [given]

@@ -73,7 +73,6 @@ class ObjectInfo(NamedTuple):
 
 
 def describe(url: str, *, dataset: str | None) -> ObjectInfo:
-    """Ask the server about an object or a folder."""
     return retrying(lambda: _describe(url), url, dataset=dataset)
 
 
@@ -83,7 +82,6 @@ def forget_listings() -> None:
 
 
 def download(url: str, expected: ObjectInfo, target: Path, *, dataset: str | None) -> None:
-    """Copy an object, whole and in the expected version."""
 
     def attempt() -> None:
         system, path = _connect(url)

@@ -20,7 +20,7 @@ from toolkit.datasets._base._spec import (
     as_objects,
     as_python_value,
 )
-from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._bytes._paths import FilePath
 
 Origin = Literal["source", "map_seq", "map_seq_stream", "writer"]
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -246,7 +246,6 @@ def _adopt_dtype(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _misfit(array: Array, spec: Spec) -> tuple[str, str] | None:
-    """Return what was expected and what was found, if they differ."""
     if array.ndim != len(spec.shape):
         expected = f"wrong rank: expected rank {len(spec.shape)} with shape {spec.shape}"
         return expected, f"rank {array.ndim} with shape {array.shape}"

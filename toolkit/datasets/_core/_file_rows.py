@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from toolkit._errors import contextmanager
+from toolkit.datasets._base._errors import shown
 from toolkit.datasets._base._spec import Array, Indices, PythonValues
-from toolkit.datasets._bytes import FilePath, absolute, shown
-from toolkit.datasets._core._rows import Location, Numbering, Padded, Rows
-
-# From this many values in a row on, copying row by row is quicker than one masked assignment.
-_LONG_ROW = 256
+from toolkit.datasets._bytes._paths import FilePath, absolute
+from toolkit.datasets._core._rows import Location, Numbering, Padded, Rows, pad_frames, spans
 
 _corpus_folder: ContextVar[str | None] = ContextVar("corpus_folder", default=None)
 
@@ -31,7 +29,6 @@ def among_files(paths: Iterable[FilePath]) -> Iterator[None]:
 
 
 def corpus_folder() -> str | None:
-    """Return the folder that the paths of `among_files` share."""
     return _corpus_folder.get()
 
 
@@ -103,13 +100,13 @@ class EndToEndRows(FileRows):
             if frames.dtype.hasobject:
                 frames = frames.view(PythonValues)
             timed = self.spec[key].has_time
-            for seq, (start, end) in zip(seqs, _spans(lengths), strict=True):
+            for seq, (start, end) in zip(seqs, spans(lengths), strict=True):
                 seq[key] = frames[start:end] if timed else frames[start, ...]
         return seqs
 
     def gather(self, indices: Indices, pad_values: Mapping[str, Any]) -> dict[str, Padded]:
         return {
-            key: _pad(*joined, pad_values[key]) if self.spec[key].has_time else joined
+            key: pad_frames(*joined, pad_values[key]) if self.spec[key].has_time else joined
             for key, joined in self.concatenated(indices, pad_values).items()
         }
 
@@ -117,21 +114,3 @@ class EndToEndRows(FileRows):
 def _shared_folder(places: list[str]) -> str:
     start = os.path.commonprefix(places)  # noqa: RUF071 (`commonpath` would spoil a URL)
     return start[: start.rfind("/") + 1]
-
-
-def _pad(frames: Array, lengths: Indices, value: object) -> Padded:
-    count = len(lengths)
-    shape = (count, int(lengths.max(initial=0)), *frames.shape[1:])
-    if len(frames) == count * shape[1]:
-        return Padded(frames.reshape(shape), lengths)
-    values = np.full(shape, value, frames.dtype)
-    if values.size < _LONG_ROW * count:
-        values[np.arange(shape[1]) < lengths[:, None]] = frames
-    else:
-        for row, (start, end) in zip(values, _spans(lengths), strict=True):
-            row[: end - start] = frames[start:end]
-    return Padded(values, lengths)
-
-
-def _spans(lengths: Indices) -> Iterator[tuple[int, int]]:
-    return itertools.pairwise([0, *lengths.cumsum().tolist()])

@@ -6,6 +6,7 @@ it, without knowing what it is made of. An epoch that can only be read in order 
 """
 
 import functools
+import itertools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
@@ -155,7 +156,6 @@ class Stream:
     count: int | None = None
 
     def map(self, change: Callable[[Seq], dict[str, Array]], spec: Mapping[str, Spec]) -> "Stream":
-        """Return the same sequences, with the arrays that `change` makes of each."""
         return Stream(spec, functools.partial(self._open_mapped, change), self.count)
 
     def _open_mapped(self, change: Callable[[Seq], dict[str, Array]]) -> Progressing:
@@ -180,6 +180,25 @@ def pad(arrays: Sequence[Array], spec: Spec, value: Any) -> Padded:
     for row, array in zip(values, arrays, strict=True):
         row[: len(array)] = array
     return Padded(values, lengths)
+
+
+def pad_frames(frames: Array, lengths: Indices, value: Any) -> Padded:
+    """Like `pad`, for sequences that lie end to end."""
+    count = len(lengths)
+    shape = (count, int(lengths.max(initial=0)), *frames.shape[1:])
+    if len(frames) == count * shape[1]:
+        return Padded(frames.reshape(shape), lengths)
+    values = np.full(shape, value, frames.dtype)
+    if values.size < _SHORT_ROW * count:
+        values[np.arange(shape[1]) < lengths[:, None]] = frames
+    else:
+        for row, (start, end) in zip(values, spans(lengths), strict=True):
+            row[: end - start] = frames[start:end]
+    return Padded(values, lengths)
+
+
+def spans(lengths: Indices) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise([0, *lengths.cumsum().tolist()])
 
 
 def pad_keys(
@@ -216,12 +235,10 @@ def read_by_gathering(rows: Rows, indices: Indices) -> list[dict[str, Array]]:
 
 
 def fill_padding(values: Array, lengths: Indices, value: Any) -> None:
-    """Put `value` behind each row's length."""
     values[np.arange(values.shape[1]) >= lengths[:, None]] = value
 
 
 def iterate(epoch: Rows | Stream) -> Generator[tuple[Seq, float | None], None, None]:
-    """Read an epoch in order, as `Stream.open` does."""
     if isinstance(epoch, Stream):
         yield from epoch.open()
         return
@@ -232,7 +249,6 @@ def iterate(epoch: Rows | Stream) -> Generator[tuple[Seq, float | None], None, N
 
 
 def each_tag(rows: Rows) -> Iterator[str]:
-    """Yield all tags in order, making only a few at a time."""
     for start in range(0, len(rows), _TAGS_PER_STEP):
         yield from rows.tags(np.arange(start, min(start + _TAGS_PER_STEP, len(rows))))
 
@@ -253,7 +269,6 @@ def measure(rows: Rows) -> dict[str, Indices]:
 
 
 def tags_fingerprint(rows: Rows) -> Fingerprint:
-    """Return the count, and a digest of tags from all over the corpus."""
     count = len(rows)
     sample = np.linspace(0, count - 1, min(count, _TAGS_IN_FINGERPRINT)).astype(np.int64)
     return {"count": count, "tags": digest("\n".join(rows.tags(sample)))}

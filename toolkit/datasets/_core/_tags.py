@@ -32,7 +32,6 @@ def decode_tags(tags: Array) -> list[str]:
 
 
 def sample_tags(tags: Sequence[str] | Array) -> str:
-    """Show the first three tags in a message."""
     first = decode_tags(tags[:3]) if isinstance(tags, np.ndarray) else tags[:3]
     return ", ".join([*map(repr, first), *["..."] * (len(tags) > 3)]) or "none"
 
@@ -155,7 +154,6 @@ class Strings:
         return bounds[1:] - bounds[:-1]
 
     def to_array(self) -> Array:
-        """Return all strings in one fixed-width array."""
         bounds = np.frombuffer(self._bounds, np.int64)
         width = int(self.sizes.max(initial=1))
         table = np.empty((len(self), width), np.uint8)

@@ -131,6 +131,5 @@ def _embedded(media: Media, name: str) -> str:
 
 
 def _element(name: str, text: str, kind: str = "") -> str:
-    """Return nothing for an empty text."""
     attribute = f' class="{kind}"' if kind else ""
     return text and f"<{name}{attribute}>{html.escape(text)}</{name}>"

@@ -25,7 +25,7 @@ from toolkit.datasets._loading._content import leaves_of
 from toolkit.datasets._show._media import Media, as_media, sound
 from toolkit.datasets._show._rendering import Section, Shown, Value
 from toolkit.datasets._tar import TarRows
-from toolkit.datasets._text._vocabulary import Vocabulary
+from toolkit.datasets._text._vocabulary import BYTE_LABELS, Vocabulary
 from toolkit.datasets._wrappers._postprocessing import PostprocessingDataset
 from toolkit.datasets._wrappers._wrapper import Wrapper, descendants
 
@@ -38,7 +38,6 @@ _MAX_LOCATIONS = 4
 _CHARACTERS = 4000
 _LEAST_CHARACTERS = 160
 _NUMBERS_ON_A_PAGE = 24
-_BYTES = tuple(map(chr, range(256)))  # The labels of text that is stored as UTF-8.
 _RATE_KEY = re.compile(r"rate|^sr$|^1$")  # torchaudio gives `(samples, rate, ...)`.
 _USUAL_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
 
@@ -54,7 +53,7 @@ class Names(NamedTuple):
 
     @classmethod
     def of(cls, labels: Sequence[str]) -> "Names":
-        if labels == _BYTES:
+        if labels == BYTE_LABELS:
             return cls(len(labels), lambda ids: bytes(ids).decode(errors="replace"))
         gap = "" if np.median([len(label) for label in labels]) <= 1 else " "
         return cls(len(labels), lambda ids: gap.join(labels[label] for label in ids))
@@ -90,7 +89,6 @@ class Viewer:
         return Section("", sequences, len(picked) - len(shown))
 
     def first(self, dataset: Dataset, count: int) -> Section:
-        """Show the first sequences in storage order."""
         selection, shown = Selection.stored(dataset), list[Shown]()
         for part in selection.parts:
             if isinstance(part, Rows):
@@ -102,7 +100,6 @@ class Viewer:
         return Section("", shown, (selection.count or len(shown)) - len(shown))
 
     def tagged(self, dataset: Dataset, tags: Sequence[str]) -> Section:
-        """Show the sequences with these tags."""
         shown: dict[str, list[Shown]] = {tag: [] for tag in tags}
         known: list[str] = []
         for part in Selection.stored(dataset).parts:

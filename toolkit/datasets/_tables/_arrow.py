@@ -35,7 +35,6 @@ def notes_of(table: Any) -> dict[str, Any]:
 
 
 def from_json(value: Any) -> Any:
-    """Return what a value of an array with `JSON_FIELD` stands for."""
     if isinstance(value, list):
         return list(map(from_json, value))
     return value and json.loads(value[JSON_FIELD])

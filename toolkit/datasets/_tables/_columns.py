@@ -165,7 +165,6 @@ class ArrowData:
         return self._ends.searchsorted(indices, "right")
 
     def first_misfit(self, shape: Sequence[int | None]) -> int | None:
-        """Return the first row whose lists do not have the sizes of `shape`."""
         for first, array in zip(self.firsts.tolist(), self.arrays, strict=False):
             bounds, rows = unnest(array, self.kind.depth).bounds, []
             for depth, size in enumerate(shape):

@@ -158,7 +158,6 @@ def _mostly(count: Counts, look: str) -> bool:
 
 
 def _mark(count: Counts) -> str:
-    """Return the decimal mark that fits more cells, or "" in a tie."""
     return "" if count["."] == count[","] else max(".,", key=count.__getitem__)
 
 

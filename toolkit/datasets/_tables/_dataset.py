@@ -412,7 +412,6 @@ _TEXT_OPTIONS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 def _table_files(item: FilePath, dataset: str, *, or_json: bool) -> list[FilePath]:
-    """Return the files that one item of `files` stands for."""
     name = os.fspath(item)
     if (is_url(name) and _reader_of(name)) or not is_folder(name, dataset=dataset):
         return find_files(item, "files", dataset=dataset, suffixes=_IN_FOLDERS)

@@ -119,7 +119,6 @@ class TableRows(EndToEndRows, DrawingRows):
         return self._columns[key].lengths()
 
     def null_rows(self, key: str) -> Indices:
-        """Return the rows whose value is or holds a null."""
         return np.concatenate(self._chunks(key).null_rows)
 
     def missing(self, key: str) -> Indices:

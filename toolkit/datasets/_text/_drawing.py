@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError
-from toolkit.datasets._base._errors import is_excused
+from toolkit.datasets._base._errors import unless_excused
 from toolkit.datasets._base._spec import Array, Indices
 from toolkit.datasets._core._rows import Padded, Rows, Stream, pad
 from toolkit.datasets._core._views import Selected, View, source_of
@@ -103,11 +103,4 @@ def _origin(rows: Rows, index: int = 0) -> tuple[DrawingRows, int]:
 
 def count_each(size: int, count: Callable[[int], int]) -> Indices:
     """Count each sequence's frames. One that cannot be read, and that the run skips, has none."""
-    counts = np.zeros(size, np.int64)
-    for index in range(size):
-        try:
-            counts[index] = count(index)
-        except Exception as error:
-            if not is_excused(error):
-                raise
-    return counts
+    return np.array([unless_excused(count, index) or 0 for index in range(size)], np.int64)

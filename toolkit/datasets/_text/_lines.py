@@ -57,7 +57,6 @@ class _Spool:
         self._file: IO[bytes] | None = None
 
     def append(self, block: bytes) -> None:
-        """Add bytes at the end."""
         self.size += len(block)
         self._memory += block
         if self.size <= _IN_MEMORY_BYTES:
@@ -78,7 +77,6 @@ class _Spool:
             raise
 
     def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        """Return several ranges."""
         spans = zip(starts, sizes, strict=True)
         if self._file is None:
             return [bytes(self._memory[start : start + size]) for start, size in spans]
@@ -146,7 +144,6 @@ class TextLines:
         return {name: value for name, value in vars(self).items() if name != "_spool"}
 
     def read(self, indices: Indices) -> list[str]:
-        """Return some lines. Each file that holds any is opened once."""
         ranges = self._starts[indices].tolist(), self.sizes[indices].tolist()
         if len(self._files) == 1:
             lines = self._fetch(0, *ranges)
@@ -258,19 +255,11 @@ def _find_lines(block: bytes, is_first: bool, skip_blank: bool) -> tuple[Indices
 
 
 def _count_words(block: bytes, starts: Indices, sizes: Indices) -> Indices:
-    """Return `len(line.split())` for each line of a block."""
     is_space = _spaces(block)
     is_first_letter = ~is_space
     is_first_letter[1:] &= is_space[:-1]
     words = np.flatnonzero(is_first_letter)
     return np.searchsorted(words, starts + sizes) - np.searchsorted(words, starts)
-
-
-def find_words(block: bytes) -> tuple[Indices, Indices]:
-    """Return where each word of a block starts and ends."""
-    is_space = _spaces(b" " + block + b" ")
-    edges = np.flatnonzero(is_space[1:] != is_space[:-1])
-    return edges[::2], edges[1::2]
 
 
 def _spaces(block: bytes) -> Array:

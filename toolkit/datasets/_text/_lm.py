@@ -59,7 +59,6 @@ class Orthography:
         return [*self.prefix, *self.cut(text.strip() if self.final_strip else text), *self.postfix]
 
     def cut(self, text: str) -> list[str]:
-        """Return the symbols of `text` as it is."""
         symbols: list[str] = []
         done = 0
         for start, end in _specials(text) if self.square_brackets_for_specials else ():
@@ -146,7 +145,6 @@ class SymbolVocabulary(Vocabulary):
         self.vocab_file, self._ids = file, labels.ids
 
     def symbols(self, text: str) -> list[str]:
-        """Return the symbols that `encode` looks up."""
         symbols = self._orthography.parse(text)
         if self._replacements:
             symbols = [new for old in symbols for new in self._replacements.get(old, (old,))]
@@ -155,10 +153,6 @@ class SymbolVocabulary(Vocabulary):
             symbols = list(itertools.chain.from_iterable(choices))
         pairs = itertools.pairwise(["", *symbols])
         return [now for before, now in pairs if now != self._space or before != now]
-
-    def can_encode(self, text: str) -> bool:
-        """Whether each symbol of `text` has an id."""
-        return self._knows(self.symbols(text))
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -384,8 +378,8 @@ class LmDataset(DrawingDataset):
     def _valid_lines(self) -> Array | None:
         if not isinstance(vocabulary := self.orth_vocab, SymbolVocabulary):
             return None
-        clean = self._data.clean or str
-        valid = self._corpus.scan("data", lambda text: vocabulary.can_encode(clean(text))) > 0
+        clean, symbols = self._data.clean or str, vocabulary.symbols
+        valid = self._corpus.scan("data", lambda text: vocabulary._knows(symbols(clean(text)))) > 0
         if self._warn_of_skipping and len(invalid := np.flatnonzero(~valid)):
             warn(
                 f"Dataset {self.name!r} skips {len(invalid)} of {len(valid)} lines for unknown "

@@ -342,7 +342,6 @@ class PieceSampler:
         self._lattices: dict[str, _Lattice] = {}
 
     def sample(self, text: str, rng: np.random.Generator) -> list[int]:
-        """Return the ids of one cut of `text`."""
         if self._nbest_size > 1 and not self._is_bpe:
             return self._one_of_the_best(text, rng)
         recut = self._merge_with_dropout if self._is_bpe else self._walk_lattice

@@ -46,7 +46,6 @@ class Labels(NamedTuple):
 
 
 def _labels_from_list(names: Sequence[str]) -> Labels:
-    """Number labels by their position."""
     return Labels(list(names), {name: position for position, name in enumerate(names)})
 
 
@@ -124,7 +123,6 @@ def _starts_with_brace(path: FilePath) -> bool:
 
 
 def read_symbol_list(path: FilePath, *, characters: bool, keep_spaces: bool = False) -> Labels:
-    """Read one label per line."""
     names = list(each_line(path))
     # Where a space can be encoded, a line of one whitespace character is that character's label.
     blank = [
@@ -245,7 +243,6 @@ class Vocabulary:
         return f"<{type(self).__name__} of {self.num_labels} labels{source}>"
 
     def _sample(self, text: str, rng: np.random.Generator | None) -> list[int]:
-        """Encode `text`, with `rng` if there is one and this vocabulary draws."""
         encode: Callable[..., list[int]] = self.encode
         return encode(text, rng) if self._draws and rng else encode(text)
 
@@ -253,7 +250,6 @@ class Vocabulary:
         return len(self.encode(text))
 
     def _look_up(self, tokens: Sequence[str]) -> list[int]:
-        """Return the ids of some tokens, followed by `seq_postfix`."""
         unknown = self.unknown_label_id
         ids: list[Any] = list(map(self._ids.get, tokens, itertools.repeat(unknown)))
         if unknown is None and None in ids:
@@ -328,19 +324,16 @@ def _read_special_symbols(path: FilePath | None) -> dict[str, Any]:
 
 
 def label_spec(vocabulary: Vocabulary, dtype: npt.DTypeLike) -> Spec:
-    """Return the type of a vocabulary's sequences."""
     return Spec(dtype, (None,), vocabulary.num_labels, getattr(vocabulary, "labels", None))
 
 
 def end_to_end(sequences: Sequence[Sequence[int]]) -> tuple[Array, Indices]:
-    """Return the ids of several sequences in one array, and their lengths."""
     lengths = list(map(len, sequences))
     ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, sum(lengths))
     return ids, np.array(lengths, np.int64)
 
 
 def as_vocabulary(vocabulary: Vocabulary | Mapping[str, Any], *, option: str) -> Vocabulary:
-    """Accept a vocabulary, or a dict that describes one."""
     built: Any = vocabulary
     if isinstance(vocabulary, Mapping):
         default = "BytePairEncoding" if "bpe_file" in vocabulary else "Vocabulary"

@@ -18,7 +18,7 @@ import numpy as np
 from toolkit._errors import ToolkitValueError, contextmanager, warn
 from toolkit.datasets._base._options import whole_number
 from toolkit.datasets._base._spec import Array, Indices, Spec
-from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._bytes._paths import FilePath
 from toolkit.datasets._core._rows import Rows, Stream, read_noting_tag
 from toolkit.datasets._core._views import View
 from toolkit.datasets._dataset import Dataset, DatasetLike, DatasetOptions
@@ -236,8 +236,6 @@ def _unnamed_file() -> int:
 
 
 def _size(array: Array) -> int:
-    return array.nbytes + (sum(map(_size_of_object, array.flat)) if array.dtype == object else 0)
-
-
-def _size_of_object(value: object) -> int:
-    return len(value if isinstance(value, str | bytes) else pickle.dumps(value))
+    objects = array.flat if array.dtype.hasobject else ()
+    stored = (one if isinstance(one, str | bytes) else pickle.dumps(one) for one in objects)
+    return array.nbytes + sum(map(len, stored))

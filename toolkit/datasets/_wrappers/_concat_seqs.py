@@ -12,7 +12,8 @@ from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._options import whole_number
 from toolkit.datasets._base._run_seed import cached_for_run
 from toolkit.datasets._base._spec import Array, Indices, Spec
-from toolkit.datasets._bytes import FilePath, read_tag_list
+from toolkit.datasets._bytes._content import read_tag_list
+from toolkit.datasets._bytes._paths import FilePath
 from toolkit.datasets._core._rows import Fingerprint, Location, Rows, Stream, digest
 from toolkit.datasets._core._tags import decode_tags, encode_tags
 from toolkit.datasets._core._views import Selected

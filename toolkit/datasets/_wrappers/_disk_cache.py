@@ -29,7 +29,8 @@ from toolkit._supervisor import exit_with_parent
 from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._progress import progress
 from toolkit.datasets._base._spec import Array, Indices, PythonValues, Spec, as_objects
-from toolkit.datasets._bytes import CacheEntry, FilePath
+from toolkit.datasets._bytes._cache import CacheEntry
+from toolkit.datasets._bytes._paths import FilePath
 from toolkit.datasets._core._rows import (
     Padded,
     Rows,
@@ -325,7 +326,6 @@ def _default_workers(count: int) -> int:
 
 
 def _read_all(rows: Rows, workers: int) -> Iterator[_Piece]:
-    """Yield all sequences in order, a piece at a time."""
     size = min(max(len(rows) // (max(workers, 1) * _PIECES_PER_WORKER), 1), _MAX_PIECE)
     spans = [range(at, min(at + size, len(rows))) for at in range(0, len(rows), size)]
     read = functools.partial(_read_piece, rows, FileTracer())

@@ -12,23 +12,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from toolkit._errors import ToolkitTypeError, ToolkitValueError, add_note
-from toolkit.datasets._base._errors import DataError, blaming
+from toolkit.datasets._base._errors import DataError, blaming, is_url, shown
 from toolkit.datasets._base._options import function_name, whole_number, with_plain_paths
 from toolkit.datasets._base._spec import Spec
-from toolkit.datasets._bytes import (
-    FilePath,
-    PinnedFile,
-    absolute,
-    fetch_ahead,
-    find_files,
-    has_suffix,
-    is_url,
-    no_such_file,
-    pin_files,
-    read_lines,
-    read_literal,
-    shown,
-)
+from toolkit.datasets._bytes._content import read_lines, read_literal
+from toolkit.datasets._bytes._files import PinnedFile, fetch_ahead, find_files, pin_files
+from toolkit.datasets._bytes._paths import FilePath, absolute, has_suffix, no_such_file
 from toolkit.datasets._core._checks import merge_classes, spec_difference
 from toolkit.datasets._core._file_rows import among_files, short_names
 from toolkit.datasets._core._namesakes import LikelyNamesakes, TagScope
@@ -229,7 +218,6 @@ class DistributeFilesDataset(Wrapper):
         return KeyMap(self._own_types(), {key: key for key in tables}, tables)
 
     def _entries(self, epoch: int, order: Order) -> list[int]:
-        """Return which entries of `files` an epoch has."""
         ordering, count = order.ordering_text(epoch), len(self.files)
         if ordering not in ("default", "random"):
             raise ToolkitValueError(

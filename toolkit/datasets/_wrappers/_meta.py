@@ -12,7 +12,8 @@ from toolkit._errors import ToolkitValueError
 from toolkit.datasets._base._errors import DataError, note_tag, tag_being_read, unless_excused
 from toolkit.datasets._base._run_seed import cached_for_run
 from toolkit.datasets._base._spec import Array, Indices, Seq, Spec
-from toolkit.datasets._bytes import FilePath, has_suffix, read_plain_pickle, read_tag_list
+from toolkit.datasets._bytes._content import read_plain_pickle, read_tag_list
+from toolkit.datasets._bytes._paths import FilePath, has_suffix
 from toolkit.datasets._core._namesakes import MADE_UP
 from toolkit.datasets._core._rows import (
     Fingerprint,
@@ -31,6 +32,7 @@ from toolkit.datasets._core._views import Selected, View
 from toolkit.datasets._dataset import Dataset, DatasetLike, DatasetOptions
 from toolkit.datasets._order import Inherited, LengthTable, Order
 from toolkit.datasets._wrappers._wrapper import (
+    TYPES_ARE_GIVEN,
     KeyMap,
     Lookup,
     Wrapper,
@@ -81,7 +83,7 @@ class MetaDataset(Wrapper):
         **options: Unpack[DatasetOptions],
     ) -> None:
         super().__init__(**options)
-        self._warn_of_declared_types(data_dims=data_dims, data_dtypes=data_dtypes)
+        self._warn_if_set(TYPES_ARE_GIVEN, data_dims=data_dims, data_dtypes=data_dtypes)
         self.data_map = _pairs(data_map, self.name)
         self.seq_order_control_dataset = control = seq_order_control_dataset
         used = [label for label, _ in self.data_map.values()]
@@ -121,7 +123,6 @@ class MetaDataset(Wrapper):
 
     @property
     def _follows_main(self) -> bool:
-        """Whether the main dataset's epochs give the order."""
         if self.seq_order_control_dataset:
             return True
         if self._lists or self._order_options.is_of_old_run:

@@ -19,19 +19,14 @@ from toolkit.datasets._base._run_seed import cached_for_run
 from toolkit.datasets._base._spec import Array, Indices, Spec, ignoring
 from toolkit.datasets._core._checks import merge_classes, spec_difference
 from toolkit.datasets._core._namesakes import TagScope, scopes_of
-from toolkit.datasets._core._rows import (
-    Fingerprint,
-    Padded,
-    Rows,
-    Stream,
-    count_of,
-)
+from toolkit.datasets._core._rows import Fingerprint, Padded, Rows, Stream, count_of
 from toolkit.datasets._core._views import Chained, Selected
 from toolkit.datasets._dataset import Dataset, DatasetLike, DatasetOptions
 from toolkit.datasets._order import SHUFFLES, Inherited, Order
 from toolkit.datasets._wrappers import _turns as turns
 from toolkit.datasets._wrappers._wrapper import (
     NO_LABEL,
+    TYPES_ARE_GIVEN,
     KeyMap,
     Wrapper,
     as_pair,
@@ -245,7 +240,7 @@ class CombinedDataset(Mixture):
         **options: Unpack[DatasetOptions],
     ) -> None:
         super().__init__(**options)
-        self._warn_of_declared_types(data_dims=data_dims, data_dtypes=data_dtypes)
+        self._warn_if_set(TYPES_ARE_GIVEN, data_dims=data_dims, data_dtypes=data_dtypes)
         self.balance, self.interleave_gumbel_scale = balance, interleave_gumbel_scale
         if (weights is not None or balance) and self.seq_ordering == "default":
             self.seq_ordering = "random"  # Or a batch would hold one dataset or class alone.
@@ -418,7 +413,6 @@ class CombinedDataset(Mixture):
     def _sampled(
         self, parts: list[Rows], ordering: str, epoch: int, order: Order
     ) -> Iterator[Rows]:
-        """Yield what each dataset gives to an epoch."""
         sizes = list(self.sampling_sizes.values() if self.sampling_sizes else map(len, parts))
         if self.weights:
             sizes = turns.sizes_by_weight(list(self.weights.values()), sum(sizes))

@@ -311,7 +311,7 @@ def _from_tensor(fields: Any, who: str) -> Any:
     if axes is None:
         axes = (None,) if is_sparse else (None, size)
     if isinstance(axes, list | tuple):
-        axes = [_size(axis) for axis in axes if not _is_batch(axis)]
+        axes = [_size(axis) for axis in axes if not getattr(axis, "is_batch_dim", bool)()]
     dtype = fields.get("dtype") or ("int32" if is_sparse else "float32")
     return Spec(dtype, axes, size if is_sparse else None)
 
@@ -319,10 +319,6 @@ def _from_tensor(fields: Any, who: str) -> Any:
 def _size(axis: Any) -> Any:
     """A `Dim` has a `dimension`, which is None where the size varies."""
     return getattr(axis, "dimension", axis)
-
-
-def _is_batch(axis: Any) -> bool:
-    return hasattr(axis, "is_batch_dim") and bool(axis.is_batch_dim())
 
 
 Item = TypeVar("Item", bound=Mapping[str, Any])

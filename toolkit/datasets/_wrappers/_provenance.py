@@ -30,8 +30,8 @@ import numpy as np
 from toolkit._errors import contextmanager
 from toolkit._libraries import library_of
 from toolkit.datasets._base._spec import Seq
-from toolkit.datasets._bytes import CacheEntry, PinnedFile
-from toolkit.datasets._bytes._cache import cache_root
+from toolkit.datasets._bytes._cache import CacheEntry, cache_root
+from toolkit.datasets._bytes._files import PinnedFile
 from toolkit.datasets._dataset import Dataset
 
 # Path -> its size and time of modification.

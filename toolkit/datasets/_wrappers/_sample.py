@@ -115,7 +115,6 @@ class Sample:
                     raise VariesError("draws random numbers")
 
     def is_in(self, read: Callable[[int], Arrays]) -> bool:
-        """Whether a cache holds these very sequences."""
         return all(_same(read(index), seq) for index, seq in self._seqs.items())
 
     def check_again(self, rows: Rows, epoch: int) -> None:

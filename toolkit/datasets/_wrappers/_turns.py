@@ -100,7 +100,6 @@ class _PartReader:
         return next(self.seqs, None)
 
     def take(self) -> Iterator[Seq]:
-        """Yield the next sequence, if there is one."""
         if self.head is not None:
             seq, self.done = self.head
             self.taken += 1

@@ -23,7 +23,7 @@ from toolkit.datasets._base._errors import DataError
 from toolkit.datasets._base._progress import progress
 from toolkit.datasets._base._run_seed import cached_for_run
 from toolkit.datasets._base._spec import Array, Indices, PythonValues, Spec
-from toolkit.datasets._bytes import FilePath
+from toolkit.datasets._bytes._paths import FilePath
 from toolkit.datasets._core._checks import renumber
 from toolkit.datasets._core._rows import Fingerprint, Padded, Rows, Stream, fill_padding
 from toolkit.datasets._core._tags import MISSING, TagIndex
@@ -31,6 +31,7 @@ from toolkit.datasets._core._views import View
 from toolkit.datasets._dataset import Dataset, DatasetLike, as_dataset
 from toolkit.datasets._order import Inherited, Order
 
+TYPES_ARE_GIVEN = "each key has the type that its dataset gives it"
 NO_LABEL = -100  # What the losses of PyTorch and transformers skip.
 _ABSENT = {"i": NO_LABEL, "f": np.nan, "c": np.nan, "O": None}
 _ROWS_PER_STEP = 256
@@ -114,14 +115,12 @@ class Wrapper(Dataset):
             raise
 
     def _wrap(self, child: DatasetLike) -> Dataset:
-        """Build the only child."""
         self._children = {"dataset": self._build_child("dataset", child)}
         return self._children["dataset"]
 
     def _build_named(
         self, datasets: Mapping[str, DatasetLike], used: Collection[str]
     ) -> dict[str, Dataset]:
-        """Build the children that `used` names, in the order of their names."""
         if not isinstance(datasets, Mapping):
             raise ToolkitTypeError(
                 f"Dataset {self.name!r}: datasets must be a dict from name to dataset; "
@@ -188,9 +187,6 @@ class Wrapper(Dataset):
                     f"{option}={value!r} cannot take effect there. {advice}"
                 )
 
-    def _warn_of_declared_types(self, **given: object) -> None:
-        self._warn_if_set("each key has the type that its dataset gives it", **given)
-
 
 def as_pair(given: object) -> tuple[str, str] | None:
     """Read one side of a `data_map`: the name of a dataset, and its key."""
@@ -216,7 +212,6 @@ def own_order(dataset: Dataset) -> dict[str, object]:
 
 
 def stated_order(dataset: Dataset) -> dict[str, object]:
-    """Return the `own_order` of a dataset and of all that shape its order."""
     inside = descendants(dataset, ordering=True)
     return {name: value for each in inside for name, value in own_order(each).items()}
 
@@ -226,7 +221,6 @@ def has_filter(dataset: Dataset) -> bool:
 
 
 def barred(dataset: Dataset, tags: Array) -> Array:
-    """Say which of `tags` a filter in `dataset` does not list."""
     found = np.zeros(len(tags), bool)
     for each in descendants(dataset):
         if (listed := each._order_options.tag_filter) and not each._order_options.is_of_old_run:
@@ -430,7 +424,6 @@ class KeyMap:
         }
 
     def only_picks(self, source: Mapping[str, Spec]) -> bool:
-        """Whether each key is the source's as it is."""
         keeps_names = all(self.names.get(key) == key for key in self.spec)
         return keeps_names and not self.converted_keys(source)
 
