@@ -62,7 +62,7 @@ def test_parts_cover_the_data_once_and_stay_as_it_grows_in_any_order_and_run(set
 
 @pytest.fixture
 def table(tmp_path):
-    def table(name, numbers, header="id,x,y,w", row="r{0},{0},{1},{2}"):
+    def table(name, numbers, header="name,x,y,w", row="r{0},{0},{1},{2}"):
         lines = [header, *(row.format(n, n % 3, n / 7) for n in numbers)]
         (tmp_path / name).write_text("\n".join(lines))
         return tmp_path / name
@@ -72,17 +72,19 @@ def table(tmp_path):
 
 def test_the_parts_of_rows_and_lines_never_change(table):
     path = table("rows.csv", range(50))
-    assert xs(SplitDataset(TableDataset(path), "valid")) == [7, 16, 17, 25, 34]
+    assert xs(SplitDataset(TableDataset(path), "valid")) == [2, 4, 17, 22, 36, 42, 45, 49]
+    with_ids = TableDataset(table("ids.csv", range(50), "id,x,y,w"))
+    assert xs(SplitDataset(with_ids, "valid")) == [0, 23, 35, 46, 47]
     lines = LmDataset(path, orth_vocab={"class": "Utf8ByteTargets"})
-    assert SplitDataset(lines, "valid").tags == [f"line-{n}" for n in (11, 21, 33, 37, 46)]
+    assert SplitDataset(lines, "valid").tags == [f"line-{n}" for n in (4, 15, 16, 23, 33, 42)]
 
 
 @pytest.mark.parametrize(
     ("name", "header", "row"),
     [
-        ("sorted.csv", "id,x,y,w", "r{0},{0},{1},{2}"),
-        ("saved.tsv", "\tw\ty\tx\tid\tnew", "9\t{2:.15f}\t{1}.0\t{0}\tR{0}\tNA"),
-        ("other.jsonl", "", '{{"x": {0}, "id": "r{0}", "w": {2}, "y": {1}, "index": 5}}'),
+        ("sorted.csv", "name,x,y,w", "r{0},{0},{1},{2}"),
+        ("saved.tsv", "\tw\ty\tx\tname\tnew", "9\t{2:.15f}\t{1}.0\t{0}\tR{0}\tNA"),
+        ("other.jsonl", "", '{{"x": {0}, "name": "r{0}", "w": {2}, "y": {1}, "index": 5}}'),
     ],
 )
 def test_rows_without_ids_stay_when_a_table_is_sorted_and_grows(table, name, header, row):
@@ -91,6 +93,16 @@ def test_rows_without_ids_stay_when_a_table_is_sorted_and_grows(table, name, hea
     path = table(name, random.Random(0).sample(range(400), 400), header, row)
     after = split(TableDataset([table("a.csv", range(400, 450)), path], columns=["x"]))
     assert [part & set(range(300)) for part in after] == before
+
+
+def test_columns_that_are_not_read_may_hold_anything(table, tmp_path):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    odd = [{"x": n, "ids": [n, 1], "chat": [{"raw": b"\xff"}], "flag": None} for n in range(50)]
+    odd = pa.Table.from_pylist(odd).append_column("at", pa.array(range(50), pa.timestamp("ns")))
+    parquet.write_table(odd, tmp_path / "a.parquet")
+    priced = table("a.csv", range(50), "My shop\n\nx;price", "{0};{1},5 $")
+    for path in (tmp_path / "a.parquet", priced):
+        assert set.union(*split(TableDataset(path, columns=["x"]))) == set(range(50))
 
 
 def test_lines_stay_when_a_text_is_sorted_and_grows(table):
@@ -116,6 +128,18 @@ def test_other_columns_and_wrappers_give_the_same_parts(table, other):
     assert split(other(path)) == split(TableDataset(path))
 
 
+@pytest.mark.parametrize("name", ["id", "image_id", "PassengerId"])
+def test_with_a_column_of_ids_the_other_columns_may_change(table, name):
+    before = split(TableDataset(table("a.csv", range(200), f"{name},x,y,w")))
+    after = table("b.csv", range(199, -1, -1), f"{name},x,y,z", "r{0},{0},fixed,new")
+    assert split(TableDataset(after)) == before
+
+
+def test_the_ids_of_classes_do_not_decide(table):
+    rows = TableDataset(table("a.csv", range(200), "name,x,class_id,w"))
+    assert [{x % 3 for x in part} for part in split(rows)] == [{0, 1, 2}] * 3
+
+
 def test_equal_rows_are_shared_out(table):
     rows = TableDataset(table("rows.csv", range(900), "x", "{1}"))
     counts = collections.Counter(xs(SplitDataset(rows, "valid")))
@@ -123,19 +147,19 @@ def test_equal_rows_are_shared_out(table):
 
 
 def items(**options):
-    return MapDataset([{"id": f"r{n}", "x": n} for n in range(200)], **options)
+    return MapDataset([{"name": f"r{n}", "x": n} for n in range(200)], **options)
 
 
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        (lambda path: TableDataset(path, tag="id"), TableDataset),
-        (lambda path: TableDataset(path, tag="id"), lambda path: TableDataset(path, tag="x")),
+        (lambda path: TableDataset(path, tag="name"), TableDataset),
+        (lambda path: TableDataset(path, tag="name"), lambda path: TableDataset(path, tag="x")),
         (
-            lambda path: TableDataset(path, tag="id", columns=["w", "y"]),
+            lambda path: TableDataset(path, tag="name", columns=["w", "y"]),
             lambda path: TableDataset(path, columns=["x", "y"]),
         ),
-        (lambda path: items(tag="id"), lambda path: items()),
+        (lambda path: items(tag="name"), lambda path: items()),
         (lambda path: MapDataset(items().source[5:]), lambda path: items()),
         (TableDataset, lambda path: items()),
     ],
@@ -148,7 +172,7 @@ def test_parts_that_name_the_same_rows_differently_are_refused(table, one, other
 
 
 def test_parts_of_other_data_are_not_refused(table):
-    train = SplitDataset(TableDataset(table("a.csv", range(200)), tag="id"), "train")
+    train = SplitDataset(TableDataset(table("a.csv", range(200)), tag="name"), "train")
     valid = SplitDataset(TableDataset(table("b.csv", range(200, 400))), "valid")
     assert max(xs(train)) < min(xs(valid))
     draws = np.random.default_rng(0).integers(1000, size=(2, 300))  # Some are in both by chance.
@@ -177,9 +201,9 @@ def test_weights_are_scored_only_while_their_rows_keep_their_parts(tmp_path, tab
         None: lambda: before,
         "rows": lambda: TableDataset(table("b.csv", range(299, -1, -1))),
         "column": lambda: TableDataset(
-            table("b.csv", range(200), "id,x,y,w,z", "r{0},{0},{1},{2},1")
+            table("b.csv", range(200), "name,x,y,w,z", "r{0},{0},{1},{2},1")
         ),
-        "tag": lambda: TableDataset(tmp_path / "a.csv", tag="id"),
+        "tag": lambda: TableDataset(tmp_path / "a.csv", tag="name"),
         "order": lambda: MapDataset(before.source[::-1]),
     }[change]()
     with runs.start({}, dir=tmp_path / "scoring"):

@@ -88,8 +88,8 @@ class Rows(ABC):
         """Describe all tags without making them, if they only count."""
         return None
 
-    def content_hashes(self) -> list[Array] | None:
-        """Hash each row of each file, if tags only count and the rows are as the user stored them.
+    def content_hashes(self) -> Array | None:
+        """Hash each row, if tags only count and the rows are as the user stored them.
 
         No option of the dataset changes these hashes, and they never change: splits rest on them.
         """

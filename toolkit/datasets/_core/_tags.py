@@ -119,6 +119,17 @@ def _hash(tags: Array) -> Array:
     return hashes
 
 
+def told_apart(hashes: Array) -> Array:
+    """Add to each hash the number of equal ones before it.
+
+    Otherwise the commonest kind of row in a file would be in only one part of a split.
+    """
+    order = np.argsort(hashes, kind="stable")
+    earlier = np.empty(len(hashes), np.uint64)
+    earlier[order] = np.arange(len(hashes)) - hashes[order].searchsorted(hashes[order])
+    return np.asarray(hashes + earlier)
+
+
 class Strings:
     """Strings as UTF-8, end to end, so that one long one widens no other."""
 

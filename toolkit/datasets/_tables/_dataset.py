@@ -41,7 +41,7 @@ from toolkit.datasets._tables._formats import (
     read_json,
     read_parquet,
 )
-from toolkit.datasets._tables._hashes import hash_rows
+from toolkit.datasets._tables._hashes import choose_hashes, hash_rows
 from toolkit.datasets._tables._rows import Choice, TableRows
 from toolkit.datasets._text._drawing import DrawingDataset
 from toolkit.datasets._text._vocabulary import Vocabulary, as_vocabulary
@@ -282,8 +282,8 @@ class TableFile:
                 hashes.writelines(map(hash_rows, self._reader(self.file, as_written)))
             self.file.check()
 
-        entry = self.file.cache_entry("hashes", 1, dataclasses.asdict(as_written))
-        return np.fromfile(entry.get(build) / "hashes", "<u8")
+        entry = self.file.cache_entry("hashes", 2, dataclasses.asdict(as_written))
+        return choose_hashes((entry.get(build) / "hashes").read_bytes())
 
     def read_as(self, forms: Mapping[str, str]) -> None:
         self._request = dataclasses.replace(self._request, forms=forms)

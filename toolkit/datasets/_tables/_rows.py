@@ -109,9 +109,10 @@ class TableRows(EndToEndRows, DrawingRows):
     def numbering(self) -> list[tuple[str, int]] | None:
         return self.file_numbering() if self._tag_column is None else None
 
-    def content_hashes(self) -> list[Array] | None:
+    def content_hashes(self) -> Array | None:
         found = [] if self._tag_column else [part.content_hashes() for part in self._parts]
-        return [hashes for hashes in found if hashes is not None] or None
+        known = [hashes for hashes in found if hashes is not None]
+        return np.concatenate(known) if known else None
 
     def lengths(self, key: str) -> Indices:
         if not self.spec[key].has_time:

@@ -24,7 +24,7 @@ from toolkit.datasets._core._rows import (
     pad_frames,
     tags_fingerprint,
 )
-from toolkit.datasets._core._tags import decode_tags
+from toolkit.datasets._core._tags import decode_tags, told_apart
 from toolkit.datasets._text._drawing import DrawingRows
 from toolkit.datasets._text._lines import TextLines
 from toolkit.datasets._text._vocabulary import (
@@ -180,13 +180,14 @@ class TextRows(DrawingRows):
     def numbering(self) -> Numbering | None:
         return [(self._tags, len(self))] if isinstance(self._tags, str) else None
 
-    def content_hashes(self) -> list[Array] | None:
+    def content_hashes(self) -> Array | None:
         if not isinstance(self._tags, str):
             return None
         lines = self._main_lines
         hashes = (hashlib.blake2b(line.encode(), digest_size=8).digest() for line in lines)
         numbers = np.fromiter(map(int.from_bytes, hashes), np.uint64)
-        return np.split(numbers, np.cumsum(lines.counts[:-1], dtype=np.int64))
+        files = np.split(numbers, np.cumsum(lines.counts[:-1], dtype=np.int64))
+        return np.concatenate(list(map(told_apart, files)))
 
     def tag_array(self) -> Array:
         if not isinstance(self._tags, str):

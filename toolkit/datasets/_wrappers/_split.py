@@ -11,7 +11,6 @@ import copy
 import functools
 import gc
 import hashlib
-import itertools
 import os
 import re
 import time
@@ -91,11 +90,11 @@ class SplitDataset(Wrapper):
     A hash of each tag decides, so the parts do not depend on the run's seed or the data's order,
     and a sequence stays in its part as the data grows. Equal tags share a part.
 
-    Where a tag only counts the rows of a table or the lines of a text, as `rows.csv:7` does, all
-    that the file holds in that row decides, whichever columns are read. Equal rows are shared out
-    like any others. To edit a row or add a column, name the rows, as with `tag="id"`. What a
-    program has computed, such as a list or a file of tokens, changes with each experiment, so
-    there the number decides.
+    Where a tag only counts the rows of a table or the lines of a text, as `rows.csv:7` does, the
+    file's content decides, whichever columns are read. That is the row's ids, if columns such as
+    `id` or `image_id` tell over 90% of a file's rows apart, and otherwise all of the row. Equal
+    rows are shared out like any others. What a program has computed, such as a list or a file of
+    tokens, changes with each experiment, so there the number decides.
 
     Give all parts the same settings, `test` too, from the first run on. Two parts of the same data
     that would overlap are refused when they are read. So is a held-out part that does not fit the
@@ -251,14 +250,12 @@ class SplitDataset(Wrapper):
         return np.where(places < self.test, 2, places > 1 - self.valid)
 
     def _row_hashes(self, rows: Rows) -> Array:
-        names = np.empty(len(rows), object)
+        contents = np.zeros(len(rows), np.uint64)
         for source, where, stored in sources_of(rows, np.arange(len(rows))):
-            if files := source.content_hashes():
-                names[where] = np.array([*itertools.chain(*map(_numbered, files))], object)[stored]
-        if not all(names):
-            tags = zip(names, self._plain_tags(rows), strict=True)
-            return self._hashes(name or _row_number(tag) or tag for name, tag in tags)
-        return self._hashes(names)
+            if (hashes := source.content_hashes()) is not None:
+                contents[where] = hashes[stored]
+        tags = zip(contents.tolist(), self._plain_tags(rows), strict=True)
+        return self._hashes(f"{own:x}" if own else _row_number(tag) or tag for own, tag in tags)
 
     def _deciding_hashes(self, rows: Rows) -> Array:
         if (key := self.group) is None:
@@ -430,14 +427,6 @@ class SplitDataset(Wrapper):
 
 def _row_number(tag: str) -> str | None:
     return found[1] if (found := _ROW_NUMBER.fullmatch(tag)) else None
-
-
-def _numbered(hashes: Array) -> Iterator[str]:
-    """Tell a file's equal rows apart, or the commonest kind of row could be in one part only."""
-    copies = collections.Counter[int]()
-    for content in hashes.tolist():
-        copies[content] += 1
-        yield f"{content:x} {copies[content]}"
 
 
 def _some_of(rows: Rows, indices: Indices) -> Rows:
