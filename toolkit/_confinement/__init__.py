@@ -12,6 +12,7 @@ from toolkit._confinement._inside import (
     can_branch,
     fork_branch,
     hide_own_frames,
+    join_branch,
     require_confined,
 )
 from toolkit._confinement._outside import Confinement, call_confined
@@ -23,5 +24,6 @@ __all__ = [
     "can_branch",
     "fork_branch",
     "hide_own_frames",
+    "join_branch",
     "require_confined",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import shutil
@@ -133,6 +134,23 @@ def _branch(plan: Plan) -> None:
             os.lseek(again, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(again, descriptor, os.get_inheritable(descriptor))
         os.close(again)
+
+
+def join_branch() -> None:
+    """Share the layer of the latest branch, which another process has made."""
+    global _layer
+    plan = require_confined()
+    with unchanged():
+        _layer = plan.current_layer()
+        if _redirection is not None:
+            _redirection.shadow, _redirection.is_first_server = Shadow(plan, _layer), False
+            return
+        try:
+            _overlay.join(owner_of(_layer))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESRCH):  # Or that process has ended.
+                plan.note_denial(f"sharing files between ranks ({error})")
+            os._exit(1)
 
 
 def _open_files(plan: Plan) -> Iterator[tuple[int, str, int]]:

@@ -76,6 +76,18 @@ def enter(plan: Plan, earlier: str | None = None) -> str:
     return layer
 
 
+def join(process: int) -> None:
+    """Move this process, which must have one thread, into the view of another."""
+    folder, capabilities = os.getcwd(), ctypes.create_string_buffer(24)
+    call("capget", _CAPABILITY_HEADER, capabilities)
+    for name in ("user", "mnt"):
+        with open(f"/proc/{process}/ns/{name}", "rb") as theirs:
+            if not os.path.samestat(os.fstat(theirs.fileno()), os.stat(f"/proc/self/ns/{name}")):
+                call("setns", theirs.fileno(), 0)
+    os.chdir(folder)
+    call("capset", _CAPABILITY_HEADER, capabilities)
+
+
 def _unshare() -> None:
     with contextlib.suppress(PermissionError):
         call("unshare", _NEW_MOUNTS)

@@ -15,6 +15,8 @@ from typing import Any
 from toolkit._libraries import Patches, library_of
 
 VARIABLE = "TOOLKIT_LAUNCH"
+# Makes a Python the fork server of one rank of a replay.
+RANK_VARIABLE = "TOOLKIT_SERVE_RANK"
 SITE = os.path.join(os.path.dirname(__file__), "_site")
 # These only start the program, or make runs themselves.
 LAUNCHERS = (
@@ -50,6 +52,8 @@ def take_ownership(**changes: object) -> None:
 
 
 def wait_for_program() -> None:
+    if os.environ.pop(RANK_VARIABLE, None):
+        importlib.import_module("toolkit.replay._trial._server").serve_rank()
     if (orders := read_orders()) and "audit" in orders:
         _join_audit(orders)
     if orders is None or "audit" in orders or _is_launcher():

@@ -11,9 +11,9 @@ A replay starts cheaply, and widens until the failure comes back:
 4. The other ranks' batches, one rank at a time, for up to 64 ranks.
 5. From earlier checkpoints and from the start, within the same five minutes, in case the harm is
    in the checkpoint, or in state that it lacks.
-6. The same with all ranks at once, under `torchrun`. On this machine that needs a GPU for each
-   rank, or without GPUs a core for four. Inside a Slurm allocation, `srun` spreads the ranks. A
-   failure in a collective begins here.
+6. The same with all ranks at once, and torchrun's variables. On this machine that needs a GPU for
+   each rank, or without GPUs a core for four. Inside a Slurm allocation, `srun` spreads the ranks.
+   A failure in a collective begins here.
 
 If the cause may lie before that start, `--isolate` widens again, to what took the run a minute.
 
@@ -89,8 +89,8 @@ is no failure.
   that sends something.
 - It ends at once when it has gone far enough: no `finally` runs.
 - Trials are forks of a process that has built the model. What follows a use of CUDA, a thread pool,
-  a child process, a database or a writable memory map is done anew in each, which is slower. So is
-  everything with all ranks at once.
+  a child process, a database or a writable memory map is done anew in each, which is slower. With
+  all ranks at once, only the libraries' imports are shared.
 - A loader reads in that process, with the random draws that its workers made.
 - A rank that runs alone is rank 0 of 1. `CUDA_LAUNCH_BLOCKING=1` is set.
 - A run that was killed replays too, since each loader notes its batch on disk. It notes the tags

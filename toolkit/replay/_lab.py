@@ -1,6 +1,7 @@
 """Running trials from the outside, where a segfault, a kill or a hang is just a result."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -169,6 +170,7 @@ class ProcessLab:
         confiner = self._nodes if self._nodes and len(experiment.ranks) > 1 else self._confinement
         while confiner.must_repeat(self._novel_failure(experiment, trace)):
             self._stop_server()
+            self._stop_ranks()
             trace, has_started = self._run_once(experiment)
         if not (has_started or experiment.has(OwnCode)):
             cause = trace.refusal or "its code failed to load, or never called runs.start."
@@ -240,13 +242,19 @@ class ProcessLab:
             self._snapshot = _Snapshot(experiment, request.fork_at)
 
     def _start_server(self, experiment: Experiment) -> "subprocess.Popen[bytes]":
+        self._stop_ranks()
         (hears, self._requests), (self._replies, answers) = os.pipe(), os.pipe()
         is_distributed = self._record.latest.distributed or "RANK" in os.environ
         variables = one_rank_environment() if is_distributed else {}
         self._has_own_code = experiment.has(OwnCode)
         pipes = [hears, answers]
-        program = self._program(experiment, self._command, variables, pipes)
-        self._server = program.start(self._confinement, pipes)
+        program = self._program(variables, pipes)
+        program = program._replace(command=[*self._prelude(experiment), *program.command])
+        # Only the first shows what the program prints as it loads, which may be an error.
+        if not experiment.has(Echo):
+            stream = subprocess.DEVNULL if self._costs else 2
+            program = program._replace(streams={"stdout": stream, "stderr": stream})
+        self._server = program.start(self._confinement, pass_fds=pipes)
         os.close(hears)
         os.close(answers)
         return self._server
@@ -278,7 +286,7 @@ class ProcessLab:
             self._server.wait()
             self._server = self._snapshot = None
 
-    # All ranks, under torchrun.
+    # All ranks, each as a fork of its own server.
 
     def _run_together(self, request: TrialRequest, workspace: Path, ranks: list[Heard]) -> None:
         self._stop_server()
@@ -286,8 +294,7 @@ class ProcessLab:
             self._nodes.close()
             self._nodes = None
         nodes = self._nodes = self._nodes or Nodes(self._confinement, self._folder.path, len(ranks))
-        command = [*nodes.launcher(), *self._command]
-        nodes.start(self._program(request.experiment, command, {}, []), request)
+        nodes.start(self._program({}, []), request, self._prelude(request.experiment))
 
         def signal_to(heard: Heard, number: int) -> None:
             nodes.send(ranks.index(heard), heard.process, number)
@@ -295,11 +302,11 @@ class ProcessLab:
         def has_ended() -> bool:
             time.sleep(_POLL_SECONDS)
             have_exited = nodes.collect(workspace)
-            for rank, heard in enumerate(ranks):
+            for (rank, heard), stem in itertools.product(enumerate(ranks), ("status", "exit")):
                 with contextlib.suppress(FileNotFoundError, ValueError):
-                    status = int((workspace / f"status{rank}").read_text())
+                    status = int((workspace / f"{stem}{rank}").read_text())
                     heard.catch_up()
-                    _note_death(heard, 128 - status if status > 128 else status)
+                    _note_death(heard, status)
             # A rank that has only lost a peer may be the first to say so.
             symptoms = [heard.trace.symptom for heard in ranks]
             has_cause = any(one and one.signature != COLLECTIVE for one in symptoms)
@@ -309,34 +316,32 @@ class ProcessLab:
         try:
             self._follow(request.experiment, ranks, has_ended, signal_to)
         finally:
-            nodes.stop({rank: heard.process for rank, heard in enumerate(ranks)})
+            nodes.end_trial()
+
+    def _stop_ranks(self) -> None:
+        if self._nodes is not None:
+            self._nodes.stop_servers()
 
     # Either.
 
-    def _program(
-        self,
-        experiment: Experiment,
-        command: list[str],
-        variables: dict[str, str],
-        pipes: list[int],
-    ) -> Invocation:
-        if experiment.has(OwnCode):
-            sources = [source for source in changed_sources(self._folder) if source.is_whole]
-            copies = [[str(source.path), str(source.copy)] for source in sources]
-            command = [sys.executable, "-P", "-c", _WITH_OWN_CODE, json.dumps(copies), *command]
+    def _prelude(self, experiment: Experiment) -> list[str]:
+        if not experiment.has(OwnCode):
+            return []
+        sources = [source for source in changed_sources(self._folder) if source.is_whole]
+        copies = [[str(source.path), str(source.copy)] for source in sources]
+        return [sys.executable, "-P", "-c", _WITH_OWN_CODE, json.dumps(copies)]
+
+    def _program(self, variables: dict[str, str], pipes: list[int]) -> Invocation:
         handover = Handover(str(self._folder.path), self._overrides, pipes=pipes)
         # Without it, a GPU reports an error at some later line.
         variables = {**variables, **handover.environment(), "CUDA_LAUNCH_BLOCKING": "1"}
-        streams: dict[str, Any] = {"stdout": self._stdout if experiment.has(Echo) else 2}
-        # Only the first shows what the program prints as it loads, which may be an error.
-        if self._costs and not experiment.has(Echo):
-            streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         if observed := self._record.observed:
             script = self._record.script and self._folder.locate(self._record.script)
             orders = {"process": 0, "script": script and os.path.realpath(script)}
             own = {"PYTHONPATH": os.getenv("PYTHONPATH", "")} | observed.variables
             variables = _startup.environment_with_hook(own, orders) | variables
-        return Invocation(command, variables, self._folder.locate(self._record.cwd), streams)
+        cwd = self._folder.locate(self._record.cwd)
+        return Invocation(self._command, variables, cwd, {"stdout": self._stdout})
 
     def _follow(
         self,

@@ -10,7 +10,7 @@ from toolkit.datasets._api import SequenceAddress
 from toolkit.replay._experiment import Experiment, Trace
 from toolkit.replay._oracles import Oracle
 
-# Names the trial's folder to ranks, which torchrun starts without our pipes.
+# Names the trial's folder to ranks, which have no pipes to the lab.
 WORKSPACE_VARIABLE = "TOOLKIT_TRIAL"
 
 # By loader, address and tag, the lengths of sequences that had to be read to learn them.

@@ -23,7 +23,7 @@ from toolkit.runs._participants._participant import (
     MetricsEvent,
     Participant,
 )
-from toolkit.runs._participants._program import user_variables
+from toolkit.runs._participants._program import freeze_heap, user_variables
 from toolkit.runs._participants._provenance import changed_sources, has_sources
 from toolkit.runs._participants._steps import shielded
 from toolkit.runs._participants._stopping import Stopped
@@ -100,6 +100,7 @@ __all__ = [
     "format_duration",
     "format_number",
     "free_port",
+    "freeze_heap",
     "has_sources",
     "headline",
     "inner",

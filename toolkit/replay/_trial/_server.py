@@ -2,6 +2,7 @@
 
 The first server has the program's imports. A trial that it forks may become a second one, when it
 has built the model and come to the batches. Where a fork is not safe, the process is the trial.
+With all ranks at once, each has only a first server, which stays before the program's first line.
 """
 
 import contextlib
@@ -22,21 +23,24 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from toolkit import diagnostics
-from toolkit._confinement import can_branch, fork_branch
+from toolkit._confinement import can_branch, fork_branch, join_branch
 from toolkit._generators import OwnGenerators
 from toolkit._libraries import library_of
+from toolkit.replay._experiment import Echo
 from toolkit.replay._oracles import signature_of
-from toolkit.replay._protocol import TrialRequest
+from toolkit.replay._protocol import WORKSPACE_VARIABLE, TrialRequest
+from toolkit.runs._api import freeze_heap
 
 _OMP_PAUSE_HARD = 2
 
 
-def serve(pipes: list[int], first: Path | None = None) -> Path:
+def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True) -> Path:
     """Return the folder of a trial, in the process that is to run it.
 
     Args:
         pipes: The lab sends each folder through one, and hears the exit status through the other.
         first: The trial that this process has begun. Its forks go on as if they were this process.
+        branches: Give each fork a layer of its own.
     """
     requests, replies = pipes
     for descriptor in pipes:
@@ -44,11 +48,12 @@ def serve(pipes: list[int], first: Path | None = None) -> Path:
     workspace = first or _next_request(requests)
     while can_fork():
         imports_along = TrialRequest.load(workspace).imports_along
-        gc.freeze()  # A collection in the trial would copy every page that the libraries fill.
+        # A collection in the trial would copy every page that the libraries fill.
+        freeze_heap() if first else gc.freeze()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         heard, told = os.pipe()
-        if not (child := fork_branch(quietly=first is not None)):
+        if not (child := fork_branch(quietly=first is not None) if branches else os.fork()):
             os.close(heard)
             if imports_along and child == 0:
                 sys.meta_path.insert(0, _ImportTeller(told))
@@ -65,6 +70,35 @@ def serve(pipes: list[int], first: Path | None = None) -> Path:
         os.write(replies, b"%d\n" % status)
         workspace = _next_request(requests)
     return workspace
+
+
+def serve_rank() -> None:
+    """Return in each trial of this rank. Ranks share no server, since they differ from the start.
+
+    Libraries read the rank as they load, and each Python orders a set in its own way.
+    """
+    workspace, server = Path(os.environ[WORKSPACE_VARIABLE]), os.getpid()
+    rank, is_first = int(os.environ["RANK"]), os.environ["LOCAL_RANK"] == "0"
+    requests = os.open(workspace / f"requests{rank}", os.O_RDONLY | os.O_NONBLOCK)
+    os.set_blocking(requests, True)
+    replies = os.open(workspace / f"status{rank}", os.O_WRONLY | os.O_APPEND)
+    serve([requests, replies], branches=is_first)
+    if os.getpid() != server:
+        (workspace / f"group{rank}").write_text(str(os.getpid()))
+        os.setpgid(0, 0)
+    if is_first:  # The machine's other ranks share its layer, so they had to wait for it.
+        for other in range(rank + 1, rank + int(os.environ["LOCAL_WORLD_SIZE"])):
+            (workspace / f"requests{other}").write_bytes(os.fsencode(workspace))
+    else:
+        join_branch()
+    if not TrialRequest.load(workspace).experiment.has(Echo):
+        close_streams()
+
+
+def close_streams() -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nothing, descriptor)
 
 
 def _next_request(descriptor: int) -> Path:
@@ -157,7 +191,8 @@ class _ImportTeller:
     """Finds no module, but tells the server each name, with the environment that it is read in.
 
     Libraries also look for modules that they never import. So a name is told at the next search,
-    if its import has begun by then.
+    if its import has begun by then. The user's own modules are left to each trial, since importing
+    them may do anything.
     """
 
     def __init__(self, descriptor: int) -> None:
@@ -171,9 +206,11 @@ class _ImportTeller:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if os.getpid() != self._process:
             return
-        if self._last[0] in sys.modules:
+        package = sys.modules.get(self._last[0].partition(".")[0])
+        file = getattr(package, "__dict__", {}).get("__file__")
+        if self._last[0] in sys.modules and file and library_of(file):
             with contextlib.suppress(OSError):
-                os.write(self._descriptor, json.dumps(self._last).encode() + b"\n")
+                os.write(self._descriptor, json.dumps([*self._last, file]).encode() + b"\n")
         changes = {} if "." in name else dict(os.environ.items() - self._environment.items())
         self._last = name, changes
 
@@ -193,18 +230,14 @@ def _import_along(heard: int) -> None:
     with os.fdopen(os.dup(heard), "rb") as lines, _silenced():
         for line in lines:
             with contextlib.suppress(Exception):
-                name, variables = json.loads(line)
-                if name not in sys.modules and _is_installed(name):
+                name, variables, file = json.loads(line)
+                # The program may have changed `sys.path`, and so mean another of that name.
+                spec = importlib.util.find_spec(name.partition(".")[0])
+                if name not in sys.modules and spec and spec.origin == file:
                     os.environ.update(variables)
                     importlib.import_module(name)
     os.environ.clear()
     os.environ.update(environment)
-
-
-def _is_installed(name: str) -> bool:
-    """The user's own modules are left to each trial, since importing them may do anything."""
-    spec = importlib.util.find_spec(name.partition(".")[0])
-    return spec is not None and spec.origin is not None and bool(library_of(spec.origin))
 
 
 @contextlib.contextmanager

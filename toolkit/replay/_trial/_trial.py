@@ -1,6 +1,7 @@
 """Running the program as one trial: steering its loaders, and noting how it ends."""
 
 import functools
+import gc
 import itertools
 import json
 import os
@@ -24,6 +25,7 @@ from toolkit.replay._experiment import (
     FindNan,
     FindRows,
     Given,
+    Probe,
     Reseed,
     Skip,
 )
@@ -37,7 +39,7 @@ from toolkit.replay._trial._editing import Editor, batches_before
 from toolkit.replay._trial._horizon import HorizonCheck
 from toolkit.replay._trial._questions import Answers
 from toolkit.replay._trial._rows import RowFinder
-from toolkit.replay._trial._server import can_fork, exit_at_once, serve
+from toolkit.replay._trial._server import can_fork, close_streams, exit_at_once, serve
 from toolkit.runs import Run
 from toolkit.runs._api import (
     BatchEvent,
@@ -131,10 +133,12 @@ class _Trial(TrialParticipant):
         self.rank = experiment.ranks[0] if self._pipes else int(os.environ["RANK"])
         self.notes.open(workspace, self.rank)
         self._echo, self._reseed = experiment.get(Echo), experiment.get(Reseed)
-        if self._echo is None and self._pipes:
-            os.setpgid(0, 0)  # So that its own children can be ended with it.
-            for descriptor in (0, 1, 2):
-                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        if self._echo is None:
+            close_streams()
+            if self._pipes:
+                os.setpgid(0, 0)  # So that its own children can be ended with it.
+            if experiment.has(Probe):  # It may look for the model or the tokenizer.
+                gc.unfreeze()
         self._lengths = dict(self.request.lengths)
         self._editor = Editor(experiment, self._lengths)
         self._answers = Answers(experiment, self.notes)

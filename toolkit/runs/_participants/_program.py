@@ -5,6 +5,7 @@ here runs or changes any of the program's code.
 """
 
 import ast
+import ctypes
 import functools
 import gc
 import inspect
@@ -259,6 +260,20 @@ class Program:
             lines = [] if library_of(file) else linecache.getlines(file)
             self._files[file] = lines, _loops_in("".join(lines))
         return self._files[file]
+
+
+def freeze_heap() -> None:
+    """`gc.freeze()`, but for the iterators that `Program.objects` looks for.
+
+    Otherwise each fork would list every object, and so copy every page of its parent's.
+    """
+    objects = gc.get_objects()
+    kinds = {Program, *(kind for kind in set(map(type, objects)) if "__next__" in vars(kind))}
+    kept = [ctypes.py_object(each) for each in objects if type(each) in kinds]
+    gc.freeze()
+    for each in kept:  # It joins the youngest generation again.
+        ctypes.pythonapi.PyObject_GC_UnTrack(each)
+        ctypes.pythonapi.PyObject_GC_Track(each)
 
 
 # Frames.
