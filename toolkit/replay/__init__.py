@@ -31,7 +31,9 @@ A stand-in is another sequence of about the same length.
   random draws, augmentation and batch. If not all agree, up to 24 pairs must pass Fisher's exact
   test at 0.001. Each of a group is needed; a group has up to 8, and may span batches. They fail in
   a program that has just begun, or else in half the time that the others last (a quarter, if they
-  have passed in an earlier epoch). And the run goes on without them.
+  have passed in an earlier epoch). And the run goes on without them. If it failed in reading, it is
+  enough that they cannot be read alone, under six epochs' draws, while others can, and that the
+  batch passes without them.
 - `size`: other sequences fail too if they take as much room, and smaller batches do not.
 - `code`: it fails at the same step with any sequences. Or either half of the batch fails, as do
   small batches of others. Or memory runs out late with any sequences, and not in a new process.

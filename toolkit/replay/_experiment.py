@@ -15,6 +15,8 @@ from toolkit.runs._api import RankPosition, describe_batch
 EVERY_LOADER = "*"
 # A failure may show only at a later log call or update, up to this many batches after its cause.
 SOON = 32
+# A fault that this share of the sequences has is not a matter of a few bad examples.
+COMMON_SHARE = 0.25
 Part = TypeVar("Part")
 
 
@@ -153,6 +155,28 @@ class FindRows(Probe):
 
 
 @dataclass(frozen=True)
+class ReadAlone(Probe):
+    """Reads the sequence that has raised a `kind` of exception, and the rest of its epoch.
+
+    It reads for `seconds`, or after a second find for `most_seconds`, and answers `Unreadable`.
+    """
+
+    use: Use
+    kind: str
+    seconds: float
+    most_seconds: float
+
+
+class Unreadable(NamedTuple):
+    """`uses` fail alike under any draws, and the tags in `others` otherwise. See also `Swept`."""
+
+    uses: list[Use]
+    others: list[str]
+    batches: dict[tuple[int, ...], int]
+    is_complete: bool = False
+
+
+@dataclass(frozen=True)
 class Experiment:
     """`ranks` has one that runs alone, or all of the run's."""
 
@@ -282,6 +306,9 @@ class Trace:
             if 2 * rises > len(sizes) > 4:
                 growth = max(growth, (sizes[-1] - sizes[0]) // (len(sizes) - 1))
         return growth
+
+    def answer(self, kind: type[Probe]) -> Any:
+        return self.answers.get((kind, None))
 
     def found_by(self, kind: type[Probe]) -> dict[Any, Any]:
         return {key: value for (probe, key), value in self.answers.items() if probe is kind}

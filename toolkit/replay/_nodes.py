@@ -210,7 +210,9 @@ class _Node:
         defaults = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", *["OMP_NUM_THREADS"] * (count > 1)]
         for local in range(count):
             rank = self._number * count + local
-            own: dict[str, object] = {name: 1 for name in defaults if name not in os.environ | shared}
+            own: dict[str, object] = {
+                name: 1 for name in defaults if name not in os.environ | shared
+            }
             own |= {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local}
             own |= {"GROUP_RANK": self._number, _startup.RANK_VARIABLE: 1}
             if "SLURM_PROCID" in os.environ:

@@ -191,8 +191,7 @@ def _nan_origin(
 ) -> NanOrigin | None:
     # Looking is slow, and a NaN in the gradients shows one batch later.
     since = guilty[0].number if guilty else trace.end - SOON
-    found = lab.run(route.probed(FindNan(max(0, since)))).found_by(FindNan)
-    origin: NanOrigin | None = found.get(None)
+    origin: NanOrigin | None = lab.run(route.probed(FindNan(max(0, since)))).answer(FindNan)
     if guilty and origin and origin.kind == "weights":
         # In NumPy, a corpus in memory looks like weights. Otherwise we have lost its track: with
         # other sequences in that batch, the weights stay sound.

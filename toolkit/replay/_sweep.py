@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from toolkit.datasets._api import BatchAddress
 from toolkit.replay._experiment import (
+    COMMON_SHARE,
     EVERY_LOADER,
     SOON,
     Experiment,
@@ -22,8 +23,6 @@ _BATCHES_OF_A_STREAM = 10_000
 _BATCHES_OF_ALL_RANKS = 256
 # So many that fail only with later weights show that ever more do.
 _ENOUGH_AGED = 3
-# A fault that this share of the sequences has is not a matter of a few bad examples.
-_COMMON_SHARE = 0.25
 _ENOUGH_FOR_A_SHARE = 32
 _FOLLOWER_SAMPLES = 2
 
@@ -160,7 +159,7 @@ class Sweep:
                 has_epoch |= is_later or batch.address.batch + 1 == batch.length
         before = (age_of(first) - 1) * len(first.tags) if first else 0
         count, tried = len(self.found.uses), before + sum(self.found.batches.values())
-        self.found.is_common = count >= _ENOUGH_FOR_A_SHARE and count > _COMMON_SHARE * tried
+        self.found.is_common = count >= _ENOUGH_FOR_A_SHARE and count > COMMON_SHARE * tried
         return has_epoch
 
     def _jump_to_end_of(self, origin: Experiment, trace: Trace) -> Experiment | None:

@@ -154,6 +154,11 @@ def _covered(evidence: Evidence) -> list[str]:
         remarks.append(f"The rest of the epoch was tried for the same failure: {tried}.")
     else:
         remarks.append(f"Only a part of the epoch's rest was tried for the same failure: {tried}.")
+    if evidence.unreadable and (others := evidence.unreadable.others):
+        remarks.append(
+            f"Reading fails in another way for {others[0]!r}{' and more' * bool(others[1:])}. "
+            "`toolkit data check` lists all that cannot be read."
+        )
     if swept.relapse is not None:
         where = f" in {swept.relapse.batches[-1]}" if swept.relapse.given else ""
         remarks.append(f"It comes again{where}, but not as it does with these sequences.")
@@ -334,6 +339,7 @@ _SUSPECTS = (Evidence.comes_with_suspects, Evidence.needs_each_suspect)
 
 # These hold on whichever route the failure has come back.
 ON_ANY_ROUTE = (
+    Claim("sequences", (Evidence.cannot_read_some,), _guilty),
     Claim("rate", (Evidence.is_cured_by_the_usual_rate,), _rate),
     Claim("size", (no(Evidence.is_erratic), Evidence.passes_with_fewer_rows), _too_many_rows),
     Claim("size", (no(Evidence.is_erratic), Evidence.is_just_too_long), _too_long),

@@ -20,7 +20,7 @@ from toolkit.replay._audit._events import Call, Feed, Iteration, Op
 from toolkit.replay._audit._program import AuditedProgram
 from toolkit.replay._audit._rules import RULES
 from toolkit.replay._audit._values import Where, digest, here, leaves, tensors, torch
-from toolkit.replay._offline import CHANGING, refuse_requests, silence_trackers
+from toolkit.replay._trial._offline import CHANGING, refuse_requests, silence_trackers
 from toolkit.runs import Run
 from toolkit.runs._api import Trackers, inner, unwrapped
 

@@ -29,7 +29,7 @@ _LEAST_BATCHES_WORTH = 2
 _REMEMBERED_BATCHES = 8
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     address: SequenceAddress
     tag: str
     lengths: tuple[int, ...] | None
@@ -61,12 +61,12 @@ class Editor:
             return Edited(None)
         # With several ranks, a skipped sequence's place is filled.
         is_filled = swap is not None and batch.address.world_size > 1
-        members = _members(handle, batch.address, () if is_filled else skipped)
+        members = members_of(handle, batch.address, () if is_filled else skipped)
         members = [member for member in members if member.tag not in dropped]
         if swap is None or not members:
             return Edited([member.address for member in members])
 
-        def measure(member: _Member) -> tuple[int, ...]:
+        def measure(member: Member) -> tuple[int, ...]:
             return self._measure(batch.loader, handle, member)
 
         rows = len(members)
@@ -92,12 +92,14 @@ class Editor:
         tags: dict[BatchAddress, set[str]] = {}
         for use in uses:
             tags.setdefault(use.address, set()).add(use.tag)
-        members = [m for at in sorted(tags) for m in _members(handle, at, ()) if m.tag in tags[at]]
+        members = [
+            m for at in sorted(tags) for m in members_of(handle, at, ()) if m.tag in tags[at]
+        ]
         free, homeless = set(range(len(sequences))), []
         for member in members:
             address = member.address
             if self._reseed and batch.number >= self._reseed.since:
-                address = _in_later_epoch(handle, member, self._reseed.seed)
+                address = in_later_epoch(handle, member, self._reseed.seed)
             if member.address.number in free:
                 free.remove(member.address.number)
                 sequences[member.address.number] = address
@@ -108,7 +110,7 @@ class Editor:
         sequences += homeless[len(free) :]
         return len(members)
 
-    def _measure(self, loader: str, handle: LoaderHandle, member: _Member) -> tuple[int, ...]:
+    def _measure(self, loader: str, handle: LoaderHandle, member: Member) -> tuple[int, ...]:
         if member.lengths is not None or not self._may_read:
             return member.lengths or ()
         if (key := (loader, member.address, member.tag)) not in self._lengths:
@@ -127,8 +129,8 @@ class _Pool:
 
     def __init__(
         self,
-        members: list[_Member],
-        measure: Callable[[_Member], tuple[int, ...]],
+        members: list[Member],
+        measure: Callable[[Member], tuple[int, ...]],
         variant: int,
         rows: int,
     ) -> None:
@@ -141,7 +143,7 @@ class _Pool:
         resting = len(members) // 2 if variant and len(members) >= 4 * rows else 0
         self._used = dict.fromkeys(range(resting))  # The oldest first.
 
-    def like(self, slots: Sequence[_Member]) -> list[_Member]:
+    def like(self, slots: Sequence[Member]) -> list[Member]:
         found = []
         most_used = max(len(slots), len(self._members) - _LEAST_BATCHES_WORTH * len(slots))
         for slot in slots if self._members else ():
@@ -152,7 +154,7 @@ class _Pool:
             found.append(self._members[nearest])
         return found
 
-    def _nearest(self, slot: _Member) -> list[int]:
+    def _nearest(self, slot: Member) -> list[int]:
         if (wanted := self._measure(slot)) not in self._orders:
             distances = np.abs(self._lengths - _matrix([wanted], self._lengths.shape[1])).sum(1)
             self._orders[wanted] = np.argsort(distances, kind="stable").tolist()
@@ -189,9 +191,9 @@ def _gather(
     handle: LoaderHandle,
     address: BatchAddress,
     swap: Swap,
-    members: list[_Member],
+    members: list[Member],
     barred: Collection[str],
-) -> list[_Member]:
+) -> list[Member]:
     """A loop may remember its last batches, so those that lie farthest off are preferred."""
     if swap.source == "later":
         skip = max(0, (handle.count(address) or 0) - address.batch - 1 - _POOL_BATCHES)
@@ -206,9 +208,9 @@ def _gather(
         both = itertools.zip_longest(batches, _batches_after(handle, address, SOON))
         batches = [address, *filter(None, itertools.chain(*both))]
     most = _POOL_SEQUENCES if members[0].lengths is not None else _POOL_TO_READ
-    pool: dict[str, _Member] = {}
+    pool: dict[str, Member] = {}
     for batch in batches:
-        for member in _members(handle, batch, barred):
+        for member in members_of(handle, batch, barred):
             if swap.source != "half" or _half_of(member.tag) == swap.variant % 2:
                 pool.setdefault(member.tag, member)
         if len(pool) >= max(most, _LEAST_BATCHES_WORTH * len(members)):
@@ -220,18 +222,18 @@ def _half_of(tag: str) -> int:
     return zlib.crc32(ascii(tag).encode()) >> 16 & 1
 
 
-def _members(
+def members_of(
     handle: LoaderHandle, address: BatchAddress, without: Collection[str]
-) -> list[_Member]:
+) -> list[Member]:
     tags, lengths = handle.tags(address), handle.lengths(address)
     return [
-        _Member(SequenceAddress(address, n), tag, tuple(lengths[n]) if lengths else None)
+        Member(SequenceAddress(address, n), tag, tuple(lengths[n]) if lengths else None)
         for n, tag in enumerate(tags)
         if tag not in without
     ]
 
 
-def _in_later_epoch(handle: LoaderHandle, member: _Member, epochs: int) -> SequenceAddress:
+def in_later_epoch(handle: LoaderHandle, member: Member, epochs: int) -> SequenceAddress:
     """Another epoch augments it otherwise. A loader that cannot find it there keeps it as it is."""
     batch = member.address.batch
     with contextlib.suppress(Exception):

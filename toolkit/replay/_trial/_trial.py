@@ -26,18 +26,20 @@ from toolkit.replay._experiment import (
     FindRows,
     Given,
     Probe,
+    ReadAlone,
     Reseed,
     Skip,
 )
 from toolkit.replay._nan import NanFinder
-from toolkit.replay._offline import CHANGING, refuse_requests, silence_trackers
 from toolkit.replay._oracles import Symptom, signature_of
 from toolkit.replay._protocol import WORKSPACE_VARIABLE, Notes, TrialRequest
 from toolkit.replay._routes import as_rank
 from toolkit.replay._trial import _looking
 from toolkit.replay._trial._editing import Editor, batches_before
 from toolkit.replay._trial._horizon import HorizonCheck
+from toolkit.replay._trial._offline import CHANGING, refuse_requests, silence_trackers
 from toolkit.replay._trial._questions import Answers
+from toolkit.replay._trial._reading import read_alone
 from toolkit.replay._trial._rows import RowFinder
 from toolkit.replay._trial._server import can_fork, close_streams, exit_at_once, serve
 from toolkit.runs import Run
@@ -234,6 +236,11 @@ class _Trial(TrialParticipant):
         self._count += 1
         self._note(batch)
         self.notes.set("progress", self._horizon.progress)
+        if (question := self._experiment.get(ReadAlone)) and question.use[:2] == batch[:2]:
+            sign_of_life = functools.partial(self.notes.set, "may_take_long", True)
+            found = read_alone(handle, question, self._skipped[loader], sign_of_life)
+            self.notes.put("answers", (ReadAlone, None), found)
+            self.leave()
         find = self._experiment.get(FindNan)
         if self._nan_finder is not None and self._marks and find and batch.number == find.since:
             self._nan_finder.start()
