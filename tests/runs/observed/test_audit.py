@@ -198,17 +198,36 @@ def test_a_language_model_without_a_loader(audit, edits, expected, words):
         assert sum(one["rule"] == "targets" for one in answer["held"]) == 4
 
 
+def test_what_is_harmless_but_not_as_a_law_says_is_not_listed_as_held(audit):
+    found, answer = audit(
+        CLASSIFIER,
+        (", nn.Dropout(0.1)", ""),
+        ("    model.train()\n", ""),
+        ("torch.manual_seed(0)\n", ""),
+        ("Points(x[160:], 0)", "Points(x[159:], 0)"),
+        ("zero_grad()", "zero_grad() if epoch or not optimizer.state else None"),
+        ("in train:", "in itertools.islice(train, 6 if epoch else 2):"),
+        ("import numpy", "import itertools, numpy"),
+    )
+    assert found == []
+    reasons = {one["message"]: one["reason"] for one in answer["untested"]}
+    assert "Net is trained in evaluation mode" in reasons["Training is in training mode"]
+    assert reasons["No gradient is used twice"] == "one was, but in a single update"
+    assert reasons["Held-out items are not in the training set"].startswith("1 of them")
+
+
 def test_pooling_over_padding_and_a_loss_that_broadcasts(audit):
-    found, _ = audit(
+    found, answer = audit(
         TEXT,
         ("self.words(tokens))[0])", "self.words(tokens))[0].mean(1))[:, :1]"),
         ("model(tokens)[:, :-1], tokens[:, 1:]", "model(tokens), tokens[:, 0].float()"),
         (
             "F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=0)",
-            "(logits - targets).abs().mean()",
+            "((logits - targets).abs().mean() + F.kl_div(logits.sigmoid(), logits.exp()))",
         ),
     )
-    assert found == [("rows", "call"), ("loss", "loss")]
+    assert found == [("rows", "call"), ("loss", "loss"), ("loss", "loss")]
+    assert answer["findings"][2]["message"].startswith("kl_div expects logarithms")
 
 
 def test_ranks_that_part_and_share_their_data(audit):

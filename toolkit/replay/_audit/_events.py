@@ -75,7 +75,8 @@ class Call:
     def input(self) -> Any:
         """The tensor that holds the data, as opposed to masks and targets."""
         named = [*enumerate(self.args), *self.kwargs.items()]
-        named = [pair for k, v in named for pair in (v.items() if _is_dict(v) else [(k, v)])]
+        parts = (v.items() if isinstance(v, Mapping) else [(k, v)] for k, v in named)
+        named = [pair for part in parts for pair in part]
         named.sort(key=lambda pair: pair[0] != "input_ids")
         data = (v for name, v in named if not any(word in str(name) for word in _NO_INPUTS))
         return next((one for one in tensors([*data]) if one.ndim and one.dtype != torch.bool), None)
@@ -83,10 +84,6 @@ class Call:
     @functools.cached_property
     def digest(self) -> bytes:
         return digest(*tensors([self.args, self.kwargs]))
-
-
-def _is_dict(value: object) -> bool:
-    return isinstance(value, Mapping)
 
 
 @dataclass
@@ -125,7 +122,7 @@ class Outcome:
 
     Attributes:
         held: The checks that were tried and passed, at least once.
-        untested: Why others could not be tried, where that is known. It outranks `held`.
+        untested: Why others could not be tried, or were not shown to hold. It outranks `held`.
         facts: What `Rule.compare` needs.
     """
 
@@ -138,6 +135,10 @@ class Outcome:
         """Only the first finding at a line counts."""
         if all((one.check, one.where) != (check, where) for one in self.findings):
             self.findings.append(Finding(check, message, where))
+
+    def doubt(self, check: str, reason: str) -> None:
+        """What was seen is no finding, but it is not what the law says either."""
+        self.untested.setdefault(check, reason)
 
     def has_failed(self, check: str) -> bool:
         return any(one.check == check for one in self.findings)
@@ -227,7 +228,8 @@ class Rule(Listener):
 
     def __init__(self, program: Any, errand: Any) -> None:
         self.program, self.errand, self.outcome = program, errand, Outcome()
-        self.fail, self.hold = self.outcome.fail, self.outcome.held.add
+        self.fail, self.doubt = self.outcome.fail, self.outcome.doubt
+        self.hold = self.outcome.held.add
         self.begin()
 
     def begin(self) -> None:

@@ -4,7 +4,8 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from types import FrameType
+from pathlib import Path
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,19 +53,10 @@ def here() -> Where | None:
 
 def own_sources() -> dict[str, bytes]:
     """Return the user's files that the program has imported, by path."""
-    files = {
-        vars(module).get("__file__") for module in [*sys.modules.values()] if _has_vars(module)
-    }
-    sources = {}
-    for file in files:
-        if isinstance(file, str) and os.path.isfile(file) and not library_of(file):
-            with open(file, "rb") as source:
-                sources[os.path.abspath(file)] = source.read()
-    return {file: text for file, text in sources.items() if file.endswith(".py")}
-
-
-def _has_vars(module: object) -> bool:
-    return issubclass(type(module), type(sys))
+    modules = (one for one in [*sys.modules.values()] if issubclass(type(one), ModuleType))
+    files = {str(vars(module).get("__file__")) for module in modules}
+    own = (file for file in files if file.endswith(".py") and not library_of(file))
+    return {os.path.abspath(file): Path(file).read_bytes() for file in filter(os.path.isfile, own)}
 
 
 def is_tensor(value: object) -> bool:

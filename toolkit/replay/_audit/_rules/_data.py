@@ -31,10 +31,11 @@ _OTHER_SCALE, _OTHER_SCALE_OF_SHORT_ROWS, _SHORT_ROW = 2.5, 10, 16
 
 
 class _Items(NamedTuple):
-    """Those of `dataset` that a loader gives."""
+    """Those of `dataset` that a loader gives. Of very many, only the first have `indices`."""
 
     dataset: Any
     indices: Sequence[int]
+    count_of_all: int
 
 
 class DataRule(Rule):
@@ -88,17 +89,15 @@ class DataRule(Rule):
             low, high = sorted(sizes, key=np.median)
             limit = _OTHER_SCALE_OF_SHORT_ROWS if is_short else _OTHER_SCALE
             self.hold("scale")
-            if np.median(high) > limit * np.median(low) and np.quantile(high, 0.05) > np.quantile(
-                low, 0.95
-            ):
-                spreads = [
-                    f"{np.mean(v):.3g} ± {np.std(v):.3g}"
-                    for v in map(np.concatenate, (rows, usual))
-                ]
-                words = (
-                    f"The held-out inputs of {type(module).__name__} are {spreads[0]}, and those "
-                )
-                words += f"in training {spreads[1]}. Scale and normalize both in the same way."
+            is_apart = np.quantile(high, 0.05) > np.quantile(low, 0.95)
+            if np.median(high) <= limit * np.median(low):
+                continue
+            self.doubt("scale", "they differ, but so do the rows of each")
+            if is_apart:
+                both = map(np.concatenate, (rows, usual))
+                theirs, ours = (f"{np.mean(one):.3g} ± {np.std(one):.3g}" for one in both)
+                words = f"The held-out inputs of {type(module).__name__} are {theirs}, and those "
+                words += f"in training {ours}. Scale and normalize both in the same way."
                 self.fail("scale", feed.made_at, words)
 
     def _check_overlap(self, training: Feed, loader: Any, at: Where | None, is_only: bool) -> None:
@@ -115,10 +114,8 @@ class DataRule(Rule):
             # Where there are few possible items, some are in both by chance.
             chance = 0 if keys is _places else (twins + 1) / (len(trained) + 1)
             if shared and _is_beyond_chance(shared, len(held), chance):
-                is_all = shared == len(held)
-                if is_all and not _is_called_held_out(
-                    loader, at, is_only and len(held) < len(trained)
-                ):
+                by_default = is_only and len(held) < len(trained)
+                if shared == len(held) and not _is_called_held_out(loader, at, by_default):
                     reason = "all that was evaluated is training data, and not named as held out"
                     self.outcome.untested["apart"] = reason
                     return
@@ -127,14 +124,14 @@ class DataRule(Rule):
                 words += "Split once, into parts that do not overlap."
                 self.fail("apart", at or training.made_at, words)
                 return
-            if keys is not _places and (len(held), len(trained)) == (
-                len(own.indices),
-                len(other.indices),
-            ):
+            sizes = own.count_of_all, other.count_of_all
+            if keys is not _places and (len(held), len(trained)) == sizes:
+                if shared:
+                    self.doubt("apart", f"{shared:,} of them are, which chance explains")
                 self.hold("apart")
                 return
-        share = f"{len(trained):,} of {len(other.indices):,} training items"
-        self.outcome.untested["apart"] = f"none is among the {share} that there was time to read"
+        share = f"{len(trained):,} of {other.count_of_all:,} training items"
+        self.doubt("apart", f"no more than chance explains are in the {share} that were read")
 
 
 def _named_as_held_out(training: Any) -> Iterator[Any]:
@@ -160,10 +157,11 @@ def _items(loader: Any) -> _Items | None:
     if samplers is not None and kinds.isdisjoint(_OVER_ALL_ITEMS):
         keys = (int(key) for batch in samplers for key in batch)
         indices = sorted({*itertools.islice(keys, len(indices))})
+    count = len(dataset) if len(dataset) > _MOST_ITEMS else len(indices)
     while type(dataset).__name__ == "Subset":
         dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
     # If there is no time for all, those that are read must be from all over the data.
-    return _Items(dataset, random.Random(0).sample(indices, len(indices)))
+    return _Items(dataset, random.Random(0).sample(indices, len(indices)), count)
 
 
 def _places(items: _Items, other: _Items) -> list[Any]:

@@ -100,15 +100,12 @@ class GradientsRule(Rule):
         self.hold("clipping")
         for scaler in self.program.observer.living("scaler"):
             scale = float(scaler._scale) if getattr(scaler, "_scale", None) is not None else 1
-            stages = (
-                state["stage"].name
-                for state in vars(scaler).get("_per_optimizer_states", {}).values()
-            )
-            if limit < scale / 100 and "UNSCALED" not in stages:
+            states = vars(scaler).get("_per_optimizer_states", {}).values()
+            if limit < scale / 100 and all(one["stage"].name != "UNSCALED" for one in states):
                 words = (
                     f"The gradients are clipped to {limit:g} while they are {scale:g} times too "
+                    "large, so next to nothing is left. Call scaler.unscale_(optimizer) first."
                 )
-                words += "large, so next to nothing is left. Call scaler.unscale_(optimizer) first."
                 self.fail("clipping", here(), words)
 
     def before_update(self, optimizer: Any) -> None:
@@ -137,6 +134,8 @@ class GradientsRule(Rule):
             backward.used.setdefault(optimizer, now)
         where = self._backwards[-1].where if optimizer is None else here()
         self._times.update([("stale", where)] * bool(stale) + [*foreign])
+        if stale or foreign:
+            self.doubt("once", "one was, but in a single update")
         if self._times["stale", where] >= _LEAST_TIMES and stale:
             words = f"This update uses gradients of {self._names(stale)} that an earlier one has "
             words += "used already, so they pile up. Call zero_grad() once for each update."
@@ -158,6 +157,8 @@ class GradientsRule(Rule):
         if self._idle_clip and not self._has_clipped and self.program.steps >= _LEAST_TIMES:
             words = "This clip finds no gradient that an update is yet to use, so it does nothing. "
             self.fail("clipping", self._idle_clip, words + "Put it between backward() and step().")
+        elif self._idle_clip:
+            self.doubt("clipping", f"the clip at {self._idle_clip} has found none at times")
         if self._is_by_hand:
             self.outcome.untested["cleared"] = "the program sets gradients by hand"
         elif self.program.observer.living("optimizer"):
@@ -170,9 +171,10 @@ class GradientsRule(Rule):
         used = {one for backward in self._backwards if backward.used for one in backward.inputs}
         steps: dict[Where | None, list[int]] = {}
         for one in self._backwards:
-            if not (
-                one.used or one.holders or one.is_exempt or (one.inputs and one.inputs <= used)
-            ):
+            if one.used or one.holders:
+                continue
+            self.doubt("cleared", "some were, which may be meant")
+            if not (one.is_exempt or (one.inputs and one.inputs <= used)):
                 steps.setdefault(one.where, []).append(one.step)
         for where, own in steps.items():
             # What is left over at an epoch's end is no habit.

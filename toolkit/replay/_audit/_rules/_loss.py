@@ -24,11 +24,9 @@ class LossRule(Rule):
 
     checks = {  # noqa: RUF012
         "shapes": Check(
-            "The loss pairs each prediction with its target", "there was no backward pass"
+            "No loss averages (N, 1) broadcast with (N,)", "there was no backward pass"
         ),
-        "logits": Check(
-            "The loss gets the kind of input that it expects", "it is no cross-entropy"
-        ),
+        "logits": Check("The loss gets the kind of input it expects", "it is no cross-entropy"),
     }
 
     def begin(self) -> None:
@@ -75,10 +73,7 @@ class LossRule(Rule):
     def _check_input(self, op: Op) -> None:
         given = op.get(0, "input")
         node = _origin(given.grad_fn)
-        last, before = (
-            _name(node),
-            _name(node and _origin(node.next_functions[0][0])) if node else "",
-        )
+        last, before = _name(node), _name(node and _origin(node.next_functions[0][0]))
         words = None
         if op.name in _EXPECTED and last in _EXPECTED[op.name][1]:
             words = f"{op.name} applies {_EXPECTED[op.name][0]} itself, but its input has been "
@@ -87,10 +82,13 @@ class LossRule(Rule):
         elif {last, before} <= {"Softmax", "LogSoftmax", "Sigmoid"} and before != "LogSoftmax":
             words = f"The input of {op.name} has been through {before.lower()} and then through "
             words += f"{last.lower().replace('log', 'log_')}. Leave the first out."
-        elif op.name == "nll_loss" and op.result.ndim == 0 and given.detach().max() > 1e-3:
+        elif op.name in ("nll_loss", "kl_div") and given.detach().max() > 1e-3:
+            if op.name == "nll_loss" and op.result.ndim:  # It may only pick each row's value.
+                return
             kind = "probabilities" if last == "Softmax" else "values above 0"
-            words = f"nll_loss expects logarithms of probabilities, but gets {kind}. Use "
-            words += "log_softmax before it, or cross_entropy on the logits."
+            words = f"{op.name} expects logarithms of probabilities, but gets {kind}. Use "
+            words += "log_softmax before it"
+            words += ", or cross_entropy on the logits." if op.name == "nll_loss" else "."
         if "cross_entropy" in op.name or op.name in ("nll_loss", "kl_div"):
             self._if_used(op, "logits", op.where, words)
 

@@ -87,7 +87,10 @@ class ModesRule(Rule):
             s for s in self._pending if not own.isdisjoint(map(id, s.call.module.parameters()))
         ]
         for seen in updated:
+            name = type(seen.call.module).__name__
             self.hold("training")
+            if not seen.is_training:
+                self.doubt("training", f"{name} is trained in evaluation mode, {_excuse(seen)}")
             # To keep a backbone's statistics while the rest trains is a common choice.
             is_choice = any(one.is_training for one in updated) and all(
                 map(_has_statistics, seen.layers)
@@ -97,11 +100,12 @@ class ModesRule(Rule):
             times = self._in_eval_mode.setdefault(seen.call.module, [])
             times.append(seen)
             if len(times) == _LEAST_TIMES and not self.outcome.has_failed("training"):
-                name = type(seen.call.module).__name__
-                words = f"{name} is trained in evaluation mode from step {self.program.steps} on, "
-                words += f"which changes the work of {self._names(seen)}. Call train() on it "
-                where = seen.call.where
-                self.fail("training", where, words + "before training, and after each evaluation.")
+                words = (
+                    f"{name} is trained in evaluation mode from step {self.program.steps} on, "
+                    f"which changes the work of {self._names(seen)}. Call train() on it before "
+                    "training, and after each evaluation."
+                )
+                self.fail("training", seen.call.where, words)
 
     def finish(self) -> None:
         self._evaluations += self._scored
@@ -113,25 +117,23 @@ class ModesRule(Rule):
         scored = [
             s for s in self._evaluations if s.call.digest not in inputs and not _is_in_training(s)
         ]
-        for seen in [
-            *(s for s in self._seen if s.call.epoch and s.call.epoch.feed.is_held_out),
-            *scored,
-        ]:
+        held_out = [s for s in self._seen if s.call.epoch and s.call.epoch.feed.is_held_out]
+        for seen in [*held_out, *scored]:
             if seen.call.is_trained or held.isdisjoint(map(id, seen.call.module.parameters())):
                 continue
+            name = type(seen.call.module).__name__
             self.hold("evaluation")
+            if seen.is_training:
+                self.doubt("evaluation", f"{name} is evaluated in training mode, {_excuse(seen)}")
             for what, where in seen.stray[:1]:
                 words = f"{what} stays on in evaluation mode, so the results are random. Use a "
                 words += "registered nn.Dropout, or pass training=self.training."
                 self.fail("evaluation", where or seen.call.where, words)
             if seen.is_training and seen.layers and not self._is_sampling(seen):
-                effect = (
-                    "learns from held-out data"
-                    if any(map(_has_statistics, seen.layers))
-                    else "is random"
-                )
-                words = f"{type(seen.call.module).__name__} is evaluated in training mode, so with "
-                words += f"{self._names(seen)} it {effect}. Call eval() on it first."
+                learns = any(map(_has_statistics, seen.layers))
+                effect = "learns from held-out data" if learns else "is random"
+                words = f"{name} is evaluated in training mode, so with {self._names(seen)} it "
+                words += f"{effect}. Call eval() on it first."
                 self.fail("evaluation", seen.call.where, words)
                 return
 
@@ -147,6 +149,10 @@ class ModesRule(Rule):
 
     def _names(self, seen: _Seen) -> str:
         return some([*dict.fromkeys(map(self.program.name, seen.layers))])
+
+
+def _excuse(seen: _Seen) -> str:
+    return "which may be meant" if seen.layers else "but has no dropout or running statistics"
 
 
 def _is_in_training(seen: _Seen) -> bool:

@@ -67,8 +67,8 @@ class RanksRule(Rule):
     def finish(self) -> None:
         program, facts = self.program, self._facts
         if program.world[1] > 1:
-            reason = "the weights are sharded" if program.is_sharded else None
-            self.outcome.untested = dict.fromkeys(["agree"] * bool(reason), reason or "")
+            if program.is_sharded:
+                self.doubt("agree", "the weights are sharded")
             for epoch in program.trained_epochs[:1]:
                 facts.batches, facts.loader_at = epoch.batches, epoch.feed.made_at
             models = program.observer.living("model")
@@ -89,17 +89,19 @@ class RanksRule(Rule):
             outcome.untested = dict.fromkeys(RanksRule.checks, reason) | outcome.untested
             return
         outcome.held |= {"agree", "differ"}
-        # Local SGD lets them part for a few steps.
-        if not any(agreements[agreements.index(False) :] if False in agreements else [True]):
-            _explain(outcome, steps, agreements.index(False))
+        if not all(agreements):
+            outcome.doubt("agree", "they part for some steps, as in local SGD")
+            if not any(agreements[(parting := agreements.index(False)) :]):
+                _explain(outcome, steps, parting)
         inputs = [*zip(*(facts.inputs for facts in first), strict=False)]
         batches = [*zip(*(facts.batches for facts in first), strict=False)]
         for seen in (inputs, batches):
-            if len({*seen}) >= _LEAST_BATCHES and all(map(_are_equal, seen)):
+            if not (seen and all(map(_are_equal, seen))):
+                continue
+            outcome.doubt("differ", "they had the same, but in too few different batches")
+            if len({*seen}) >= _LEAST_BATCHES:
                 words = (
                     f"All {len(first)} ranks train on the same batches, so the others add nothing. "
-                )
-                words += (
                     "Give the loader a DistributedSampler, or seed each rank's draws by its number."
                 )
                 outcome.fail("differ", first[0].loader_at or steps[0][0].model_at, words)
@@ -108,18 +110,14 @@ class RanksRule(Rule):
 def _explain(outcome: Outcome, steps: list[tuple[_Update, ...]], parting: int) -> None:
     own, *others = steps[parting]
     name = next(n for n, value in own.weights.items() if any(o.weights[n] != value for o in others))
-    words = (
-        f"The ranks' weights differ {f'after step {parting}' if parting else 'from the start'}, "
-    )
-    words += f"first {name.rpartition(' [')[0]}. "
+    when = f"after step {parting}" if parting else "from the start"
+    words = f"The ranks' weights differ {when}, first {name.rpartition(' [')[0]}. "
     before = steps[max(parting - 1, 0)]
     if not parting:
         where, mend = own.model_at, "Broadcast them from rank 0, or wrap the model in DDP."
     elif _are_equal([one.at_step for one in before]):
-        where, mend = (
-            own.step_at,
-            "The gradients are the same, so the rates or the optimizers are not.",
-        )
+        where = own.step_at
+        mend = "The gradients are the same, so the rates or the optimizers are not."
     elif _are_equal([one.after_backward for one in before]):
         where = next((one.clip_at for one in before if one.clip_at), own.step_at)
         mend = "The gradients are the same after backward(), but not at step(). Whatever changes "

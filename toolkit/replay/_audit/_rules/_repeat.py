@@ -1,7 +1,6 @@
 """A seeded program repeats. A second trial takes the first steps again."""
 
 import json
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -76,9 +75,8 @@ class RepeatRule(Rule):
 
     def batch(self, epoch: Iteration, batch: Any) -> None:
         if self.is_busy:
-            self._room = (
-                _MOST_OPS if len(self.program.epochs) == len(epoch.batches) == 1 else self._room
-            )
+            if len(self.program.epochs) == len(epoch.batches) == 1:
+                self._room = _MOST_OPS
             values = [value for leaf in leaves(batch) for value in _fingerprint(leaf)]
             self._facts.trace.append(_Operation(_BATCH, epoch.feed.made_at, values))
 
@@ -121,11 +119,11 @@ class RepeatRule(Rule):
                 if entry is None or entry.name == _BATCH:
                     entry = _in_workers(folder / old.workers, folder / new.workers, rank) or entry
                 what = entry.name if entry else "the loss"
-                words = "The program sets a seed, but a second run has other losses. The first to "
-                words += (
+                words = (
+                    "The program sets a seed, but a second run has other losses. The first to "
                     f"differ is {what if ' ' in what else f'`{what}`'}. Look for a generator that "
+                    "the seed does not reach, a draw before the seed, or the order of a set."
                 )
-                words += "the seed does not reach, a draw before the seed, or the order of a set."
                 outcome.fail("repeats", entry and entry.where, words)
 
 
@@ -166,7 +164,7 @@ def _first_difference(
 
 def _in_workers(old: Path, new: Path, rank: int) -> _Operation | None:
     def read(path: Path) -> list[_Operation]:
-        lines = path.read_text().splitlines(keepends=True) if os.path.exists(path) else []
+        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         rows = (json.loads(line) for line in lines if line.endswith("\n"))
         return [_Operation(name, where and Where(*where), values) for name, where, values in rows]
 

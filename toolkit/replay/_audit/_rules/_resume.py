@@ -89,8 +89,9 @@ class ResumeRule(Rule):
             outcome.held.add("resumes")
             if not np.allclose(calm, resumed[: len(calm)], second[0].noise, 0, equal_nan=True):
                 shown = [", ".join(f"{loss:.6g}" for loss in one) for one in (calm, resumed)]
-                words = f"After this checkpoint the losses are {shown[0]}, but after a resume from "
-                words += f"it {shown[1]}. It lacks some state, such as a counter or a generator of "
-                outcome.fail(
-                    "resumes", second[0].where, words + "your own. Give that to run.watch."
+                words = (
+                    f"After this checkpoint the losses are {shown[0]}, but after a resume from it "
+                    f"{shown[1]}. It lacks some state, such as a counter or a generator of your "
+                    "own. Give that to run.watch."
                 )
+                outcome.fail("resumes", second[0].where, words)

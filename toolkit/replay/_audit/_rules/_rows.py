@@ -29,10 +29,8 @@ Trace = list[tuple[str, str, Where | None, Any]]
 
 class RowsRule(Rule):
     checks = {  # noqa: RUF012
-        "rows": Check("A row's output does not depend on other rows", "no model's rows were known"),
-        "padding": Check(
-            "A row's output does not depend on padding", "no padded input could be cut"
-        ),
+        "rows": Check("In evaluation mode, rows do not affect each other", "no rows were known"),
+        "padding": Check("A row's output does not depend on padding", "none could be cut"),
         "documents": Check("Packed documents do not see each other", "no position_ids restart"),
     }
 
@@ -52,30 +50,23 @@ class RowsRule(Rule):
             ("documents", self._swap_a_document),
         ):
             key = check, call.module
-            if (
-                self._passes[key]
-                or self._tries[key] >= _MOST_TRIES
-                or self.outcome.has_failed(check)
-            ):
+            is_settled = self._passes[key] or self.outcome.has_failed(check)
+            if is_settled or self._tries[key] >= _MOST_TRIES:
                 continue
             self._tries[key] += 1
             if program.is_sharded:
                 self.outcome.untested[check] = "the weights are sharded"
                 continue
             result = None
-            with (
-                contextlib.suppress(Exception),
-                _left_as_it_is(call.module),
-            ):  # It may need its shapes.
+            # The model may need the shapes that it has had.
+            with contextlib.suppress(Exception), _left_as_it_is(call.module):
                 result = experiment(call)
             if result is True:
                 self._passes[key] += 1
                 self.hold(check)
             elif result:
                 self._failures[key] += 1
-                self.outcome.untested[check] = (
-                    "one batch has failed, and no second could confirm it"
-                )
+                self.doubt(check, "one batch has failed, and no second could confirm it")
                 if self._failures[key] >= _LEAST_TIMES:
                     self.fail(check, *result)
 
@@ -154,15 +145,13 @@ class RowsRule(Rule):
         after: Trace = []
         self._run(call, _same, before), self._run(call, edit, after)
         for (name, layer, where, old), (*_, new) in zip(before, after, strict=False):
-            if (
-                rows not in old.shape
-                or old.shape != new.shape
-                or _is_confined(_changes(old, new), rows)
-            ):
+            is_comparable = rows in old.shape and old.shape == new.shape
+            if not is_comparable or _is_confined(_changes(old, new), rows):
                 continue
             # These are statistics of the batch on purpose, as in a GAN's critic.
             is_meant = name == "batch_norm" or len(self.program.observer.living("optimizer")) > 1
             if (is_meant or not is_known) and name not in _NEVER_ACROSS_ROWS:
+                self.doubt("rows", f"they may mix on purpose in `{name}`, in {layer}")
                 return None
             return where, (
                 f"With another first row in the batch, the other rows' outputs change. They mix "
@@ -220,15 +209,11 @@ class RowsRule(Rule):
         data, positions = call.input, call.kwargs.get("position_ids")
         if positions is None or positions.shape != data.shape or data.ndim != 2:
             return None
-        starts = (
-            (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1) & (positions[:, :-2] > 1)
-        ).nonzero()
-        if not len(starts):
+        is_start = (positions[:, 1:-1] == 0) & (positions[:, 2:] == 1) & (positions[:, :-2] > 1)
+        if not is_start.any():
             return None
-        (row, start), other = (
-            (starts[0] + torch.tensor([0, 1], device=starts.device)).tolist(),
-            data.clone(),
-        )
+        row, before = is_start.nonzero()[0].tolist()
+        start, other = before + 1, data.clone()
         other[row, :start] = data[row, start + 1]
         outputs = self._run(call, _same), self._run(call, _replacing(data, other))
         changes = _changes(*outputs).reshape(len(data), -1, outputs[0].shape[-1])

@@ -39,17 +39,14 @@ class SchedulesRule(Rule):
         where = self.program.made_at.get(id(optimizer))
         has_state = any(v is not None for state in earlier.state.values() for v in state.values())
         # Weights that were set in between begin a new training, as in federated learning.
-        if (
-            has_state
-            and where == self.program.made_at.get(id(earlier))
-            and left_as == digest(*weights)
-        ):
+        is_same_line = where == self.program.made_at.get(id(earlier))
+        if has_state and is_same_line and left_as == digest(*weights):
             self._times += 1
+            self.doubt("kept", "it was made anew, but only once")
             if self._times >= _LEAST_TIMES:
-                words = (
-                    f"This {type(optimizer).__name__} is made anew while the same weights train "
-                )
-                self.fail("kept", where, words + "on, so it loses its momentum. Make it only once.")
+                words = f"This {type(optimizer).__name__} is made anew while the same weights "
+                words += "train on, so it loses its momentum. Make it only once."
+                self.fail("kept", where, words)
 
     def after_update(self, optimizer: Any) -> None:
         weights = weights_of(optimizer)
@@ -58,7 +55,7 @@ class SchedulesRule(Rule):
     def finish(self) -> None:
         program = self.program
         if program.optimizers and (len(program.trained_epochs) > _LEAST_TIMES or program.has_ended):
-            self.outcome.held |= {"kept"} if not self._times else set()
+            self.hold("kept")
         for schedule in program.observer.living("schedule"):
             if inner(schedule.optimizer) not in program.optimizers:
                 continue

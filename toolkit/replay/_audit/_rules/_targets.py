@@ -75,16 +75,16 @@ class TargetsRule(Rule):
             self._has_sampled = True
         elif op.is_loss and op.result.requires_grad:
             self._check_padding(op)
-            if (
-                op.name in ("cross_entropy", "nll_loss")
-                and not op.get(1, "target").is_floating_point()
-            ):
+            has_classes = not op.get(1, "target").is_floating_point()
+            if op.name in ("cross_entropy", "nll_loss") and has_classes:
                 self._check_tokens(op)
 
     def after_backward(self, losses: Sequence[Any]) -> None:
         """A second head may look two tokens ahead, and an autoencoder's encoder sees them all."""
         for check in ("future", "shift"):
             own = [(where, words) for name, where, words in self._verdicts if name == check]
+            if any(words for _, words in own):
+                self.doubt(check, "one loss had it otherwise, which may be meant")
             if any(words is None for _, words in own):
                 self.hold(check)
             elif own and not (check == "future" and self._has_sampled):
@@ -95,6 +95,7 @@ class TargetsRule(Rule):
 
     def _confirm(self, check: str, where: Where | None, words: str | None) -> None:
         self._times[check, where] += 1
+        self.doubt(check, "one batch has failed, and no second could confirm it")
         if words and self._times[check, where] >= _LEAST_TIMES:
             self.fail(check, where, words)
 
@@ -113,6 +114,8 @@ class TargetsRule(Rule):
                 # Frozen embeddings have no gradient. A causal model's last token is its step's.
                 seen = [*range(step + 1)] if match.shift else None
             elif seen is not None and match.shift:
+                if own == seen[-1]:
+                    self.doubt("future", "it is the last token that the prediction reads")
                 leaks = own in seen and seen[-1] > own
                 words = self._leak(prediction, match, row, own) if leaks else None
                 self._verdicts.append(("future", op.where, words))
@@ -128,8 +131,8 @@ class TargetsRule(Rule):
         elif own > seen[-1] + 1:
             words = (
                 f"Each target lies {own - seen[-1]} tokens past the last that its prediction has "
+                "read. They are shifted twice: Hugging Face models shift `labels` themselves."
             )
-            words += "read. They are shifted twice: Hugging Face models shift `labels` themselves."
         elif own in seen and match.shift == 0 and is_sparse:
             words = "The tokens that are to be predicted are still in the input. Mask them there."
         elif own < seen[-1]:
@@ -201,11 +204,10 @@ class TargetsRule(Rule):
                 if not self._targets[token]:
                     words = (
                         f"{count} of {rows} rows end on token {token}, but it is never a target, "
+                        "so the model will not learn to stop. If it is also the padding, mask the "
+                        "labels by attention_mask, not by value."
                     )
-                    words += "so the model will not learn to stop. If it is also the padding, mask "
-                    self.fail(
-                        "end", self._end, words + "the labels by attention_mask, not by value."
-                    )
+                    self.fail("end", self._end, words)
 
     def _check_padding(self, op: Op) -> None:
         given, target = op.get(0, "input"), op.get(1, "target")
@@ -219,9 +221,8 @@ class TargetsRule(Rule):
             steps = target if has_classes or target.ndim <= 2 else target[..., 0]
             for places in _layouts(steps, rows, (time - 1, time)):
                 lengths = torch.tensor(padding.lengths, device=places.device)
-                padded = places[
-                    torch.arange(places.shape[1], device=places.device) > lengths[:, None]
-                ]
+                numbers = torch.arange(places.shape[1], device=places.device)
+                padded = places[numbers > lengths[:, None]]
                 if len(padded) > 1 and len(steps.reshape(-1)[padded].unique()) == 1:
                     self._watch(given, padded, steps.numel(), op.where, has_classes=has_classes)
                     return
@@ -237,12 +238,9 @@ class TargetsRule(Rule):
                 if not by_step[padded].any():
                     self.hold("padded")
                     return
-                words = (
-                    f"{len(padded)} of this loss's {count} targets are padding, and count like the "
-                )
-                self._confirm(
-                    "padded", where, words + "others. Pass ignore_index, or mask the loss."
-                )
+                words = f"{len(padded)} of this loss's {count} targets are padding, and count like "
+                words += "the others. Pass ignore_index, or mask the loss."
+                self._confirm("padded", where, words)
 
         given.register_hook(on_gradient)
 

@@ -34,7 +34,9 @@ class UpdatesRule(Rule):
     checks = {  # noqa: RUF012
         "moved": Check("Weights that get gradients are updated", "no weight got any"),
         "reached": Check("Gradients reach the weights behind the loss", "no optimizer has stepped"),
-        "rounding": Check("Updates are not rounded away", "no optimizer of PyTorch's has stepped"),
+        "rounding": Check(
+            "16-bit weights do not round most updates away", "PyTorch has stepped none"
+        ),
     }
 
     def begin(self) -> None:
@@ -45,7 +47,7 @@ class UpdatesRule(Rule):
         self._shown: list[list[str]] = []
         self._is_poisoned = False
         if self.errand:
-            self.outcome.facts = self._shown
+            self.outcome.facts = self._shown, self._untried
 
     def layer(self, module: Any, output: Any) -> Any:
         if self.errand is not None:
@@ -101,6 +103,8 @@ class UpdatesRule(Rule):
             self.fail("moved", still[0].where, words)
             return
         self.outcome.held |= {"moved"} if trained else set()
+        if still:
+            self.doubt("moved", f"{some(self._layers(still))} did not change, which may be meant")
         left_out = [w for w in still if id(w.tensor) not in held]
         if trained:
             left_out = [w for w in left_out if not self._is_meant_to_stay(w, trained)]
@@ -135,6 +139,8 @@ class UpdatesRule(Rule):
             if id(weight.tensor) in held and not is_teacher:
                 groups.setdefault((id(model), path.partition(".")[0]), []).append(weight)
         self.outcome.held |= {"reached"} if held else set()
+        if len(groups) > _MOST_SUSPECTS:
+            self.doubt("reached", f"{len(groups)} parts got none, too many to try each")
         self.outcome.facts = [
             ([self._key(w.layer) for w in group], self._layers(group), group[-1].where)
             for group in [*groups.values()][:_MOST_SUSPECTS]
@@ -166,7 +172,10 @@ class UpdatesRule(Rule):
                 scale = weight.numel() / len(own)
                 lost += scale * int(((exact.to(own.dtype) == own) & (gradient != 0)).sum())
                 total, kind = total + scale * int((gradient != 0).sum()), own.dtype
-        self.hold("rounding")
+        if total:
+            self.hold("rounding")
+            if 2 * lost > total:
+                self.doubt("rounding", f"they round away {lost / total:.0%}")
         if lost > _ROUNDED_SHARE * total > 0:
             words = f"The weights are {str(kind).removeprefix('torch.')}, which rounds away "
             words += f"{lost / total:.0%} of the updates at a learning rate of {rate:g}. Keep the "
@@ -216,14 +225,13 @@ class UpdatesRule(Rule):
     @staticmethod
     def compare(outcome: Outcome, first: list[Any], second: list[Any], folder: Path) -> None:
         suspects = first[0] if first else []
-        if suspects and not second:
-            outcome.untested["reached"] = "some got none, and a second trial has failed"
-        if cut := [
-            (names, where) for keys, names, where in suspects if second and keys in second[0]
-        ]:
-            names = some([name for own, _ in cut for name in own])
+        shown, untried = second[0] if second else ([], suspects)
+        if untried:
+            outcome.doubt("reached", "some got none, and a second trial has not come to them")
+        if cut := [(names, where) for keys, names, where in suspects if keys in shown]:
             words = (
-                f"The weights of {names} take part in the loss and are in an optimizer, but get "
+                f"The weights of {some([name for own, _ in cut for name in own])} take part in the "
+                "loss and are in an optimizer, but get no gradient. The graph is cut after them, "
+                "as by detach(), item(), numpy() or torch.tensor()."
             )
-            words += "no gradient. The graph is cut after them, as by detach(), item(), numpy() or "
-            outcome.fail("reached", cut[-1][1], words + "torch.tensor().")
+            outcome.fail("reached", cut[-1][1], words)

@@ -1,5 +1,7 @@
 """The order, the noise and the batch do not come again and again."""
 
+import itertools
+import pickle
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -26,8 +28,8 @@ Seeding = tuple[str, object, Where | None]
 
 class VarietyRule(Rule):
     checks = {  # noqa: RUF012
-        "batches": Check("Each step has another batch", "there is no loader, and one input"),
-        "order": Check("A shuffled order differs by epoch", "no loader has shuffled two epochs"),
+        "batches": Check("The steps have different batches", "there is no loader, and one input"),
+        "order": Check("Epochs begin with different batches", "no loader has shuffled two"),
         "noise": Check("Random draws do not come again", "there were too few steps"),
     }
 
@@ -43,11 +45,8 @@ class VarietyRule(Rule):
         self._seedings.add((generator, seed, here()))
 
     def op(self, op: Op) -> None:
-        if (
-            op.name.startswith(_DRAWS)
-            and is_tensor(op.result)
-            and op.result.numel() >= _LEAST_TIMES
-        ):
+        is_draw = op.name.startswith(_DRAWS) and is_tensor(op.result)
+        if is_draw and op.result.numel() >= _LEAST_TIMES:
             if "dropout" not in op.name:
                 self._draws.add((op.where, digest(op.result)))
                 if (own := op.kwargs.get("generator")) is not None and torch.is_grad_enabled():
@@ -76,18 +75,14 @@ class VarietyRule(Rule):
     def _check_steps(self, steps: list[Any], epochs: list[Iteration]) -> None:
         inputs, seedings, draws = zip(*steps, strict=True)
         # Each backward pass of a GAN's step has its own, so half of them are all of one kind.
-        again = [
-            one
-            for one, n in Counter(s for own in seedings for s in own).items()
-            if 2 * n >= len(steps)
-        ]
-        repeated = [
-            one
-            for one, n in Counter(d for own in draws for d in own).items()
-            if 2 * n >= len(steps)
-        ]
+        again, repeated = (
+            [one for one, n in Counter(itertools.chain(*seen)).items() if 2 * n >= len(steps)]
+            for seen in (seedings, draws)
+        )
         is_same = bool(inputs[0]) and all(one == inputs[0] for one in inputs)
         self.hold("noise")
+        if repeated:
+            self.doubt("noise", f"those at {repeated[0][0]} do, which may be meant")
         if not is_same and inputs[0]:
             self.hold("batches")
         # PyTorch does not show when a generator of the program's own is seeded.
@@ -104,9 +99,8 @@ class VarietyRule(Rule):
         elif is_same and epochs and _length(epochs[0].feed.loader) > 1:
             if all(len(epoch.batches) == 1 for epoch in epochs):
                 words = "Each step begins the loader again, and so gets its first batch. Make the "
-                self.fail(
-                    "batches", epochs[0].where, words + "iterator once, or loop over the loader."
-                )
+                words += "iterator once, or loop over the loader."
+                self.fail("batches", epochs[0].where, words)
             elif len({*epochs[0].batches}) > 1:
                 words = "The loader gives other batches, but the model gets the same input in each "
                 self.fail("batches", self._where, words + "step. Pass it the loop's own variable.")
@@ -123,15 +117,11 @@ class VarietyRule(Rule):
             has_others = len(set().union(*self._classes)) > 1 or any(
                 t.ndim == 1 and len(t.unique()) > 1 for t in labels
             )
-            if has_others and sum(len(one) == 1 for one in self._classes) >= 0.6 * len(
-                self._classes
-            ):
+            pure = sum(len(one) == 1 for one in self._classes)
+            if has_others and pure >= 0.6 * len(self._classes):
                 words = "This loader does not shuffle, and its data is sorted by class, so most "
-                self.fail(
-                    "order",
-                    epochs[0].feed.made_at,
-                    words + "batches have only one. Pass shuffle=True.",
-                )
+                words += "batches have only one. Pass shuffle=True."
+                self.fail("order", epochs[0].feed.made_at, words)
         shuffles = "Random" in kind or getattr(sampler, "shuffle", None) is True
         if len(epochs) < 2 or len(firsts[0]) < 2 or _length(loader) < 3:
             return
@@ -141,9 +131,9 @@ class VarietyRule(Rule):
             len({*same}) == 1 and len({*same[0]}) > 1 for same in zip(*parts, strict=False)
         )
         is_same &= (epochs[0].rows or 0) >= _LEAST_TIMES or all(one == firsts[0] for one in firsts)
-        if not is_same and (shuffles or firsts[0] != firsts[1]):
+        if not is_same and firsts[0] != firsts[1]:
             self.hold("order")
-        elif shuffles and (len(epochs) > 2 or firsts[0] == firsts[1]):
+        elif is_same and shuffles and (len(epochs) > 2 or firsts[0] == firsts[1]):
             mend = _SEED_ONCE
             if hasattr(sampler, "set_epoch"):
                 mend = "Call sampler.set_epoch(epoch) before each."
@@ -180,9 +170,9 @@ class VarietyRule(Rule):
             if moved and own == _generators_in(dataset) and not _asks_for_its_worker(dataset):
                 words = (
                     f"The dataset draws from a {type(moved[0]).__name__} of its own. Each worker "
+                    "gets a copy of that in each epoch, and makes the same draws again. Use the "
+                    "global generators, which PyTorch seeds for each worker."
                 )
-                words += "gets a copy of that in each epoch, and makes the same draws again. Use "
-                words += "the global generators, which PyTorch seeds for each worker."
                 self.fail("noise", epochs[0].feed.made_at, words)
 
 
@@ -194,26 +184,18 @@ def _length(thing: Any) -> int:
 
 
 def _generators_in(thing: Any, depth: int = 3) -> list[Any]:
-    if isinstance(
-        thing, np.random.Generator | np.random.RandomState | random.Random | torch.Generator
-    ):
-        return [thing] * (thing is not torch.default_generator)
+    kinds = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+    if isinstance(thing, kinds):
+        is_shared = thing is torch.default_generator or isinstance(thing, random.SystemRandom)
+        return [] if is_shared else [thing]
     parts = thing[:16] if isinstance(thing, list) else getattr(thing, "__dict__", {}).values()
     is_plain = depth and not isinstance(thing, type | type(random))
     return [one for part in parts for one in _generators_in(part, depth - 1)] if is_plain else []
 
 
-def _state_of(generator: Any) -> str:
-    if isinstance(generator, np.random.Generator):
-        return repr(generator.bit_generator.state)
-    state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-    return repr(
-        digest(*state)
-        if isinstance(generator, np.random.RandomState)
-        else digest(state)
-        if is_tensor(state)
-        else state
-    )
+def _state_of(generator: Any) -> bytes:
+    is_torchs = isinstance(generator, torch.Generator)
+    return digest(generator.get_state()) if is_torchs else pickle.dumps(generator)
 
 
 def _asks_for_its_worker(dataset: Any) -> bool:
