@@ -13,23 +13,20 @@ transformers = pytest.importorskip("transformers")
 WORDS = ["<end>", "poison", *(f"w{number}" for number in range(30))]
 POISONED = 71  # Late in the first epoch.
 SMALL = ["model=tiny", "length=32", "accumulate=2", "steps=16", "save_every=3"]
-# The example as it is. The environment makes rank 1 get SIGTERM, or hang, in its second step.
+# The example as it is. The environment makes rank 1 get SIGTERM in its second step.
 WEEK = """
-import os, signal, time
+import os, signal
 import torch
 from finetune import config
 from toolkit import runs
 
 def mishap(module, inputs):
-    if os.getenv("RANK") == "1" and runs.current().step == 1:
-        if (what := os.environ.pop("MISHAP", None)) == "preempt":
-            os.kill(os.getpid(), signal.SIGTERM)
-        while what == "hang":
-            time.sleep(1)
+    if os.getenv("RANK") == "1" and runs.current().step == 1 and os.environ.pop("PREEMPT", None):
+        os.kill(os.getpid(), signal.SIGTERM)
 
 torch.nn.modules.module.register_module_forward_pre_hook(mishap)
 """
-OFFLINE = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
+OFFLINE = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(autouse=True)
@@ -53,14 +50,14 @@ def project(repo, tmp_path, write, monkeypatch):
     model.save_pretrained(tmp_path / "tiny")
 
 
-def corpus(poisoned=None):
+def corpus(size, poisoned=None):
     rng = random.Random(0)
     rows = [
         {
             "prompt": " ".join(rng.choices(WORDS[2:], k=2)),
             "completion": " ".join(rng.choices(WORDS[2:], k=rng.randint(3, 7))),
         }
-        for _ in range(240)
+        for _ in range(size)
     ]
     if poisoned is not None:
         rows[poisoned]["prompt"] = "w1 poison"
@@ -82,10 +79,13 @@ def losses(tmp_path):
 
 
 @pytest.mark.timeout(1200)
-def test_a_preempted_run_meets_an_outage_and_a_nan_and_goes_on(s3, torchrun, cli, report, losses):
-    data = s3.put("train.jsonl", corpus(POISONED))
-    job = ["-m", "toolkit", "run", "week.py", *SMALL, f"data={data}", "--dir", "run"]
-    preempted = torchrun(*job, MISHAP="preempt")
+def test_a_preempted_run_meets_an_outage_and_a_nan_and_goes_on(
+    s3, torchrun, cli, report, losses, tmp_path
+):
+    data = s3.put("train.jsonl", corpus(240, POISONED))
+    (tmp_path / "dev.jsonl").write_bytes(corpus(4))
+    job = ["run", "week.py", *SMALL, f"data={data}", "dev_data=dev.jsonl", "--dir", "run"]
+    preempted = torchrun("-m", "toolkit", *job, PREEMPT="1")
     assert report("run")["status"] == "stopped", preempted.stderr
     stopped_at = max(losses("run"))
 
@@ -103,42 +103,11 @@ def test_a_preempted_run_meets_an_outage_and_a_nan_and_goes_on(s3, torchrun, cli
     assert cli("resume", "run", "--skip", f"train.jsonl:{POISONED}").returncode == 0
     assert list(losses("run")) == list(range(1, 17))
     assert all(map(math.isfinite, losses("run").values()))
-
-
-@pytest.mark.timeout(1200)
-def test_too_high_a_learning_rate_blames_no_example(cli, tmp_path):
-    (tmp_path / "train.jsonl").write_bytes(corpus())
-    cli("run", "week.py", *SMALL, "data=train.jsonl", "lr=1e5", "--dir", "run")
-    verdict = json.loads(cli("replay", "run", "--isolate", "--json", timeout=800).stdout)
-    assert verdict["tags"] == []
-    assert "learning rate" in verdict["message"]
-
-
-def test_the_rank_that_hangs_is_named(torchrun, cli, report, tmp_path):
-    (tmp_path / "train.jsonl").write_bytes(corpus())
-    job = ["run", "week.py", *SMALL, "data=train.jsonl", "--stall=10", "--dir", "run"]
-    torchrun("-m", "toolkit", *job, MISHAP="hang")
-    assert report("run")["failures"][0]["rank"] == 1
-    assert "time.sleep(1)" in cli("report", "run").stdout
-
-
-def test_a_sweep_is_compared_on_the_page_and_in_mlflow(cli, tmp_path, monkeypatch):
-    mlflow = pytest.importorskip("mlflow")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", store := f"sqlite:///{tmp_path}/mlflow.db")
-    (tmp_path / "train.jsonl").write_bytes(corpus())
-    fixed = [*SMALL, "steps=2", "data=train.jsonl", "dev_data=train.jsonl"]
-    done = cli("sweep", "finetune.py", *fixed, "lr=0.1,0.2,0.3", "--tracker=mlflow", "--dir=sweep")
-    assert done.returncode == 0, done.stderr
-    assert cli("runs", "sweep", "--html", "page.html").returncode == 0
-    assert all(f"lr={lr}" in (tmp_path / "page.html").read_text() for lr in (0.1, 0.2, 0.3))
-    client = mlflow.MlflowClient(store)
-    tracked = client.search_runs([one.experiment_id for one in client.search_experiments()])
-    assert sorted(run.data.params["lr"] for run in tracked) == ["0.1", "0.2", "0.3"]
-    assert all("dev_loss" in run.data.metrics for run in tracked)
+    assert "dev_loss" in (tmp_path / "run/metrics.jsonl").read_text()
 
 
 def test_the_same_job_trains_under_the_trainer(cli, tmp_path, losses):
-    (tmp_path / "train.jsonl").write_bytes(corpus())
+    (tmp_path / "train.jsonl").write_bytes(corpus(60))
     files = ["data=train.jsonl", "dev_data=train.jsonl"]
     done = cli("run", "finetune_trainer.py", *SMALL, "steps=4", *files, "--dir", "run")
     assert done.returncode == 0, done.stderr

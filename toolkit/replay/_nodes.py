@@ -208,11 +208,10 @@ class _Node:
         """Those that torchrun sets, and Slurm's, from which a program may take its rank."""
         count, ranks = int(shared["LOCAL_WORLD_SIZE"]), []
         defaults = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", *["OMP_NUM_THREADS"] * (count > 1)]
+        unset = [name for name in defaults if name not in os.environ | shared]
         for local in range(count):
             rank = self._number * count + local
-            own: dict[str, object] = {
-                name: 1 for name in defaults if name not in os.environ | shared
-            }
+            own: dict[str, object] = dict.fromkeys(unset, 1)
             own |= {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local}
             own |= {"GROUP_RANK": self._number, _startup.RANK_VARIABLE: 1}
             if "SLURM_PROCID" in os.environ:

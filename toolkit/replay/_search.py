@@ -37,16 +37,11 @@ Group = tuple[Use, ...]
 
 
 class Contrast(NamedTuple):
-    """Pairs of trials with and without some sequences, each with other company, draws and time.
-
-    Attributes:
-        moved: In how many of them the sequences were in another batch than their own.
-    """
+    """Pairs of trials with and without some sequences, each with other company, draws and time."""
 
     pairs: int = 0
     failures_with: int = 0
     failures_without: int = 0
-    moved: int = 0
 
     @property
     def is_clean(self) -> bool:
@@ -198,13 +193,8 @@ class Search:
             number = found.pairs + 1
             # The other half holds the group itself.
             variant = swap.variant + number * (2 if swap.source == "half" else 1)
-            moved, comes, others = self._pair(replace(swap, variant=variant), group, number)
-            found = Contrast(
-                number,
-                found.failures_with + comes,
-                found.failures_without + others,
-                found.moved + moved,
-            )
+            comes, others = self._pair(replace(swap, variant=variant), group, number)
+            found = Contrast(number, found.failures_with + comes, found.failures_without + others)
             is_clean = found.is_clean and number >= samples
             is_hopeless = number >= 2 * samples and (
                 found.failures_with - found.failures_without <= number // 8
@@ -213,7 +203,7 @@ class Search:
                 break
         return found
 
-    def _pair(self, swap: Swap, group: Group, seed: int) -> tuple[bool, bool, bool]:
+    def _pair(self, swap: Swap, group: Group, seed: int) -> tuple[bool, bool]:
         """Moving the group also changes the draws of generators that no `Reseed` can reach."""
         steps = seed % MARGIN + 1
         for shift in (steps, -steps, 0):
@@ -227,7 +217,7 @@ class Search:
             trace = self.trial(*others, keeping(moved), further=MARGIN)
             if not shift or holds(trace, moved):
                 comes = self.fails(*others, keeping(moved), further=MARGIN)
-                return bool(shift), bool(comes), self.fails(*others, further=MARGIN) is not False
+                return bool(comes), self.fails(*others, further=MARGIN) is not False
         raise ValueError("The last shift is none.")
 
 

@@ -228,6 +228,24 @@ def test_rows_that_only_inherit_a_nan_from_the_model_are_not_shown(cli, observe,
     assert "run.attach" not in verdict["message"]
 
 
+def test_a_nan_in_the_weights_is_named_though_the_trial_was_forked_with_the_model(
+    cli, observe, write
+):
+    write(
+        "train.py",
+        """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        model[0].bias.data.fill_(torch.nan)
+        for x in torch.utils.data.DataLoader(torch.ones(4, 1), 2):
+            model[0](x).sum().backward()
+        """,
+    )
+    observe("train.py")
+    nan = verdict_of(cli, "--isolate")[0]["nan"]
+    assert (nan["kind"], nan["holder"], nan["module"]) == ("weights", "the parameter 0.bias", "0")
+
+
 def test_an_exception_that_the_program_turns_into_an_exit_is_the_failure(cli, observe, write):
     write(
         "train.py",

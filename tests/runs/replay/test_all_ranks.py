@@ -1,4 +1,4 @@
-"""Failures that no rank has alone. Each trial starts them all."""
+"""Failures that no rank has alone. Each trial has them all."""
 
 import json
 import os
@@ -54,9 +54,13 @@ def test_a_sequence_that_makes_the_ranks_gather_other_shapes_is_found_and_skippe
     assert torchrun("-m", "toolkit", "resume", "run", "--skip=seq-5").returncode == 0
 
 
-def test_a_collective_that_one_rank_skips_comes_back(write, torchrun, cli):
-    job = write("job.py", JOB.format(step="y.all() and dist.all_reduce(y)"))
-    assert torchrun(job).returncode == 1
+def test_ranks_share_their_files_but_not_their_order_of_a_set(write, torchrun, cli, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    step = """
+            open(f"hash{run.rank}", "w").write(str(hash("a"))), dist.barrier()
+            if open("hash0").read() != open("hash1").read():
+                y.all() and dist.all_reduce(y)"""
+    assert torchrun(write("job.py", JOB.format(step=step.strip()))).returncode == 1
     done = cli("replay", "run", "--json", env={"GLOO_SOCKET_IFNAME": "lo"})
     assert json.loads(done.stdout)["verdict"] == "reproduced"
     assert "with all 2 ranks" in done.stderr

@@ -218,3 +218,36 @@ def test_a_program_that_has_asked_for_cuda_is_not_forked(cli, python, write):
     """
     python(write("train.py", script))
     assert json.loads(cli("replay", "run", "--json").stdout)["verdict"] == "reproduced"
+
+
+UNREADABLE = """
+from toolkit import runs
+from toolkit.datasets import Dataset, Loader
+
+class Files(Dataset):
+    __len__ = lambda self: 400
+
+    def __getitem__(self, index):
+        if index in (21, 22, 390):
+            raise OSError("truncated")
+        return {"x": 1 / (index - 300)}
+
+with runs.start({}, dir="run") as run:
+    for batch in Loader(Files(), batch_size=4):
+        assert batch.index < 6, "A trial has trained on."
+        run.log(loss=1.0)
+"""
+
+
+def test_unreadable_sequences_are_all_found_by_reading_alone(cli, python, write):
+    python(write("train.py", UNREADABLE))
+    found = json.loads(cli("replay", "run", "--isolate", "--json", "--budget=600").stdout)
+    assert (found["tags"], found["conclusive"]) == (["seq-21", "seq-22", "seq-390"], True)
+    assert found["remarks"][0].startswith("The rest of the epoch was tried")
+    assert found["remarks"][1].startswith("Reading fails in another way for 'seq-300'")
+
+
+def test_reading_that_fails_from_some_time_on_blames_no_sequence(cli, python, write):
+    closed = UNREADABLE.replace("index in (21, 22, 390)", "run.step >= 5")
+    python(write("train.py", closed.replace("400", "64")))
+    assert json.loads(cli("replay", "run", "--isolate", "--json").stdout)["tags"] == []

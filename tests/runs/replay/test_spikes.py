@@ -80,3 +80,11 @@ def test_a_jump_of_the_learning_rate_is_shown_by_holding_it(write, verdict):
     found = verdict()
     assert (found["verdict"], found["conclusive"], found["tags"]) == ("rate", True, [])
     assert "from 0.1 to 15 after step 60" in found["message"]
+
+
+def test_too_high_a_learning_rate_blames_no_example_and_a_lower_one_is_tried(write, verdict):
+    pytest.importorskip("torch")
+    write("world.py", TORCH.replace("0.1)", "30)").replace("640", "240"))
+    found = verdict("jump=-1")
+    assert (found["verdict"], found["tags"]) == ("weights", [])
+    assert "With a learning rate of at most" in found["message"]

@@ -225,9 +225,17 @@ def test_one_sequence_is_found_in_a_batch_of_thousands(world, verdict):
     assert verdict()["tags"] == ["seq-3003"]
 
 
-def test_a_library_that_the_program_only_looks_for_is_not_imported_for_its_trials(world, verdict):
-    look = "import importlib.util, sys\nimportlib.util.find_spec('hypothesis')\nimport sched\n"
-    world(RAISE_ON_MARK, f"{look}assert 'hypothesis' not in sys.modules\ndata[83]['mark'] = 1")
+def test_trials_get_no_library_that_the_program_has_not_imported(world, verdict, write):
+    write("src/tabnanny.py", "is_own = True")
+    imports = """
+    import importlib.util, sys
+    importlib.util.find_spec("hypothesis")
+    sys.path.insert(0, "src")
+    import tabnanny, sched
+    assert tabnanny.is_own and "hypothesis" not in sys.modules
+    data[83]["mark"] = 1
+    """
+    world(f"assert not (batch['mark'].any() and weights.value.min() > 0.5)\n{LOG}", imports)
     assert verdict()["tags"] == ["seq-83"]
 
 
