@@ -311,7 +311,11 @@ class ProcessLab:
             symptoms = [heard.trace.symptom for heard in ranks]
             has_cause = any(one and one.signature != COLLECTIVE for one in symptoms)
             are_over = all(heard.is_over or heard.trace.symptom for heard in ranks)
-            return has_cause or are_over or have_exited
+            is_debugged = any(
+                heard.trace.symptom and heard.trace.symptom.report and not heard.is_over
+                for heard in ranks
+            )
+            return have_exited or ((has_cause or are_over) and not is_debugged)
 
         try:
             self._follow(request.experiment, ranks, has_ended, signal_to)

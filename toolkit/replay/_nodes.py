@@ -175,7 +175,7 @@ class _Node:
             self.stop_servers()
             self._start_servers(program, request, before)
         else:
-            for path in self._files("notes"):
+            for path in self._files("notes", "debugger"):
                 path.unlink()
             for path in self._files("status"):
                 os.truncate(path, 0)

@@ -334,24 +334,24 @@ def test_the_program_can_read_from_a_server_but_sends_it_nothing(audit):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            heard.append(self.command)
+            heard.append(f"{self.command} {self.path}")
             self.send_response(204), self.end_headers()
 
         do_POST = do_PUT = do_GET
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
-        calls = f"""import contextlib, http.client
-for method in ("GET", "POST", "PUT"):
+        calls = f"""import contextlib, http.client, itertools
+for method, path in itertools.product(("GET", "POST", "PUT"), ("/tokenizer.json", "/token")):
     with contextlib.suppress(OSError):
         connection = http.client.HTTPConnection("127.0.0.1", {server.server_port})
-        connection.request(method, "/"), connection.getresponse()
+        connection.request(method, path), connection.getresponse()
 model = Model()"""
         try:
             audit(TEXT, ("model = Model()", calls))
         finally:
             server.shutdown()
-    assert heard == ["GET"]
+    assert heard == ["GET /tokenizer.json", "GET /token", "POST /token"]
 
 
 @pytest.mark.parametrize("is_faulty", [True, False])

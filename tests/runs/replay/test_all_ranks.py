@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -54,16 +55,16 @@ def test_a_sequence_that_makes_the_ranks_gather_other_shapes_is_found_and_skippe
     assert torchrun("-m", "toolkit", "resume", "run", "--skip=seq-5").returncode == 0
 
 
-def test_ranks_share_their_files_but_not_their_order_of_a_set(write, torchrun, cli, monkeypatch):
+def test_ranks_share_files_and_a_debugger_but_no_hash_seed(write, torchrun, cli, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     step = """
             open(f"hash{run.rank}", "w").write(str(hash("a"))), dist.barrier()
             if open("hash0").read() != open("hash1").read():
                 y.all() and dist.all_reduce(y)"""
     assert torchrun(write("job.py", JOB.format(step=step.strip()))).returncode == 1
-    done = cli("replay", "run", "--json", env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert json.loads(done.stdout)["verdict"] == "reproduced"
-    assert "with all 2 ranks" in done.stderr
+    slowly = "import time; time.sleep(0.5)\np 'de' + 'bugged'\nq\n"
+    done = cli("replay", "run", "--pdb", env={"GLOO_SOCKET_IFNAME": "lo"}, input=slowly)
+    assert re.search("(?s)with all 2 ranks.*'debugged'.*The same failure came back", done.stdout)
 
 
 def test_inside_an_allocation_each_machine_starts_and_confines_its_own_ranks(

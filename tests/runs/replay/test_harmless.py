@@ -84,12 +84,17 @@ class Machine:
         return found["tags"] or found["verdict"].replace("different", found["message"])
 
 
+_playable = {}
+
+
 @pytest.fixture
 def machine(request, tmp_path_factory):
     if os.geteuid() != 0 and not request.param.startswith("user"):
         pytest.skip("needs root")
     machine = Machine(request.param, tmp_path_factory.mktemp("m"))  # Short, for sockets.
-    if machine.python("-c", "pass").returncode:
+    if request.param not in _playable:
+        _playable[request.param] = not machine.python("-Sc", "pass").returncode
+    if not _playable[request.param]:
         pytest.skip("this machine cannot play that one")
     if request.param in OVERLAID:  # Or a fault of this route would be hidden by the next.
         if subprocess.run(["unshare", "-Um", "true"]).returncode:
@@ -191,7 +196,7 @@ def test_a_file_that_is_mapped_before_the_run_starts_is_each_trials_own(machine)
         counter = np.memmap("counter", mode="r+" if os.path.exists("counter") else "w+", shape=1)
     """
     machine.crash("counter += 1; assert counter[0] == 1 + run.replaying", before)
-    assert machine.verdict("--isolate") == ["seq-6"]
+    assert machine.verdict("--last=1", MENDED="1") == "gone"  # By two routes.
 
 
 @on(MUTE)

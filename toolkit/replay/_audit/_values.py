@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from toolkit._libraries import library_of
+from toolkit.datasets._api import outer_frames
 
 # How far two trials' losses may part. Kernels on a GPU add in any order.
 NOISE, NOISE_ON_A_GPU = 1e-5, 1e-2
@@ -39,15 +40,13 @@ class Where(NamedTuple):
 
 def here() -> Where | None:
     """Return the innermost line of the user's code, or else of the library that trains."""
-    frame: FrameType | None = sys._getframe(1)
     fallback = None
-    while frame is not None:
+    for frame in outer_frames():
         library = library_of(file := frame.f_code.co_filename)
         if not library and not file.startswith("<"):
             return Where(os.path.abspath(file), frame.f_lineno)
         if fallback is None and library not in _BETWEEN:
             fallback = Where(file, frame.f_lineno)
-        frame = frame.f_back
     return fallback
 
 

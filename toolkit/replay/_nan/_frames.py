@@ -2,11 +2,12 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from toolkit._libraries import library_of
+from toolkit.datasets._api import outer_frames
 
 _MOST_ITEMS = 500
 _MOST_OBJECTS = 20_000
@@ -18,11 +19,9 @@ def is_users(file: str) -> bool:
     return not (library_of(file) or (file.startswith("<") and file != "<string>"))
 
 
-def frames_outwards() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def users_frames() -> list[FrameType]:
+    """Innermost first."""
+    return [frame for frame in outer_frames() if is_users(frame.f_code.co_filename)]
 
 
 class Line(NamedTuple):
@@ -48,12 +47,12 @@ def users_line(stack: Iterable[tuple[str, int]]) -> Line:
 
 
 def current_line() -> Line:
-    return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in frames_outwards())
+    return users_line((frame.f_code.co_filename, frame.f_lineno) for frame in outer_frames())
 
 
 def users_variables(kinds: tuple[type, ...]) -> dict[str, Any]:
     """Return the values of these types that the user's frames on this stack can reach."""
-    frames = [frame for frame in frames_outwards() if is_users(frame.f_code.co_filename)]
+    frames = users_frames()
     variables = {name: value for frame in frames[::-1] for name, value in frame.f_locals.items()}
     return values_inside(variables, kinds, depth=6)
 

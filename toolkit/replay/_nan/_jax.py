@@ -23,15 +23,8 @@ from toolkit.replay._nan._numpy import NumpyArrays, is_float
 from toolkit.replay._nan._origin import NanOrigin
 
 _traces = core if hasattr(core, "set_current_trace") else jax.core  # They moved in JAX 0.8.
-_CALLS = (
-    "jit",
-    "pjit",
-    "closed_call",
-    "remat2",
-    "checkpoint",
-    "custom_jvp_call",
-    "custom_vjp_call",
-)
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = ("jit", "pjit", "closed_call", "remat2", "checkpoint", *_CUSTOM_CALLS)
 
 
 @dataclass(frozen=True)
@@ -87,14 +80,10 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
         with _traces.take_current_trace() as self._parent:
             pass
         # These two take any trace but JAX's own for a `jit`, and refuse to run.
-        for owner, name in (
-            (getattr(jax, "set_mesh", None), "__init__"),
-            (jax.sharding, "get_mesh"),
-        ):
-            if owner is not None and hasattr(owner, name):
-                undo.enter_context(
-                    mock.patch.object(owner, name, self._unseen(getattr(owner, name)))
-                )
+        set_mesh = getattr(jax, "set_mesh", None)
+        for owner, name in ((set_mesh, "__init__"), (jax.sharding, "get_mesh")):
+            if owner is not None and (function := getattr(owner, name, None)):
+                undo.enter_context(mock.patch.object(owner, name, self._unseen(function)))
         undo.enter_context(_traces.set_current_trace(self))
 
     def _unseen(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,15 +114,12 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
     def process_shard_map(self, *args: Any, **params: Any) -> Any:
         return self._parent.process_shard_map(*args, **params)
 
-    def process_custom_jvp_call(self, _: Any, function: Any, jvp: Any, args: Any, **__: Any) -> Any:
+    def process_custom_jvp_call(self, _: Any, function: Any, *rest: Any, **__: Any) -> Any:
+        """`rest` has the rules for the derivative, and last the arguments."""
         with _traces.set_current_trace(self):
-            return function.call_wrapped(*args)
+            return function.call_wrapped(*rest[-1])
 
-    def process_custom_vjp_call(
-        self, _: Any, function: Any, forward: Any, backward: Any, args: Any, **__: Any
-    ) -> Any:
-        with _traces.set_current_trace(self):
-            return function.call_wrapped(*args)
+    process_custom_vjp_call = process_custom_jvp_call
 
     def process_primitive(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
         kept = list(args)
@@ -212,10 +198,9 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
     def _scan(self, args: list[Any], params: dict[str, Any], location: _Location) -> list[Any]:
         def seen(function: Callable[..., Any], *arrays: Any) -> Any:
             jaxpr = jax.make_jaxpr(function)(*arrays)
-            return self._evaluate(jaxpr, list(arrays), replace(location, library_function="scan"))[
-                0
-            ]
+            return self._evaluate(jaxpr, list(arrays), in_scan)[0]
 
+        in_scan = replace(location, library_function="scan")
         start, count = params["num_consts"], params["num_carry"]
         carry, steps = args[start : start + count], {}
         for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
@@ -241,11 +226,8 @@ class JaxWatcher(jax.core.Trace):  # type: ignore[misc]
         return list(map(read, jaxpr.outvars))
 
     def _run(self, equation: Any, args: list[Any], location: _Location) -> Any:
-        primitive, params, location = (
-            equation.primitive,
-            equation.params,
-            location.inside(equation.source_info),
-        )
+        primitive, params = equation.primitive, equation.params
+        location = location.inside(equation.source_info)
         with equation.ctx.manager:
             outputs = self._step_through(primitive.name, args, params, location)
             if outputs is None:

@@ -21,12 +21,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.diagnostics._api import names_in_statement, summarize
-from toolkit.replay._nan._frames import (
-    frames_outwards,
-    is_users,
-    users_variables,
-    values_inside,
-)
+from toolkit.replay._nan._frames import is_users, users_frames, users_variables, values_inside
 from toolkit.replay._nan._ledger import Ledger, Operation
 from toolkit.replay._nan._origin import NanOrigin
 from toolkit.replay._nan._shadow import Mask, Memory
@@ -68,7 +63,7 @@ class NumpyWatcher:
         undo.callback(self._stop_tracing)
 
     def origin(self) -> NanOrigin | None:
-        for frame in _users_frames()[:1]:
+        for frame in users_frames()[:1]:
             statement = self._statements.get(frame)
             if statement and statement.errors:  # As in `log(loss=np.log(x).mean())`.
                 self.ledger.last_result_at = time.monotonic_ns()
@@ -76,10 +71,8 @@ class NumpyWatcher:
             if statement:
                 where = functools.partial(replace, statement.where)
                 known = [one for one in self._inputs(statement) if self._has_cause(one)]
-                self.ledger.note_read(
-                    Operation(origin=where, inputs=known, outputs=[]),
-                    only_nan=True,
-                )
+                operation = Operation(origin=where, inputs=known, outputs=[])
+                self.ledger.note_read(operation, only_nan=True)
         cause = self.ledger.culprit()
         return cause.final_origin() if cause else self._from_outside()
 
@@ -91,7 +84,7 @@ class NumpyWatcher:
             if self._has_nan(one) and not self._has_cause(one)
         }
         arrays = {name: one for name, one in holders.items() if np.ndim(one)}
-        named = {n for frame in _users_frames()[:1] for n in self._begin(frame).named}
+        named = {n for frame in users_frames()[:1] for n in self._begin(frame).named}
         if not arrays or (len(arrays) == len(holders) and not named & set(arrays)):
             return None
         weights = next(filter(None, (self._arrays.holder(one)() for one in arrays.values())), None)
@@ -116,7 +109,7 @@ class NumpyWatcher:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def _note_error(self, operation: str, *, is_nan: bool) -> None:
-        if not (frames := _users_frames()):
+        if not (frames := users_frames()):
             return
         if sys.gettrace() not in (None, self._on_call):
             raise RuntimeError("a debugger or a coverage tool is tracing the program")
@@ -154,7 +147,7 @@ class NumpyWatcher:
             if event == "line":
                 self._statements[frame] = self._begin(frame)
             elif returned:
-                callers = filter(None, map(self._statements.get, _users_frames()))
+                callers = filter(None, map(self._statements.get, users_frames()))
                 for caller in itertools.islice(callers, 1):
                     caller.returned += filter(self._has_cause, returned)
         return self._on_event
@@ -175,7 +168,7 @@ class NumpyWatcher:
         now = [*_values_of(statement.names, frame).values(), *returned]
         old = {id(one) for one in [*statement.old, *statement.returned]}
         outputs = [one for one in now if id(one) not in old]
-        if not outputs:  # It may have changed an array in where.
+        if not outputs:  # It may have changed an array in place.
             outputs = [one for one in now if not self._has_cause(one) and self._is_bad(one)]
         inputs = [one for one in self._inputs(statement) if all(one is not o for o in outputs)]
         where = _chosen_error(statement) if statement.errors else statement.where
@@ -209,10 +202,6 @@ def _chosen_error(statement: _Statement) -> NanOrigin:
     error = next((one for one in statement.errors if one.value == "NaN"), first)
     remarks = [f"Before that, `{first.operation}` in the same statement made an infinity."]
     return error if error is first else replace(error, remarks=remarks)
-
-
-def _users_frames() -> list[FrameType]:
-    return [frame for frame in frames_outwards() if is_users(frame.f_code.co_filename)]
 
 
 def _values_of(names: set[str], frame: FrameType) -> dict[str, Any]:

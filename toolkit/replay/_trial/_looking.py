@@ -7,10 +7,9 @@ import itertools
 import mmap
 import random
 import sys
-import traceback
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from toolkit._libraries import library_of
 from toolkit.datasets import Loader
 from toolkit.datasets._api import handle_of
 from toolkit.diagnostics._api import names_in_statement
+from toolkit.replay._nan import users_frames
 from toolkit.replay._oracles import Operand
 
 _DEPTH = 3  # A generator in a helper that the model or the Trainer holds.
@@ -52,7 +52,7 @@ def reseed(seed: int) -> None:
 
 def _reachable() -> Iterator[object]:
     """The toolkit's own objects are left alone, so that the order of the data stays."""
-    scopes = (scope for f in _own_frames() for scope in (f.f_locals, f.f_globals))
+    scopes = (scope for f in users_frames() for scope in (f.f_locals, f.f_globals))
     level, seen = [value for scope in scopes for value in scope.values()], set()
     for _ in range(_DEPTH + 1):
         things, level = level, []
@@ -67,7 +67,7 @@ def _reachable() -> Iterator[object]:
 def _parts(thing: Any) -> list[object]:
     kind = type(thing)
     if issubclass(kind, dict):
-        return list(dict.values(thing))
+        return list(itertools.islice(dict.values(thing), _MOST_ITEMS))
     if kind in (list, tuple):
         return list(thing[:_MOST_ITEMS])
     home = thing if kind is ModuleType else sys.modules.get(kind.__module__)
@@ -84,7 +84,7 @@ def variables_holding(thing: object) -> list[str]:
     def holds(value: object) -> bool:
         return value is thing or (issubclass(type(value), Loader) and handle_of(value) is thing)  # type: ignore[arg-type]
 
-    scopes = [scope for f in reversed(_own_frames()) for scope in (f.f_locals, f.f_globals)]
+    scopes = [scope for f in reversed(users_frames()) for scope in (f.f_locals, f.f_globals)]
     scopes += [one for scope in scopes for one in scope.values() if type(one) is dict]
     items = (item for scope in scopes for item in itertools.islice(scope.items(), 4 * _MOST_ITEMS))
     return [name for name, value in items if holds(value) and isinstance(name, str)]
@@ -102,12 +102,7 @@ def the_tokenizer() -> Any:
 
 
 def own_calls() -> set[Call]:
-    return {(id(frame), frame.f_lasti) for frame in _own_frames()}
-
-
-def _own_frames() -> list[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return [frame for frame in frames if not library_of(frame.f_code.co_filename)]
+    return {(id(frame), frame.f_lasti) for frame in users_frames()}
 
 
 def operands_of(error: BaseException, around_loop: Collection[Call]) -> tuple[Operand, ...]:

@@ -19,8 +19,12 @@ _VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
 CHANGING = ("PUT", "PATCH", "DELETE")
-# Reading from a store or a hub takes these.
-_ONLY_READING = re.compile(r"token|oauth|\bsts\.|paths-info")
+# Reading from a store or a hub takes these: logging in, and asking about files.
+_ONLY_READING = re.compile(
+    r"PUT [^?]*/latest/api/token$|POST (sts\.|[^?]*(token/?($|\?)|/oauth2?/|/paths-info\b))", re.I
+)
+# S3 deletes in bulk with a POST, and Google's store uploads with one.
+_CHANGING_POST = re.compile(r"POST .*(\?delete\b|/upload/storage/)")
 
 
 def silence_trackers() -> None:
@@ -84,9 +88,11 @@ def refuse_requests(methods: Collection[str]) -> None:
         @functools.wraps(send)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             method, url = describe(*args, **kwargs)
-            place = str(url).partition("?")[0]
-            if str(method).upper() in methods and not _ONLY_READING.search(place):
-                host = re.sub(r"^\w+://([^/@]*@)?", "", place).partition("/")[0]
+            place = re.sub(r"^\w+://([^/@]*@)?", "", str(url))
+            request = f"{(method := str(method).upper())} {place}"
+            is_refused = method in methods and not _ONLY_READING.match(request)
+            if is_refused or _CHANGING_POST.match(request):
+                host = re.split("[/?]", place)[0]
                 raise PermissionError(f"A trial of the toolkit sends no {method} to {host}.")
             return send(*args, **kwargs)
 

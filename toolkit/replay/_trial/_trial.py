@@ -300,13 +300,21 @@ class _Trial(TrialParticipant):
             _looking.operands_of(error, self._around_loop),
             report.to_json() if self._echo else None,
         )
-        if self._echo and self._echo.pdb:
+        if self._echo and self._echo.pdb and self._takes_the_terminal():
             import pdb
 
             self.notes.set("symptom", symptom)
             print_report(report)
             pdb.post_mortem(error.__traceback__)
         self.leave(symptom)
+
+    def _takes_the_terminal(self) -> bool:
+        """Of ranks that fail together, only one can have the debugger."""
+        try:
+            (self._workspace / "debugger").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
     def leave(self, symptom: Symptom | None = None) -> NoReturn:
         """An exception could be caught, or be raised in a thread that only fetches batches."""

@@ -12,6 +12,7 @@ import inspect
 import linecache
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType
@@ -311,10 +312,8 @@ def is_generator(frame: FrameType) -> bool:
 
 
 def _is_in_a_tracer() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_varnames[:2] != ("frame", "event"):
-        frame = frame.f_back
-    return bool(frame or sys.gettrace() or sys.getprofile())
+    names = (frame.f_code.co_varnames[:2] for frame, _ in traceback.walk_stack(sys._getframe()))
+    return bool(sys.gettrace() or sys.getprofile() or ("frame", "event") in names)
 
 
 # Syntax trees.

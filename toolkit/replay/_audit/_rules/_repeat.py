@@ -1,7 +1,6 @@
 """A seeded program repeats. A second trial takes the first steps again."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit._libraries import library_of
+from toolkit.datasets._api import outer_frames
 from toolkit.replay._audit._events import Check, Iteration, Op, Outcome, Rule
 from toolkit.replay._audit._values import (
     NOISE,
@@ -131,10 +131,7 @@ def _entry(op: Op) -> _Operation | None:
     """A library's own operations are left out, since some hold memory that is not yet set."""
     if not is_tensor(op.result) or "empty" in op.name:
         return None
-    frame = sys._getframe()
-    while frame.f_back and library_of(frame.f_code.co_filename) == "toolkit":
-        frame = frame.f_back
-    is_own = not library_of(frame.f_code.co_filename)
+    is_own = not library_of(next(outer_frames()).f_code.co_filename)
     is_computed = torch.is_grad_enabled() and op.result.grad_fn is not None
     if not (is_own or is_computed or op.name.startswith(_DRAWS)):
         return None
