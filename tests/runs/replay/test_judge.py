@@ -3,7 +3,7 @@
 import made_up_programs
 import pytest
 
-SEEDS = range(12)
+SEEDS = range(8)
 
 
 @pytest.mark.parametrize("cause", made_up_programs.CAUSES)

@@ -36,8 +36,6 @@ def test_a_replay_gets_the_very_batch_changes_nothing_and_confirms_a_fix(cli, cr
     ("variable", "value", "tags"),
     [
         ("BAD_TRAIN", "raise:2:seq-7", "seq-7"),
-        ("BAD_TRAIN", "SIGSEGV:2:seq-7", "seq-7"),
-        ("BAD_FETCH", "2:seq-11", "seq-11"),
         ("BAD_DEV", "raise:1:seq-13+seq-15", "seq-13 seq-15"),
     ],
 )

@@ -5,6 +5,7 @@ has built the model and come to the batches. Where a fork is not safe, the proce
 With all ranks at once, each has only a first server, which stays before the program's first line.
 """
 
+import ast
 import contextlib
 import ctypes
 import functools
@@ -19,6 +20,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -32,6 +34,8 @@ from toolkit.replay._protocol import WORKSPACE_VARIABLE, TrialRequest
 from toolkit.runs._api import freeze_heap
 
 _OMP_PAUSE_HARD = 2
+# Importing these draws no random number, so a program without a seed keeps its draws.
+_IMPORTED_AHEAD = {"numpy", "torch", "transformers", "toolkit"}
 
 
 def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True) -> Path:
@@ -46,6 +50,9 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
     for descriptor in pipes:
         os.set_inheritable(descriptor, False)
     workspace = first or _next_request(requests)
+    if first is None and TrialRequest.load(workspace).imports_along:
+        with OwnGenerators(0), _silenced(), contextlib.suppress(Exception):
+            _import_ahead(Path(sys.argv[0]))
     while can_fork():
         imports_along = TrialRequest.load(workspace).imports_along
         # A collection in the trial would copy every page that the libraries fill.
@@ -224,8 +231,31 @@ def _warm_up_reports() -> None:
         signature_of(diagnostics.capture(error))
 
 
+def _import_ahead(script: Path) -> None:
+    """Import the libraries that a script begins with once, and not beside its first trial."""
+    source = script.read_bytes()
+    tree = ast.parse(source)
+    for statement in tree.body[ast.get_docstring(tree) is not None :]:
+        if isinstance(statement, ast.Import):
+            names = [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            names = [statement.module]
+        else:
+            break
+        if not all(_may_import_ahead(name.partition(".")[0], script) for name in names):
+            break
+        exec(compile(ast.Module([statement], []), script, "exec"), {})
+    if "torch" in sys.modules and b"optim" in source:
+        importlib.import_module("torch._dynamo")  # As the first optimizer does.
+
+
+def _may_import_ahead(name: str, script: Path) -> bool:
+    is_users = PathFinder.find_spec(name, [str(script.resolve().parent)]) is not None
+    return not is_users and (name in _IMPORTED_AHEAD or name in sys.stdlib_module_names)
+
+
 def _import_along(heard: int) -> None:
-    """Import the libraries that the trial does, as it runs. `torch.optim` alone takes a second."""
+    """Import the libraries that the trial does, as it runs."""
     environment = dict(os.environ)
     with os.fdopen(os.dup(heard), "rb") as lines, _silenced():
         for line in lines:
