@@ -366,7 +366,11 @@ class SequenceEvidence:
         skip = Skip(frozenset((use.loader, use.tag) for use in (found.group if found else ())))
         since = self.baseline.end - 1
         is_likely = all(self.search.fails(skip, Reseed(since, n), further=further) for n in seeds)
-        return is_likely and not self._is_ageless()
+        if not is_likely or self._is_ageless():
+            return False
+        # The run may just have been lucky for so long.
+        new = self._untrained(since)
+        return new is None or not any(new.fails(Reseed(0, n), further=further) for n in seeds)
 
 
 def _is_contrasted(found: Suspects) -> bool:

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import re
 import sys
 import threading
 
@@ -176,24 +177,29 @@ def test_other_faults_are_found_and_a_rule_can_be_turned_off(audit):
         ([], [], ""),
         ([("8, 8, batch_first", "8, 4, bidirectional=True, batch_first")], ["loss"], "model.rnn"),
         ([("tokens[:, 1:]", "tokens[:, :-1]"), (", ignore_index=0", "")], ["loss"] * 2, "to copy"),
-        ([("[:, :-1], tokens[:, 1:]", "[:, :-2], tokens[:, 2:]")], ["loss"], "shifted twice"),
         (
-            [("targets.flatten()", "(targets * (targets != 1)).flatten()")],
-            ["loss"],
-            "learn to stop",
+            [
+                ("[:, :-1], tokens[:, 1:]", "[:, :-2], tokens[:, 2:]"),
+                ("    tokens = b", "    random.seed(0)  # seed\n    tokens = b"),
+            ],
+            ["loss", "seed"],
+            "shifted twice.*same batch",
         ),
-        ([("Model()", "Model().bfloat16()"), ("0.01", "1e-6")], ["update"], "bfloat16"),
         (
-            [("    tokens = b", "    random.seed(0)  # seed\n    tokens = b")],
-            ["seed"],
-            "same batch",
+            [
+                ("targets.flatten()", "(targets * (targets != 1)).flatten()"),
+                ("Model()", "Model().bfloat16()"),
+                ("0.01", "1e-6"),
+            ],
+            ["update", "loss"],
+            "bfloat16.*learn to stop",
         ),
     ],
 )
 def test_a_language_model_without_a_loader(audit, edits, expected, words):
     found, answer = audit(TEXT, *edits)
     assert [mark for _, mark in found] == expected
-    assert words in json.dumps(answer["findings"])
+    assert re.search(words, json.dumps(answer["findings"]))
     if not edits:
         assert sum(one["rule"] == "targets" for one in answer["held"]) == 4
 
@@ -208,6 +214,7 @@ def test_what_is_harmless_but_not_as_a_law_says_is_not_listed_as_held(audit):
         ("zero_grad()", "zero_grad() if epoch or not optimizer.state else None"),
         ("in train:", "in itertools.islice(train, 6 if epoch else 2):"),
         ("import numpy", "import itertools, numpy"),
+        options=["--ignore=updates"],
     )
     assert found == []
     reasons = {one["message"]: one["reason"] for one in answer["untested"]}
@@ -329,7 +336,7 @@ def test_what_cannot_be_audited_is_no_pass(cli, write, words, message):
     assert message in done.stderr
 
 
-def test_the_program_can_read_from_a_server_but_sends_it_nothing(audit):
+def test_the_program_can_read_from_a_server_but_sends_it_nothing(cli):
     heard = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -345,10 +352,9 @@ def test_the_program_can_read_from_a_server_but_sends_it_nothing(audit):
 for method, path in itertools.product(("GET", "POST", "PUT"), ("/tokenizer.json", "/token")):
     with contextlib.suppress(OSError):
         connection = http.client.HTTPConnection("127.0.0.1", {server.server_port})
-        connection.request(method, path), connection.getresponse()
-model = Model()"""
+        connection.request(method, path), connection.getresponse()"""
         try:
-            audit(TEXT, ("model = Model()", calls))
+            cli("audit", "--", sys.executable, "-c", calls)
         finally:
             server.shutdown()
     assert heard == ["GET /tokenizer.json", "GET /token", "POST /token"]
@@ -372,14 +378,13 @@ def test_a_test_set_that_is_wholly_in_the_training_set_is_found_by_its_name(cli,
     program = """
         import torch
         from torch.utils.data import DataLoader, TensorDataset
-        torch.manual_seed(0)
         x, model = torch.randn(64, 8), torch.nn.Linear(8, 1)
         train_set, test_set = TensorDataset(x), TensorDataset(x[:16])
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for (rows,) in DataLoader(train_set, 8, shuffle=True):
-            optimizer.zero_grad()
+            model.zero_grad()
             model(rows).square().mean().backward()
-            optimizer.step()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
         model.eval()
         for dataset in (train_set, test_set):
             with torch.no_grad():

@@ -157,7 +157,10 @@ def test_each_trial_sees_its_own_writes_and_those_of_no_other(machine):
         if machine.kind.startswith("user") and os.geteuid() == 0:
             os.chown(shm, 4242, 4242)
         machine.crash(inside, f"{before}\n        SHM = {shm!r}")
-        assert machine.verdict("--isolate") == ["seq-6"]
+        if machine.kind in ("user", "container", GUARDED[0]):  # With forks of a fork.
+            assert machine.verdict("--isolate") == ["seq-6"]
+        else:
+            assert machine.verdict("--last=1", MENDED="1") == "gone"  # By two routes.
         assert Path(shm, "count").read_text() == "x"
 
 

@@ -21,7 +21,7 @@ def test_no_verdict_is_wrong_and_most_are_decided(cause):
     [
         ("long sequence", 81),
         *(("sequence under noise", seed) for seed in (66, 88, 254, 1049)),
-        *(("random draw", seed) for seed in (90, 1014)),
+        *(("random draw", seed) for seed in (90, 1014, 5235)),
         ("batch that lacks a pair", 1044),
         ("race", 1069),
         ("pair across batches", 2061),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from toolkit import diagnostics
 from toolkit.datasets._api import LoaderHandle, SequenceAddress, tag_being_read
-from toolkit.replay._experiment import COMMON_SHARE, ReadAlone, Unreadable
+from toolkit.replay._experiment import COMMON_SHARE, ReadAlone, Unreadable, Use
 from toolkit.replay._oracles import Signature, signature_of
 from toolkit.replay._trial._editing import Member, in_later_epoch, members_of
 
@@ -46,7 +46,7 @@ def read_alone(
                 found.others.append(member.tag)
             elif _always_fails(handle, member, signature):
                 place = first.number + number - start.batch, rank, first.loader, address
-                found.uses.append(first._make((*place, member.tag)))
+                found.uses.append(Use(*place, member.tag))
             else:
                 return None
         found.batches[address[:3]] = len(members)
