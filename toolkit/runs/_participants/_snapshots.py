@@ -8,7 +8,6 @@ import contextlib
 import gc
 import os
 import shutil
-import sys
 import threading
 import time
 from collections import Counter
@@ -18,6 +17,7 @@ from typing import Any
 
 from toolkit._generators import random_state, restore_random, stop_waiting_for_torch
 from toolkit._libraries import Patches
+from toolkit._logging import log
 from toolkit._run_record import read_json, write_json
 from toolkit.runs._participants._observer import (
     kind_of,
@@ -189,7 +189,7 @@ class Snapshots(_Objects):
                 self._take(waited * _SHARE_OF_TIME, is_chosen=is_chosen)
         except Exception as error:  # The training goes on, and a replay begins further back.
             self._is_possible = False
-            print(f"warning: The run takes no more snapshots: {error}", file=sys.stderr)
+            log.warning("The run takes no more snapshots: %s", error)
         finally:
             if self._objects:
                 self._seconds, self._last = time.monotonic() - began, time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any
 
 from toolkit._errors import ResumeRefusedError
 from toolkit._libraries import Patches
+from toolkit._logging import log as logger
 from toolkit.diagnostics._api import mark_progress
 from toolkit.runs._participants._observer import Observer, weights_of
 from toolkit.runs._participants._participant import Attempt, Participant
@@ -32,8 +33,8 @@ class _Shield:
             return False
         if not self._has_told:
             self._has_told = True
-            words = f"The run may lack some steps or batches: {type(error).__name__}: {error}"
-            print(f"warning: {words}", file=sys.stderr)
+            kind = type(error).__name__
+            logger.warning("The run may lack some steps or batches: %s: %s", kind, error)
         return True
 
 
