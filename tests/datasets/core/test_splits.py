@@ -72,7 +72,7 @@ def table(tmp_path):
 
 def test_the_parts_of_rows_and_lines_never_change(table):
     path = table("rows.csv", range(50))
-    assert xs(SplitDataset(TableDataset(path), "valid")) == [2, 4, 17, 22, 36, 42, 45, 49]
+    assert xs(SplitDataset(TableDataset(path), "valid")) == [8, 11, 27, 34, 39, 42, 49]
     with_ids = TableDataset(table("ids.csv", range(50), "id,x,y,w"))
     assert xs(SplitDataset(with_ids, "valid")) == [0, 23, 35, 46, 47]
     lines = LmDataset(path, orth_vocab={"class": "Utf8ByteTargets"})

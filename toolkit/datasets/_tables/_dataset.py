@@ -282,7 +282,7 @@ class TableFile:
                 hashes.writelines(map(hash_rows, self._reader(self.file, as_written)))
             self.file.check()
 
-        entry = self.file.cache_entry("hashes", 2, dataclasses.asdict(as_written))
+        entry = self.file.cache_entry("hashes", 1, dataclasses.asdict(as_written))
         return choose_hashes((entry.get(build) / "hashes").read_bytes())
 
     def read_as(self, forms: Mapping[str, str]) -> None:

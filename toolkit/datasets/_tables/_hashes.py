@@ -61,7 +61,9 @@ def _as_text(value: Any) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool):
         if abs(value) >= 2**53:
             return repr(float(str(value)))
-        return "" if value != value else f"{value:.12g}" if value % 1 else str(int(value))
+        if value != value or not value % 1:
+            return "" if value != value else str(int(value))
+        return f"{value:.8g}" if abs(value) < 1e5 else f"{value:.3f}"  # A time keeps its fraction.
     if isinstance(value, dict):
         return str(sorted((key, text) for key in value if (text := _as_text(value[key]))))
     if isinstance(value, list | tuple):
