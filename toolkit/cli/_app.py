@@ -105,5 +105,7 @@ def main() -> None:
     if not sys.flags.safe_path:
         with contextlib.suppress(OSError):  # The folder may be gone.
             add_working_folder(Path.cwd())
+    with contextlib.suppress(KeyError, AttributeError):  # typer has no hook for its scripts.
+        sys.modules["typer._completion_shared"]._completion_scripts["zsh"] = _settings.ZSH_SCRIPT
     with bad_input_exits():
         app(prog_name="toolkit")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import os
 import re
 import shutil
 import sys
@@ -19,6 +20,18 @@ from toolkit.cli._output import printable
 WORDS = "words"  # In a context's `meta`: the command's arguments, as they were typed.
 
 _MAX_KEY_COLUMN = 44
+# With typer's own, the first Tab of a session only loads it, and no file is found after `KEY=`.
+ZSH_SCRIPT = """\
+#compdef toolkit
+
+_toolkit() {
+  local answer=$(_TYPER_COMPLETE_ARGS="${words[1,CURRENT]}" _TOOLKIT_COMPLETE=complete_zsh toolkit)
+  [[ $answer == _files ]] && compset -P 1 '*='
+  eval ${=answer}
+}
+
+if [[ $funcstack[1] == _toolkit ]]; then _toolkit "$@"; else compdef _toolkit toolkit; fi
+"""
 
 
 class _Typed(NamedTuple):
@@ -127,7 +140,8 @@ def complete_key(ctx: typer.Context, incomplete: str) -> list[str]:
     values = {re.sub(r"\['?([\w-]+)'?\]", r".\1", one.key): one.text for one in settings}
     keys = [key for key in values if key.startswith(incomplete) and re.fullmatch(r"[\w.-]+", key)]
     found = [f"{key}=" for key in keys if not _is_private(key)]
-    if len(found) == 1:  # After a single match, the shell would put a space.
+    # After a single match, bash and zsh would put a space.
+    if len(found) == 1 and os.getenv("_TOOLKIT_COMPLETE") != "complete_fish":
         now = re.fullmatch(r"'?([\w./-]+)'?", values[found[0][:-1]])
         found.append(found[0] + (now[1] if now else "VALUE"))
     return found
