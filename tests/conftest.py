@@ -49,6 +49,16 @@ def _small_heap():
 
     What is hidden is never collected, so it must not be an earlier test's unfinished loop.
     """
+    hide_the_heap()
+
+
+@pytest.fixture
+def _smallest_heap(_no_loops_left_open):
+    """For the trainers, which import as they go, and collect at each start."""
+    hide_the_heap()
+
+
+def hide_the_heap():
     gc.collect()
     if "Context:" not in diagnostics.capture(Exception()).text():
         gc.freeze()
@@ -106,6 +116,26 @@ def python(tmp_path):
 def cli(python):
     """Run the `toolkit` command in the test's folder."""
     return lambda *args, **options: python("-m", "toolkit", *args, **options)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run `toolkit` in this process, in the test's folder. Return its status and its output."""
+    from toolkit.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def command(*words, **env):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", ["toolkit", *map(str, words)])
+            for name, value in env.items():
+                patch.setenv(name, value)
+            with pytest.raises(SystemExit) as leaving:
+                main()
+        return leaving.value.code, "".join(capsys.readouterr())
+
+    return command
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import ast
+import gc
 import json
 import math
 import os
@@ -7,6 +8,7 @@ import runpy
 import shutil
 import signal
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -17,7 +19,10 @@ from toolkit.datasets import Loader, StaticDataset
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*pin_memory"),
+    pytest.mark.usefixtures("_smallest_heap"),
+]
 
 ROWS = np.random.default_rng(0).integers(50, size=(22, 6))
 ITEMS = [{"input_ids": row, "labels": row} for row in ROWS.tolist()]
@@ -108,13 +113,14 @@ def test_attaching_keeps_the_trainers_order_and_its_logs_are_the_metrics(tmp_pat
 
 
 @pytest.mark.parametrize("kind", DATA)
-@pytest.mark.parametrize("crash_at", [6, 8], ids=["in mid-epoch", "at an epoch's end"])
-def test_a_resume_gives_the_whole_curve_of_an_undisturbed_run(tmp_path, kind, crash_at):
+def test_a_resume_gives_the_whole_curve_of_an_undisturbed_run(tmp_path, kind):
     options = {"eval_strategy": "steps", "eval_steps": 2}
     train(tmp_path / "whole", DATA[kind](), **options)
-    with pytest.raises(Crash):
-        train(tmp_path / "cut", DATA[kind](), At(crash_at, crash), **options)
-    train(tmp_path / "cut", DATA[kind](), At(2, crash), **options)
+    # It goes on in mid-epoch, and then from an epoch's end. No step before those comes again.
+    for crashes in ([6], [4, 8]):
+        with pytest.raises(Crash):
+            train(tmp_path / "cut", DATA[kind](), *(At(at, crash) for at in crashes), **options)
+    train(tmp_path / "cut", DATA[kind](), At(6, crash), **options)
     for name in ("loss", "eval_loss"):
         assert curve(tmp_path / "cut", name) == curve(tmp_path / "whole", name) != []
 
@@ -128,19 +134,16 @@ def test_a_resume_neither_skips_an_epochs_evaluation_nor_repeats_the_first(tmp_p
     assert [step for step, _ in curve(tmp_path / "run", "eval_loss")] == [0, 3, 4]
 
 
-@pytest.mark.parametrize("stop_at", [2, 3], ids=["in mid-epoch", "at an epoch's end"])
-def test_a_stop_saves_and_loses_no_step(tmp_path, stop_at):
+def test_a_stop_saves_and_loses_no_step(tmp_path):
     options = {"save_strategy": "no", "eval_strategy": "epoch"}
     train(tmp_path / "whole", **options)
-    with pytest.raises(SystemExit) as caught:
-        train(
-            tmp_path / "cut",
-            ITEMS,
-            At(stop_at, lambda _: signal.raise_signal(signal.SIGTERM)),
-            **options,
-        )
-    assert (caught.value.code, status(tmp_path / "cut")) == (143, "stopped")
-    train(tmp_path / "cut", ITEMS, At(stop_at, crash), **options)
+    for stop_at in (2, 3):  # In mid-epoch, and at an epoch's end.
+        stop = At(stop_at, lambda _: signal.raise_signal(signal.SIGTERM))
+        with pytest.raises(SystemExit) as caught:
+            train(tmp_path / "cut", ITEMS, stop, **options)
+        assert (caught.value.code, status(tmp_path / "cut")) == (143, "stopped")
+        assert len(curve(tmp_path / "cut")) == stop_at
+    train(tmp_path / "cut", ITEMS, At(3, crash), **options)
     for name in ("loss", "eval_loss"):
         assert curve(tmp_path / "cut", name) == curve(tmp_path / "whole", name)
 
@@ -246,12 +249,12 @@ def test_a_second_training_does_not_log_the_first_ones_nan(tmp_path):
     ],
 )
 def test_a_changed_schedule_wins_over_the_saved_one(tmp_path, change):
-    train_line(tmp_path / "whole", **change)
+    (plain := line_trainer(tmp_path / "whole", save_strategy="no", **change)).train()
     with pytest.raises(Crash):
         train_line(tmp_path / "cut", At(5, crash))
     train_line(tmp_path / "cut", **change)
-    whole, cut = (dict(curve(tmp_path / name, "learning_rate")[4:]) for name in ("whole", "cut"))
-    assert cut == pytest.approx(whole)
+    whole = {row["step"]: row["learning_rate"] for row in plain.state.log_history[4:-1]}
+    assert dict(curve(tmp_path / "cut", "learning_rate")[4:]) == pytest.approx(whole)
 
 
 def test_a_changed_weight_decay_and_logging_interval_win_too(tmp_path):
@@ -381,7 +384,15 @@ def test_a_checkpoint_of_the_programs_own_after_the_training_has_its_result(tmp_
     assert weights == [pytest.approx(0.55)] * 2
 
 
-def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path, cli):
+def test_a_run_that_has_crashed_keeps_no_model_alive(tmp_path):
+    models = []
+    with pytest.raises(Crash):
+        train_line(tmp_path / "run", At(2, lambda m: models.append(weakref.ref(m))), At(3, crash))
+    gc.collect()
+    assert models[0]() is None
+
+
+def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path, command):
     items = [*ITEMS[:9], {"input_ids": [50] * 6, "labels": [0] * 6}, *ITEMS[10:]]
     trainer = make_trainer(tmp_path / "output", items)
     trainer._get_train_sampler = lambda *_: range(22)
@@ -389,7 +400,7 @@ def test_a_report_has_the_batch_in_use_and_not_the_last_fetched(tmp_path, cli):
         run.attach(trainer).train()
     report = next((tmp_path / "run").rglob("crash*.txt")).read_text()
     assert "tags_in_use = ['seq-8', 'seq-9', 'seq-10', 'seq-11']" in report
-    assert "tags in use: ['seq-8', 'seq-9', 'seq-10', 'seq-11']" in cli("report", "run").stdout
+    assert "tags in use: ['seq-8', 'seq-9', 'seq-10', 'seq-11']" in command("report", "run")[1]
 
 
 def tags_at_the_crash(folder, trainer, method="train"):
@@ -468,12 +479,12 @@ def test_a_tag_is_the_users_row_after_trl_has_dropped_others(tmp_path, write, op
     assert tags_at_the_crash(tmp_path / "run", build(tmp_path / "out", **options)) == [tag]
 
 
-def test_a_verdict_under_trl_names_the_users_row_and_a_skip_takes_it(write, cli):
+def test_a_verdict_under_trl_names_the_users_row_and_a_skip_takes_it(write, cli, command):
     pytest.importorskip("trl")
-    assert cli("run", write("e.py", FINE_TUNING), "--dir", "r").returncode == 1
+    assert command("run", write("e.py", FINE_TUNING), "--dir", "r")[0] == 1
     replay = cli("replay", "r", "--isolate")
     assert replay.stdout.splitlines()[-1] == "seq-6", replay.stdout + replay.stderr
-    assert cli("resume", "r", "--skip", "seq-6").returncode == 0
+    assert command("resume", "r", "--skip", "seq-6")[0] == 0
 
 
 def test_trls_trainer_resumes_too(tmp_path):
@@ -543,16 +554,19 @@ EXPERIMENT = """
 """
 
 
-def test_a_replay_finds_a_nan_that_the_trainer_would_hide_and_writes_nothing(tmp_path, write, cli):
+@pytest.mark.filterwarnings("ignore:loss is NaN")
+def test_a_replay_finds_a_nan_that_the_trainer_would_hide_and_writes_nothing(
+    tmp_path, write, cli, command
+):
     def files():
         found = (file for name in ("r", "output") for file in (tmp_path / name).rglob("*"))
         return {file: file.stat().st_mtime_ns for file in found if file.is_file()}
 
-    assert cli("run", write("e.py", EXPERIMENT), "--dir", "r").returncode == 1
+    assert command("run", write("e.py", EXPERIMENT), "--dir", "r")[0] == 1
     before = files()
     replay = cli("replay", "r", "--isolate", "--all")
     assert "since checkpoint 000001" in replay.stdout
     assert replay.stdout.splitlines()[-1] == "seq-41", replay.stdout + replay.stderr
     assert files() == before
-    assert cli("resume", "r", "--skip", "seq-41").returncode == 0
+    assert command("resume", "r", "--skip", "seq-41")[0] == 0
     assert [step for step, loss in curve(tmp_path / "r") if math.isfinite(float(loss))] == [3, 6]

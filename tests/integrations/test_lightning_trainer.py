@@ -1,8 +1,11 @@
+import functools
+import gc
 import importlib
 import json
 import math
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +17,13 @@ from toolkit.datasets import Loader, StaticDataset
 torch = pytest.importorskip("torch")
 lightning = pytest.importorskip("lightning.pytorch")
 data = torch.utils.data
-pytestmark = pytest.mark.filterwarnings(
+harmless = pytest.mark.filterwarnings(
     "ignore:.*does not have many workers",
     "ignore:Checkpoint directory",
     "ignore:The number of training batches",
     "ignore:.*LeafSpec",
 )
+pytestmark = [harmless, pytest.mark.usefixtures("_smallest_heap")]
 
 ROWS = np.random.default_rng(0).random((22, 3), dtype=np.float32)
 ITEMS = [{"x": row} for row in ROWS]
@@ -133,29 +137,39 @@ CASES = {
 }
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    @functools.cache
+    def rows_of(**options):
+        fit(folder := tmp_path_factory.mktemp("whole") / "run", enable_checkpointing=False, **options)
+        return rows(folder)
+
+    return lambda saving=None, **options: rows_of(**options)  # Saving changes no number.
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_a_resume_gives_every_row_of_an_undisturbed_run(tmp_path, case):
+def test_a_resume_gives_every_row_of_an_undisturbed_run(tmp_path, undisturbed, case):
     options, crash_at, goes_on_at = CASES[case]
-    fit(tmp_path / "whole", **options)
     with pytest.raises(Crash):
         fit(tmp_path / "cut", at={crash_at: crash}, **options)
     assert fit(tmp_path / "cut", **options)[0] == goes_on_at
-    assert rows(tmp_path / "cut") == rows(tmp_path / "whole")
+    assert rows(tmp_path / "cut") == undisturbed(**options)
     assert {"loss", "val", "rate"} <= {name for row in rows(tmp_path / "cut") for name in row}
 
 
-@pytest.mark.parametrize(("stop_at", "goes_on_at"), [(7, 9), (12, 13)])
 @pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
-def test_a_stop_saves_after_a_whole_step(tmp_path, name, stop_at, goes_on_at):
+def test_a_stop_saves_after_a_whole_step(tmp_path, name):
     pytest.importorskip(name)
     package = importlib.import_module(name)
     options = {"package": package, "enable_checkpointing": False, "accumulate_grad_batches": 2}
     fit(tmp_path / "whole", **options)
-    with pytest.raises(SystemExit) as caught:
-        fit(tmp_path / "cut", at={stop_at: stop}, **options)
-    assert caught.value.code == 143
-    assert json.loads((tmp_path / "cut/run.json").read_text())["status"] == "stopped"
-    assert fit(tmp_path / "cut", **options)[0] == goes_on_at
+    # In mid-step and at an epoch's end. Batch 8 ends the first one's step, and must not come again.
+    for at in ({7: stop, 9: crash}, {8: crash, 12: stop}):
+        with pytest.raises(SystemExit) as caught:
+            fit(tmp_path / "cut", at=at, **options)
+        assert caught.value.code == 143
+        assert json.loads((tmp_path / "cut/run.json").read_text())["status"] == "stopped"
+    assert fit(tmp_path / "cut", **options)[0] == 13
     assert rows(tmp_path / "cut") == rows(tmp_path / "whole")
 
 
@@ -296,6 +310,15 @@ def test_a_module_that_asks_for_the_number_of_steps_resumes_exactly(tmp_path, ki
         fit_line(tmp_path / "cut", Asking(10), batches=DATA[kind](), **saving)
     fit_line(tmp_path / "cut", resumed := Asking(), batches=DATA[kind](), **saving)
     assert resumed.weight.item() == whole.weight.item()
+
+
+def test_a_run_that_has_crashed_keeps_no_model_alive(tmp_path):
+    alive = weakref.ref(model := Line(3))
+    with pytest.raises(Crash):
+        fit_line(tmp_path / "run", model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_an_epochs_averages_cover_its_batches_before_the_resume(tmp_path):
@@ -441,15 +464,15 @@ EXPERIMENT = """
 """
 
 
-def test_a_replay_names_the_item_and_writes_nothing(tmp_path, write, cli):
+def test_a_replay_names_the_item_and_writes_nothing(tmp_path, write, cli, command):
     def files():
         found = (file for file in tmp_path.rglob("*") if "__pycache__" not in file.parts)
         return {file: file.stat().st_mtime_ns for file in found if file.is_file()}
 
-    assert cli("run", write("e.py", EXPERIMENT), "--dir", "r").returncode == 1
+    assert command("run", write("e.py", EXPERIMENT), "--dir", "r")[0] == 1
     before = files()
     replay = cli("replay", "r", "--isolate")
     assert replay.stdout.splitlines()[-1] == "seq-29", replay.stdout + replay.stderr
     assert files() == before
-    assert cli("resume", "r", "--skip", "seq-29").returncode == 0
+    assert command("resume", "r", "--skip", "seq-29")[0] == 0
     assert [row["step"] for row in rows(tmp_path / "r")] == list(range(1, 11))

@@ -73,11 +73,18 @@ def bad(model: Model, loader: Loader) -> None:
     params.of(Model).Instantiate().blocs  # wrong
 """
 WRONG = {number for number, line in enumerate(CONFIG.splitlines()) if line.endswith("# wrong")}
+# No line above depends on these, and reading them takes most of the time.
+UNRELATED = (
+    "torch jax pyarrow pandas scipy librosa PIL h5py fsspec rich typer transformers datasets"
+)
+UNRELATED = UNRELATED.split()
 HOME = str(Path(toolkit.__file__).parent.parent)
 
 
 def test_mypy(python, write):
     pytest.importorskip("mypy")
+    skipped = ",".join(f"{name}.*" for name in UNRELATED)
+    write("mypy.ini", f"[mypy]\ncache_dir = {os.devnull}\n[mypy-{skipped}]\nfollow_imports = skip")
     done = python("-m", "mypy", write("a.py", CONFIG), env={"PYTHONPATH": HOME})
     assert set(map(int, re.findall(r"a\.py:(\d+): error", done.stdout))) == WRONG, done.stdout
 

@@ -276,6 +276,7 @@ def finish(run: Run, event: EndEvent) -> None:
             task()
         except Exception as trouble:
             log.error("Cannot record the end of %s: %s", attempt.folder, trouble)
+    event.error = None  # Its frames hold the model, and a loader that lives on holds the attempt.
 
 
 def is_clean_exit(error: BaseException) -> bool:
