@@ -117,6 +117,8 @@ _SHORTEST = 6  # A shorter credential would be found inside innocent text.
 _SHORTEST_MIXED = 4  # Letters with digits are rarer.
 
 _remembered: set[str] = set()
+# Arguments of this process that may be credentials. Its run's command, log and crash lack them.
+withheld: list[str] = []
 # Each is called when more credentials are remembered, with their `spellings`.
 listeners: list[Callable[[list[str]], None]] = []
 
@@ -398,9 +400,9 @@ def remember(secrets: Iterable[str]) -> None:
         listener(spellings(new))
 
 
-def known_secrets() -> list[str]:
+def known_secrets(*, or_withheld: bool = False) -> list[str]:
     """Return the `spellings` of the credentials that were remembered or are in the environment."""
-    return spellings([*_remembered, *environment_secrets()])
+    return spellings([*_remembered, *environment_secrets(), *withheld * or_withheld])
 
 
 def spellings(secrets: Iterable[str]) -> list[str]:

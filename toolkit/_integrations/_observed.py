@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -91,7 +91,7 @@ class _Libraries(Participant):
             is_hydras = hasattr(parsed, "hydra_help")
             if (args is None or list(args) == sys.argv[1:]) and not is_hydras:
                 with shielded:
-                    self._note_settings(vars(parsed))
+                    self._note_settings(vars(parsed), rest)
             return parsed, rest
 
         self._wrap(argparse.ArgumentParser, "parse_known_args", parse)
@@ -114,10 +114,10 @@ class _Libraries(Participant):
 
         self._wrap(tyro, "cli", cli)
 
-    def _note_settings(self, values: Mapping[str, Any]) -> None:
+    def _note_settings(self, values: Mapping[str, Any], unparsed: Sequence[str] = ()) -> None:
         self._settings |= values
         writes = self.attempt.rank == 0 and not self._run.replaying
-        save_settings(self._settings, self.attempt.folder if writes else None)
+        save_settings(self._settings, self.attempt.folder if writes else None, unparsed)
 
     # Trainers. The run's checkpoint `trainer` points to the one that the Trainer saved last.
 

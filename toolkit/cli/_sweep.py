@@ -57,6 +57,9 @@ def sweep(
     All combinations are checked first; there may be 1,000 runs. Exits 0 if every run is done, and
     1 if not. Each job reads the config file when it starts, so leave that alone while jobs wait.
 
+    With the --dir of an earlier sweep, its finished runs stay, unfinished ones go on, and new values
+    or seeds are added. The config must still give the earlier runs' settings.
+
     On Slurm, a job that is preempted or within 90 s of its time limit gets 70 s to stop, and is
     requeued. One that scancel ends is not. An --sbatch option wins over ours.
 
@@ -67,6 +70,7 @@ def sweep(
     from toolkit.runs._api import (
         RunRequest,
         RunTable,
+        find_runs,
         plan_sweep,
         run_locally,
         run_on_slurm,
@@ -77,11 +81,12 @@ def sweep(
         raise ToolkitValueError("--minutes and --sbatch need --slurm.")
     request = RunRequest(dir, None, False, tuple(trackers or ()), stall, stop_on_nan)
     root, members = plan_sweep(config, values or (), seed or (), request)
-    say(f"{len(members)} runs in {root}", stderr=True)
-    if slurm:
-        run_on_slurm(root, members, jobs, sbatch or (), minutes or 60)
-    else:
-        run_locally(root, members, jobs or 1)
-    summaries = [summarize(member.folder) for member in members if member.folder.holds_run()]
-    print_runs(RunTable(summaries, root), as_json=as_json)
-    raise typer.Exit(int(sum(summary.status == "done" for summary in summaries) < len(members)))
+    due = [member for member in members if member.status not in ("done", "running")]
+    kept = f"; {len(members) - len(due)} more are there already" * (len(due) < len(members))
+    say(f"{len(due)} runs in {root}{kept}", stderr=True)
+    if due and slurm:
+        run_on_slurm(root, due, jobs, sbatch or (), minutes or 60)
+    elif due:
+        run_locally(root, due, jobs or 1)
+    print_runs(RunTable([*map(summarize, find_runs(root, depth=1))], root), as_json=as_json)
+    raise typer.Exit(int(any(member.status != "done" for member in members)))

@@ -35,11 +35,24 @@ def test_a_sweeps_secrets_reach_its_runs_and_no_file(cli, write, tmp_path):
     }
 
 
-def test_a_sweep_of_seeds_alone_ends_with_their_mean(cli, write):
-    config = write("talk.py", TALKATIVE.replace("len(api_key)", "runs.current().seed"))
-    shown = cli("sweep", config, "--seed", "1,3", "--jobs=2").stdout
-    assert "2-seed=3" in shown
-    assert "length=2±1.4" in shown
+def test_a_sweep_gains_seeds_and_values_and_keeps_its_finished_runs(cli, write, contents, tmp_path):
+    source = """
+        from toolkit import params, runs
+        def train(rate: float = 1.0, size: int = 1, seed: int = 42):
+            runs.current().log(draw=seed)
+        def config(): return params.of(train)
+    """
+    config = write("own.py", source)
+    assert cli("sweep", config, "rate=2", "--seed=1", "--dir=s").returncode == 0
+    before = contents("s/1")
+    assert "draw=2±1.4" in cli("sweep", config, "rate=2", "--seed=3,1", "--dir=s").stdout
+    assert cli("sweep", config, "rate=5", "--seed=1", "--dir=s").returncode == 0
+    assert sorted(os.listdir(tmp_path / "s"))[1:] == ["1", "2-seed=3", "3-rate=5-seed=1"]
+    assert contents("s/1") == before
+    write("own.py", source.replace("size: int = 1", "size: int = 22"))
+    assert "size is 22, and was 1" in cli("sweep", config, "rate=2", "--seed=1,4", "--dir=s").stderr
+    assert "is a run of own.py" in cli("sweep", write("b.py", source), "rate=2", "--dir=s").stderr
+    assert "is no sweep" in cli("sweep", config, "rate=2", "--dir=s/1").stderr
 
 
 def test_a_url_is_no_folder_for_a_sweep(cli, write, tmp_path):
@@ -71,13 +84,3 @@ def test_a_preempted_job_saves_and_is_requeued_and_a_cancelled_one_is_not(
     python("-m", "submitit.core._submit", tmp_path / "s/.submitit", env=env)
     assert report("s/1")["status"] == "stopped"
     assert (tmp_path / "requeued").exists() == requeued
-
-
-def test_a_sweeps_seeds_reach_a_setting_named_seed(cli, write):
-    config = write(
-        "own.py",
-        "from toolkit import params, runs\n"
-        "def train(seed: int = 42): runs.current().log(draw=seed)\n"
-        "def config(): return params.of(train)",
-    )
-    assert "draw=2±1.4" in cli("sweep", config, "--seed", "1,3").stdout

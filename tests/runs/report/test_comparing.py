@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -147,9 +148,44 @@ def test_sorting_puts_the_best_first(command, metric, best):
     assert command("runs", "--sort", metric).out.splitlines()[1].startswith(best)
 
 
-def test_a_credential_behind_a_short_flag_is_hidden(cli, write, tmp_path):
-    parsing = "p.add_argument('-p', '--password')\np.parse_args()"
-    write("train.py", "import argparse as a\np = a.ArgumentParser()\n" + parsing)
-    assert cli("run", "--dir=run", "--", "python", "train.py", "-p", "MadeUp0002ab").returncode == 0
-    files = [file for file in (tmp_path / "run").rglob("*") if file.is_file()]
-    assert [file.name for file in files if b"MadeUp" in file.read_bytes()] == []
+@pytest.mark.parametrize(
+    ("launch", "reading"),
+    [
+        (["-m", "toolkit", "run", "--", "python"], "os.getenv('lr'.upper())"),
+        ([], "os.environ['LR']"),
+    ],
+    ids=["a computed name", "before the run"],
+)
+def test_a_variable_that_the_program_reads_is_a_setting(python, command, write, launch, reading):
+    program = f"""
+        import argparse, os, subprocess
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--seed", type=int)
+        rate, key, out = {reading}, os.getenv("JOB_API_KEY"), os.getenv("OUT_DIR")
+        everything = dict(os.environ), os.environ.copy(), [*os.environ.items()]
+        arguments = parser.parse_args()
+    """
+    if not launch:
+        program += "    from toolkit.runs import start\n        start(arguments, dir=out)"
+    script = write("train.py", program)
+    for seed, rate in enumerate(["0.1", "0.1", "0.5"]):
+        env = {"LR": rate, "JOB_API_KEY": f"made-up-{seed}", "UNREAD": str(seed)}
+        env["OUT_DIR"] = f"runs/{seed}"
+        words = [*launch[:3], *[f"--dir=runs/{seed}"] * bool(launch), *launch[3:]]
+        assert python(*words, script, f"--seed={seed}", env=env).returncode == 0
+    means = [run["over_seeds"] for run in json.loads(command("runs", "--json").out)]
+    assert (means[0]["runs"], means[2]) == (["runs/0", "runs/1"], None)
+    assert "$LR=0.5" in command("runs").out
+    shown = " ".join(command("diff", "runs/0", "runs/2").out.split())
+    assert "$LR 0.1 0.5" in shown
+    assert not [word for word in ("made-up", "UNREAD") if word in shown]
+
+
+def test_a_resume_with_another_variable_is_recorded(command, monkeypatch):
+    for name, rates in {"a": ["1"], "b": ["1", "1", "2"]}.items():
+        for rate in rates:
+            monkeypatch.setenv("RATE", rate)
+            with runs.start({}, dir=name, resume=True) as run:
+                run.log(rate=float(os.environ["RATE"]))
+                run.checkpoint()
+    assert "$RATE 1 1 then 2" in " ".join(command("diff", "a", "b").out.split())

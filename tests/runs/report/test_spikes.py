@@ -48,6 +48,9 @@ HEALTHY = {
     "around zero": lambda rng, n: rng.laplace(0, 0.02, n),
     "steps down": lambda rng, n: noisy(rng, n) * rng.uniform(0.6, 0.95) ** (np.arange(n) * 4 // n),
     "swinging": swinging,
+    "two kinds of batch": lambda rng, n: noisy(rng, n) * np.where(rng.random(n) < 0.3, 3, 1),
+    "a rare kind of batch": lambda rng, n: noisy(rng, n) * np.where(rng.random(n) < 0.1, 2, 1) ,
+    "sorted by length": lambda rng, n: noisy(rng, n) * (1 + np.arange(n) % 12 / 12),
     "rounded": lambda rng, n: noisy(rng, n).round(2),
 }
 # Each takes the healthy values from the fault on, and gives their factors.
@@ -96,6 +99,20 @@ def test_many_spikes_do_not_hide_each_other_and_the_largest_is_first():
     found = spikes_of(values)
     assert found[0].step == 510
     assert {spike.step for spike in found} == {*range(30, 1000, 40), 700}
+
+
+@pytest.mark.parametrize(("length", "epochs", "bad"), [(10, 10, 1), (8, 40, 1), (20, 30, 2)])
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_a_bad_sequence_in_each_short_epoch_is_no_noise(length, epochs, bad, is_shuffled):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        places = [rng.permutation(length)[:bad] if is_shuffled else [3, 6][:bad] for _ in range(epochs)]
+        rows = (np.array(places) + length * np.arange(epochs)[:, None]).ravel()
+        values = noisy(rng, length * epochs)
+        values[rows] *= 4
+        found = {spike.step for spike in spikes_of(values)}
+        assert found <= set(rows)
+        assert len(found) >= len(rows) / 2
 
 
 def test_a_negative_loss_has_spikes_too():

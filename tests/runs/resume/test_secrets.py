@@ -1,5 +1,7 @@
 """What is shown as `<hidden>` is nowhere on disk, and is never handed back as a value."""
 
+import json
+
 import pytest
 
 KEY = "MadeUp1234567890"
@@ -94,3 +96,49 @@ def test_a_resume_says_that_the_variable_of_a_secret_is_no_longer_set(cli, write
     assert "JOB_API_KEY" not in cli("resume", "run", env={"JOB_API_KEY": KEY}).stderr
     assert "JOB_API_KEY, which is not set now" in cli("resume", "run").stderr
     assert leaks() == []
+
+
+PARSER = """
+import argparse, os, sys
+print(sys.argv)
+if not os.path.exists("go"):
+    raise ValueError(sys.argv)
+parser = argparse.ArgumentParser()
+parser.add_argument("-m", "--model")
+{declaration}
+print("got", *vars(parser.parse_args()).values())
+"""
+
+
+@pytest.mark.parametrize(
+    ("declaration", "words"),
+    [
+        ("parser.add_argument('-p', '--password')", ["-p", KEY]),
+        ("parser.add_argument('-p', '--password')", [f"-p{KEY}"]),
+        ("parser.add_argument('--password')", ["--pa", KEY]),
+        ("parser.add_argument('--login', type=str, dest='password')", [f"--login={KEY}"]),
+        ("parser.add_argument('password')", [KEY]),
+        ("parser.add_argument(*'-p --password'.split())", ["-p", KEY]),
+    ],
+)
+def test_a_secret_that_only_the_parser_names_is_never_on_disk(
+    cli, write, leaks, tmp_path, declaration, words
+):
+    write("options.py", PARSER.format(declaration=declaration))
+    command = ["run", "--dir=run", "--resume", "--", "python", write("train.py", "import options")]
+    assert cli(*command, "-m", "resnet50", *words).returncode == 1
+    assert leaks() == []
+    write("go", "")
+    assert f"got resnet50 {KEY}" in cli(*command, "-m", "resnet50", *words).stdout
+    assert leaks() == []
+    assert "resnet50" in json.loads((tmp_path / "run/run.json").read_text())["observed"]["words"]
+
+
+def test_a_run_that_died_before_its_parser_asks_only_for_the_secret(cli, write, tmp_path):
+    write("train.py", PARSER.format(declaration="parser.add_argument('-p', '--password')"))
+    cli("run", "--dir=run", "--", "python", "train.py", "-m", "resnet50", "-p", "xyz")
+    assert "xyz" not in (tmp_path / "run/run.json").read_text()
+    assert cli("resume", "run").stderr.endswith(": -- -p=VALUE\n")
+    assert "same failure" in cli("replay", "run", "--", "-p=xyz").stdout
+    write("go", "")
+    assert "got resnet50 xyz" in cli("resume", "run", "--", "-p=xyz").stdout

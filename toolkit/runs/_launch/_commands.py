@@ -57,9 +57,9 @@ def run_config(config: str, request: RunRequest) -> int:
         folder = RunFolder(request.dir)
         _finish_undoing(folder)
         record = folder.read()
-        _check_same_config(folder, record, file, function)
+        check_same_config(folder, record, file, function)
         if not earlier.holds_run():
-            _check_same_settings(folder, record, config, request.overrides)
+            check_same_settings(folder, record, config, request.overrides)
         return resume_run(folder, replace(request, overrides=_news(request.overrides, record)))
     if earlier.holds_run():
         tree = saved_tree(earlier, request.overrides)
@@ -106,7 +106,7 @@ def checked_tree(config: str, overrides: Sequence[str]) -> params.Params:
     return tree
 
 
-def _check_same_config(
+def check_same_config(
     folder: RunFolder, record: RunRecord, file: Path, function: str | None
 ) -> None:
     def spelt(name: str, function: str | None) -> str:
@@ -117,7 +117,7 @@ def _check_same_config(
         raise ToolkitValueError(f"{folder} is a run of {made_from}, not of {given}.")
 
 
-def _check_same_settings(
+def check_same_settings(
     folder: RunFolder, record: RunRecord, config: str, overrides: Sequence[str]
 ) -> None:
     """The run goes on with its saved values, so the file must still give those."""

@@ -28,15 +28,11 @@ from toolkit.runs import _resume
 from toolkit.runs._launch._start import last_to_the_end, trial_server
 from toolkit.runs._live._lifecycle import recording
 from toolkit.runs._live._opening import RunRequest, Skipping, own_script
+from toolkit.runs._participants._environment import OF_THE_MOMENT
 from toolkit.runs._store._checkpoints import trainer_checkpoints
 from toolkit.runs._store._folder import RUNS, RunFolder
 
 _OPTIONS = ("resume", "trackers", "stall", "stop_on_nan", "inexact", "skipping")
-# A replay has these of its own.
-_OF_THE_MOMENT = re.compile(
-    r"RANK|WORLD_SIZE|MASTER_|_VISIBLE_DEVICES|^(_|SHLVL|(OLD)?PWD|TMPDIR|HOSTNAME)$"
-    r"|^(TOOLKIT|TORCHELASTIC|SLURM|SRUN|PMI|PMIX|OMPI|ROLE|GROUP)_"
-)
 _HASH_SEED = "PYTHONHASHSEED"
 _POLL_SECONDS = 0.1
 
@@ -164,7 +160,7 @@ def _request(orders: dict[str, Any]) -> RunRequest:
     variables = {
         name: value
         for name, value in os.environ.items()
-        if not (_digest(name, value) in known or _OF_THE_MOMENT.search(name))
+        if not (_digest(name, value) in known or OF_THE_MOMENT.search(name))
         and not in_variable(name, value)
     }
     paths = variables.pop("PYTHONPATH", "").split(os.pathsep)

@@ -60,8 +60,9 @@ def start(
 
     The run keeps a copy of the script and of each module that it imports from outside the installed
     libraries, so you can go on editing. Compiled modules, files above 1 MB and those past 10 MB in
-    all have only a digest, and what only other ranks or spawned workers import is not seen. The
-    environment is not recorded, and a credential is `<hidden>` in every file.
+    all have only a digest, and what only other ranks or spawned workers import is not seen. Of the
+    environment it keeps the variables that your code reads or names. A credential is `<hidden>` in
+    every file.
 
     Args:
         config: The settings to record: a `Params` tree, a mapping, a dataclass, an

@@ -22,10 +22,11 @@ from toolkit._errors import (
 )
 from toolkit._extras import require
 from toolkit._logging import log
+from toolkit._run_record import Status
 from toolkit._secrets import MaskedArguments, redact, remember
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import output_overrides, secrets_of, split_config
-from toolkit.runs._launch._commands import checked_tree
+from toolkit.runs._launch._commands import check_same_config, check_same_settings, checked_tree
 from toolkit.runs._launch._job import Job, Secrets
 from toolkit.runs._live._opening import RunRequest, fresh_folder
 from toolkit.runs._participants._trackers import check_trackers
@@ -39,17 +40,27 @@ _MAX_NAME_LENGTH = 80
 _POLL_SECONDS = 0.2
 _MAX_SLURM_POLL_SECONDS = 30
 _QUOTED_OR_ONE_CHARACTER = re.compile(r"""(?<![^,\s\[({:])(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
+_LOGS = ".submitit"
+
+_Identity = tuple[frozenset[str], int]  # The overrides as they are recorded, and the seed.
 
 
 class SweepRun(NamedTuple):
     folder: RunFolder
     command: list[str]
 
+    @property
+    def status(self) -> Status | None:
+        return summarize(self.folder).status if self.folder.holds_run() else None
+
 
 def plan_sweep(
     config: str, items: Sequence[str], seed_lists: Sequence[str], request: RunRequest
 ) -> tuple[Path, list[SweepRun]]:
-    """Check every combination, then make the sweep's folder. Its runs get `request`'s options."""
+    """Check every combination, and return the sweep's folder and runs. They get `request`'s options.
+
+    A run that the folder has already keeps its place.
+    """
     dir = None if request.dir is None else Path(request.dir)
     require("submitit", purpose="toolkit sweep")
     refuse_url(dir or "")
@@ -60,22 +71,26 @@ def plan_sweep(
     remember(MaskedArguments([choice for axis in axes for choice in axis]).secrets)
     if (count := math.prod(map(len, axes)) * len(seeds)) > MAX_RUNS:
         raise ToolkitValueError(f"That is {count} runs; a sweep takes at most {MAX_RUNS}.")
-    combinations = list(itertools.product(*axes))
     faults: dict[str, Sequence[str]] = {}
-    with_own_seed = set()
-    for overrides in combinations:
+    wanted: list[tuple[tuple[str, ...], int | None]] = []
+    for overrides in itertools.product(*axes):
         try:
             remember(secrets_of(tree := checked_tree(config, overrides)))
-            if "seed" in tree and not any(item.startswith("seed=") for item in overrides):
-                with_own_seed.add(overrides)
         except ToolkitError as error:
             faults.setdefault(redact(str(error)), overrides)
+            continue
+        # A config's own seed follows, or all its runs might be the same.
+        follows = seed_lists and "seed" in tree and not any(o.startswith("seed=") for o in overrides)
+        wanted += [((*overrides, f"seed={seed}") if follows else overrides, seed) for seed in seeds]
     if faults:
         lines = (f"With {' '.join(MaskedArguments(o).shown)}: {text}" for text, o in faults.items())
         raise ToolkitValueError("\n".join(["Nothing was run.", *lines]))
     check_trackers(request.trackers)
-    if dir is not None and find_runs(dir, depth=1):
-        raise ToolkitFileExistsError(f"{dir} already holds runs. Choose another folder.")
+    earlier = _earlier_runs(dir, config) if dir else {}
+    if earlier and len({_identity(*one) for one in wanted}) < len(set(wanted)):
+        raise ToolkitValueError(
+            f"Runs that differ in a secret cannot be told from those in {dir}. Choose another folder."
+        )
 
     root = dir or fresh_folder(f"{split_config(config)[0].stem}-sweep")
     options = [f"--tracker={name}" for name in request.trackers]
@@ -83,20 +98,41 @@ def plan_sweep(
         options.append("--stop-on-nan" if request.stop_on_nan else "--no-stop-on-nan")
     if request.stall is not None:
         options.append(f"--stall={request.stall}")
+    shared = frozenset.intersection(*(i for i, _ in [*earlier, *(_identity(*w) for w in wanted)]))
+    has_seeds = len({seed or 0 for _, seed in [*earlier, *wanted]}) > 1
+    taken = (re.match(r"\d*", path.name) for path in root.glob("*"))
+    numbers = itertools.count(max((int(m[0]) for m in taken if m and m[0]), default=0) + 1)
     members = []
-    for number, (overrides, seed) in enumerate(itertools.product(combinations, seeds), 1):
-        varied = [item for item, axis in zip(overrides, axes, strict=True) if len(axis) > 1]
-        label = re.sub(r"[^\w.=-]+", "_", "-".join(MaskedArguments(varied).shown))
-        name = f"{number:0{len(str(count))}}-{label}"[:_MAX_NAME_LENGTH].rstrip("-")
-        folder = RunFolder(root / (f"{name}-seed={seed}" if len(seeds) > 1 else name))
+    for overrides, seed in wanted:
+        if folder := earlier.get(_identity(overrides, seed)):
+            check_same_settings(folder, folder.read(), config, overrides)
+        else:
+            varied = [o for o in MaskedArguments(overrides[: len(axes)]).shown if o not in shared]
+            label = re.sub(r"[^\w.=-]+", "_", "-".join(varied))
+            name = f"{next(numbers):0{len(str(count))}}-{label}"[:_MAX_NAME_LENGTH].rstrip("-")
+            folder = RunFolder(root / (f"{name}-seed={seed or 0}" if has_seeds else name))
         # With --resume, the same command serves a job that the scheduler has requeued.
         run = ["run", "--dir", str(folder.path), "--resume", *options]
         run += [*([] if seed is None else [f"--seed={seed}"]), config, "--", *overrides]
-        if len(seeds) > 1 and overrides in with_own_seed:  # Or all its runs might be the same.
-            run.append(f"seed={seed}")
         run += output_overrides(config, overrides, folder.path / "outputs")
         members.append(SweepRun(folder, [sys.executable, "-m", "toolkit", *run]))
     return root, members
+
+
+def _identity(overrides: Sequence[str], seed: int | None) -> _Identity:
+    return frozenset(MaskedArguments(overrides).shown), seed or 0
+
+
+def _earlier_runs(root: Path, config: str) -> dict[_Identity, RunFolder]:
+    folders, found = find_runs(root, depth=1), {}
+    if folders and not (root / _LOGS).exists():
+        raise ToolkitFileExistsError(f"{root} holds runs, and is no sweep. Choose another folder.")
+    for folder in folders:
+        check_same_config(folder, record := folder.read(), *split_config(config))
+        outputs = os.path.join(record.dir or folder.path, "outputs")
+        given = [item for item in record.attempts[0].overrides if outputs not in item]
+        found[frozenset(given), record.seed] = folder
+    return found
 
 
 def run_locally(root: Path, members: Sequence[SweepRun], at_once: int) -> None:
@@ -171,7 +207,9 @@ def _jobs(members: Sequence[SweepRun], prefix: Sequence[str] = ()) -> list[Job]:
 
 def _submitit_folder(root: Path) -> Path:
     """submitit and Slurm read `%` in a path as a placeholder, so they are given a link instead."""
-    folder = root.absolute() / ".submitit"
+    folder = root.absolute() / _LOGS
+    if folder.exists():  # A new job may get the id of an earlier one, and would count as done.
+        folder /= os.urandom(4).hex()
     if "%" not in str(folder):
         return folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -192,7 +230,7 @@ def _still_running(
             left.append((member, job))
         elif member.folder.holds_run():
             with contextlib.suppress(ToolkitError):
-                log.info("%s: %s", summarize(member.folder).status, printable(str(member.folder)))
+                log.info("%s: %s", member.status, printable(str(member.folder)))
         else:
             log.info("never started: %s", printable(f"{member.folder}; see {job.paths.stdout}"))
     return left

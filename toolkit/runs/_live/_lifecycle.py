@@ -26,6 +26,7 @@ from toolkit.runs._live._watchdog import RunWatchdog, patience_from_environment
 from toolkit.runs._participants._comparison import Comparison
 from toolkit.runs._participants._continuity import Continuity, Seeding
 from toolkit.runs._participants._early_checks import EarlyChecks
+from toolkit.runs._participants._environment import Environment
 from toolkit.runs._participants._loaders import Loaders
 from toolkit.runs._participants._loops._variables import LoopVariables
 from toolkit.runs._participants._metrics import MetricsFile, NanWatch, NotFiniteError
@@ -95,8 +96,9 @@ def _live_run(attempt: Attempt) -> tuple[Run, Stopping]:
         updates,
         variables,
         Comparison(attempt),  # After all that may refuse a resume at its first checkpoint.
-        SourceKeeper(attempt),
         data,
+        environment := Environment(attempt),
+        SourceKeeper(attempt, environment.search),
         Trackers(attempt),
         NanWatch(attempt),  # Last, since it may end the run, and the row must be written first.
     )
@@ -126,8 +128,9 @@ def _observed_run(attempt: Attempt) -> tuple[Run, Stopping]:
         CrashReport(attempt),
         FinalStatus(attempt),
         Comparison(attempt),
-        SourceKeeper(attempt),
         data,
+        environment := Environment(attempt),
+        SourceKeeper(attempt, environment.search),
         Trackers(attempt),
         NanWatch(attempt, is_passive=True),
     )

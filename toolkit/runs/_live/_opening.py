@@ -10,12 +10,12 @@ import shutil
 import sys
 import sysconfig
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from toolkit import params
+from toolkit import _startup, params
 from toolkit._errors import (
     ResumeRefusedError,
     ToolkitError,
@@ -28,7 +28,7 @@ from toolkit._files import write_atomically
 from toolkit._libraries import library_of
 from toolkit._logging import log
 from toolkit._run_record import AttemptRecord, Command, RunRecord
-from toolkit._secrets import MaskedArguments, redact_file, remember
+from toolkit._secrets import MaskedArguments, redact_file, remember, withheld
 from toolkit.params import Params
 from toolkit.params._api import (
     changed_settings,
@@ -37,7 +37,7 @@ from toolkit.params._api import (
     secrets_of,
     tree_of,
 )
-from toolkit.runs._live import _ranks
+from toolkit.runs._live import _arguments, _ranks
 from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._output import protect_secrets
 from toolkit.runs._participants._provenance import git_state, package_versions, uncommitted_diff
@@ -117,6 +117,10 @@ class RunRequest:
 @contextmanager
 def opened(tree: Params, request: RunRequest, rank: int, world_size: int) -> Iterator[RunFolder]:
     """Open the folder that all ranks share, and hold it."""
+    script = _main_file() if request.observed else None if request.config else own_script()
+    declared, unexplained = _arguments.read_declarations(script) if script else ([], [])
+    # A script that starts its own run has parsed its arguments, and the tree is the result.
+    withheld[:] = [*declared, *(unexplained if request.observed else ())]
     protect_secrets(tree, request.overrides, request.dir)
     wanted = None if request.dir is None else RunFolder(request.dir).path
     parent, name = (wanted.parent, wanted.name) if wanted else (RUNS.absolute(), "")
@@ -137,7 +141,7 @@ def opened(tree: Params, request: RunRequest, rank: int, world_size: int) -> Ite
         afterwards = stack.enter_context(contextlib.ExitStack())  # Once the lock is free.
         try:
             restarted = _restarted_run(request, place, world_size)
-            folder = _open(tree, request, restarted, world_size, stack)
+            folder = _open(tree, request, request.config or script, restarted, world_size, stack)
             _ranks.note_agent(folder)
         except ToolkitError as error:
             if world_size > 1:
@@ -210,19 +214,17 @@ def discard_if_idle(folder: RunFolder) -> bool:
 def _open(
     tree: Params,
     request: RunRequest,
+    source: Path | None,
     restarted: RunFolder | None,
     world_size: int,
     stack: contextlib.ExitStack,
 ) -> RunFolder:
-    source = request.config or own_script()
     try:
         folder = restarted or RunFolder(
             request.dir or fresh_folder(source.stem if source else "run")
         )
-        if request.observed:
-            source = _main_file()  # It may be a library's.
-            if not (restarted or request.resume):
-                folder = _folder_of_program(folder.path, request.observed)
+        if request.observed and not (restarted or request.resume):
+            folder = _folder_of_program(folder.path, request.observed)
         may_resume = request.resume or restarted is not None
         _check_free(folder, may_resume)
         stack.enter_context(locked(folder, is_restart=restarted is not None))
@@ -244,6 +246,9 @@ def _open(
                 save_what_can_be(tree, path)
         secrets = secrets_of(tree)
         record.secret_variables = [name for name, text in os.environ.items() if text in secrets]
+        # What an earlier attempt's parser has explained is on disk already.
+        explained = _arguments.among(record.command, withheld)
+        withheld[:] = [value for value in withheld if value not in explained]
         _record_attempt(folder, record, request, source, world_size, changes)
     except OSError as error:
         if isinstance(error, ToolkitError):
@@ -341,18 +346,32 @@ def _changes(folder: RunFolder, tree: Params, request: RunRequest) -> list[str]:
     return list(changes.values())
 
 
-def save_settings(settings: Mapping[str, object], folder: RunFolder | None) -> None:
+def save_settings(
+    settings: Mapping[str, object], folder: RunFolder | None, unparsed: Sequence[str] = ()
+) -> None:
     """Save what an observed program has parsed. Without a folder, only learn its secrets."""
     remember(secrets := list(secrets_of(tree := tree_of(settings))))
+    has_news = bool(secrets or withheld)
+    withheld[:] = [*secrets, *_arguments.among(unparsed, withheld)]
     for path in folder.params if folder else ():
         save_what_can_be(tree, path)
-    if folder and secrets:  # A flag such as `-p` did not tell that its value is one.
+    if folder and has_news and (orders := _startup.read_orders()):
         record = folder.read()
-        commands = [record.command, *(attempt.command for attempt in record.attempts)]
-        commands += [record.observed.words, record.observed.added] if record.observed else []
-        for command in commands:
-            command[:] = MaskedArguments(command).shown
+        record.command = record.latest.command = _own_command()
+        if record.observed:
+            words, added, *_ = orders["command"]
+            record.observed = _masked(replace(record.observed, words=words, added=added))
         folder.write(record)
+
+
+def _own_command() -> list[str]:
+    return [sys.executable, *_arguments.masked(sys.orig_argv[1:], withheld)]
+
+
+def _masked(command: Command) -> Command:
+    words, added = (_arguments.masked(some, withheld) for some in (command.words, command.added))
+    variables = {name: text for name, text in command.variables.items() if text not in withheld}
+    return replace(command, words=words, added=added, variables=variables)
 
 
 def changes_from_saved(folder: RunFolder, tree: Params) -> dict[str, str]:
@@ -413,7 +432,7 @@ def _record_attempt(
         write_atomically(folder.git_diff, uncommitted_diff(code_folder))
     checkpoint = latest_checkpoint(folder)
     attempt = AttemptRecord(
-        command=[sys.executable, *MaskedArguments(sys.orig_argv[1:]).shown],
+        command=_own_command(),
         cwd=os.getcwd(),
         host=platform.node(),
         pid=os.getpid(),
@@ -439,7 +458,7 @@ def _record_attempt(
             attempt.changes = changes or ["the command line"]
         record.command = attempt.command
     record.attempts.append(attempt)
-    record.status, record.observed = "running", request.observed
+    record.status, record.observed = "running", request.observed and _masked(request.observed)
     # An option that is not given now stays as it was given before.
     record.trackers = list(dict.fromkeys([*record.trackers, *request.trackers]))
     record.inexact |= request.inexact

@@ -75,7 +75,8 @@ def _record_descriptors(log: Path, stack: contextlib.ExitStack) -> None:
         start_new_session=True,
         bufsize=0,
     )
-    listening = _ask(tee, {"log": str(log), "routes": routes, "secrets": known_secrets()})
+    secrets = known_secrets(or_withheld=True)
+    listening = _ask(tee, {"log": str(log), "routes": routes, "secrets": secrets})
     for group, source, sink in channels:
         for descriptor in group if listening else ():
             os.dup2(sink, descriptor)

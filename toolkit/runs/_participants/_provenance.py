@@ -16,6 +16,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,8 +79,9 @@ class KeptFile(NamedTuple):
 class SourceKeeper(Participant):
     """Keeps the program's file and the user's own modules, as rank 0 and its forks import them."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, on_source: Callable[[str], None]) -> None:
         super().__init__(attempt)
+        self._on_source = on_source
         self._is_wanted = attempt.rank == 0 and attempt.record.source is not None
         self._list = LineFile(_list_of(attempt.folder, len(attempt.record.attempts)))
         self._modules: set[str] = set()
@@ -145,6 +147,7 @@ class SourceKeeper(Participant):
             return KeptFile(str(file), _digest(file.read_bytes()), False)
         content = file.read_bytes()
         self._room -= len(content)
+        self._on_source(os.fsdecode(content))
         shown = redact_file(file.name, content)
         entry = KeptFile(str(file), _digest(shown), shown != content)
         if _content(copy := entry.copy_in(self.attempt.folder)) != shown:

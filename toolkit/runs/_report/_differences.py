@@ -130,13 +130,21 @@ class Inputs:
             for attempt in attempts[1:]
             for change in attempt.changes
         ]
-        variables = self.record.observed.variables if self.record.observed else {}
         return {
-            **{f"${name}": text for name, text in variables.items() if "SEED" not in name},
             "ranks": ", ".join(dict.fromkeys(str(attempt.world_size) for attempt in attempts)),
             "skipped": shlex.join(skipped) or None,
             "changed at a resume": "; ".join(changes) or None,
         }
+
+    @functools.cached_property
+    def variables(self) -> dict[str, str]:
+        """Those that its command has set or its program has read, as `$NAME`."""
+        given = self.record.observed.variables if self.record.observed else {}
+        read = {
+            name: " then ".join("(not set)" if value is None else value or "''" for value in values)
+            for name, values in self.data.variables.items()
+        }
+        return {f"${name}": t for name, t in (given | read).items() if name != "PYTHONHASHSEED"}
 
     @property
     def command(self) -> str | None:
@@ -254,7 +262,7 @@ def _facts(a: Inputs, b: Inputs) -> Findings:
 
 def _surroundings(a: Inputs, b: Inputs) -> Findings:
     def facts(side: Inputs) -> dict[str, str | None]:
-        return {"command": side.command, "host": side.record.latest.host}
+        return {**side.variables, "command": side.command, "host": side.record.latest.host}
 
     return _differing("setup", facts(a), facts(b))
 

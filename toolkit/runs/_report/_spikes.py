@@ -3,7 +3,8 @@
 Each value is compared with the median of those just before it. It is a spike if it lies further
 from that than the curve's own noise can be expected to reach in a run of this length, and far
 enough to matter. Medians over blocks of rows are judged alike, which finds a lasting jump that
-hides in the noise, and a rise that takes some steps.
+hides in the noise, and a rise that takes some steps. Spikes so frequent that they would pass for the
+noise are told from it by coming once in each epoch.
 """
 
 import array
@@ -43,6 +44,7 @@ _LEAST_SCORE = 6.0  # In units of the noise.
 _MOST_STEPS_OF_A_FALL = 100  # Between rows that are further apart, a fall is just learning.
 # A long curve is searched in pieces. Their margins are wider than all windows together.
 _PIECE, _MARGIN = 1 << 15, 256
+_SHORTEST_EPOCH, _MOST_RECURRING = 5, 1000
 _BYTES_WORTH_A_NOTE = 10_000_000
 
 
@@ -219,6 +221,7 @@ class _Loss:
             rises = _beyond_noise(functools.partial(_rises, kind), values, levels)
             falls = np.zeros_like(rises)
             if width == 1:
+                rises[_once_an_epoch(kind, values, levels)] = True
                 # To come back from a spike is no fall, so the lowest level so far counts.
                 lowest = np.minimum.accumulate(levels)
                 falls = _beyond_noise(functools.partial(_falls, kind), values, lowest)
@@ -347,6 +350,35 @@ def _beyond_noise(
     for rows, distances, noise in suspects:
         marks[rows] = distances > noise * max(reach, least)
     return marks
+
+
+def _once_an_epoch(kind: _Kind, values: _Values, levels: _Values) -> NDArray[np.intp]:
+    """Return the rows of lone jumps, if each epoch has as many as the others.
+
+    Those of a long tail, or of a second kind of batch, fall into the epochs by chance.
+    """
+    found = _rises(kind, values[:_PIECE], levels[:_PIECE])
+    distances = found.distances
+    is_lone = distances > 2 * np.minimum(np.roll(distances, 1), np.roll(distances, -1))
+    is_lone &= distances > 1.5 * np.roll(distances, 1)
+    is_high = found.matters & is_lone & (distances > 3 * found.jitter)
+    if is_high.sum() < _SHORTEST_EPOCH:
+        return np.empty(0, np.intp)
+    rows = np.flatnonzero(is_high & (distances > np.median(distances[is_high]) / 2))
+    rows = rows[:_MOST_RECURRING]
+    gap = (rows[-1] - rows[0]) / (len(rows) - 1)
+    lengths = range(max(int(0.7 * gap), _SHORTEST_EPOCH), int(3.3 * gap) if 4 < gap < 50 else 0)
+    for length in lengths:
+        counts = np.bincount(rows // length)[rows[0] // length :]
+        each = round(length / gap)
+        chance = math.comb(length, each) * (1 / gap) ** each * (1 - 1 / gap) ** (length - each)
+        share = float(np.mean(counts == each))
+        # Chernoff's bound on the chance of so many epochs with that number.
+        surprise = share * math.log(max(share, 1e-9) / chance)
+        surprise += (1 - share) * math.log(max(1 - share, 1e-9) / (1 - chance))
+        if share >= 0.7 and len(counts) * surprise > math.log(300):
+            return rows
+    return np.empty(0, np.intp)
 
 
 def _log(values: _Values, floor: float) -> _Values:

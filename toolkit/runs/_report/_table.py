@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitError, ToolkitValueError
+from toolkit._secrets import HIDDEN
 from toolkit._suggest import did_you_mean
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import told_apart
@@ -26,7 +27,7 @@ from toolkit.runs._store._metrics import format_number, to_json_value
 
 # Settings that only say where the results go, so each seed has its own.
 _OUTPUT = re.compile(
-    r"(.*\.)?(out|output|(out(put)?|save|log(ging)?|work|run|exp|results?)_?(dir|folder|name))"
+    r"(.*\.)?(out|output|(out(put)?|save|log(ging)?|work|run|exp|results?|wandb)_?(dir|folder|name))"
 )
 _LEAST_ROOM_ON_ONE_LINE = 56  # For settings and metrics together.
 _MOST_LEFT_OUT = _SEEDS_COMPARED = 8
@@ -264,6 +265,8 @@ def _experiment(run: Inputs) -> object:
     """Return what is the same for all of its seeds."""
     if run.seed is None or (run.record.config and not run.summary.settings):  # Or it is damaged.
         return run
+    if HIDDEN in _settings(run).get("command", ""):  # That may be what sets it apart.
+        return run
     own = str(run.record.dir or run.folder.path)
     settings = {
         key: text.replace(own, "")
@@ -277,8 +280,14 @@ def _settings(run: Inputs) -> dict[str, str]:
     """A program is known by its name, and without settings by its whole command."""
     settings = {key: setting.whole for key, setting in run.summary.settings.items()}
     if run.command and not settings:
-        return {"command": run.command}
-    return {"script": Path(run.record.script).name, **settings} if run.record.script else settings
+        settings = {"command": run.command}
+    elif run.record.script:
+        settings = {"script": Path(run.record.script).name, **settings}
+    return settings | {
+        name: text
+        for name, text in run.variables.items()
+        if not ("SEED" in name.upper() or (name.endswith("TASK_ID") and text == run.seed))
+    }
 
 
 def _telling_settings(runs: Sequence[Inputs]) -> Iterator[list[Item]]:
@@ -314,6 +323,7 @@ def _telling_settings(runs: Sequence[Inputs]) -> Iterator[list[Item]]:
 
 def _is_output(key: str, text: str) -> bool:
     """A bare `output` may as well be a kind of layer, so its value must look like a place."""
+    key = key[1:].lower() if key.startswith("$") else key
     is_bare = key.rpartition(".")[2] in ("out", "output")
     return bool(_OUTPUT.fullmatch(key) and (not is_bare or re.search(r"/|[a-z_-]\d|\.[a-z]", text)))
 

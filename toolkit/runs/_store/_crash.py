@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from toolkit._files import write_atomically
 from toolkit._libraries import library_of
 from toolkit._run_record import RunRecord
-from toolkit._secrets import hide_known
+from toolkit._secrets import hide_known, known_secrets
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._api import failure_of, skim_report
 from toolkit.runs._store._folder import RunFolder
@@ -229,11 +229,12 @@ def headline(report: Report) -> str:
 
 
 def save_crash(folder: RunFolder, report: Report, rank: int, world_size: int) -> None:
-    text, data = hide_known(report.text()), hide_known(report.to_json())
+    known = known_secrets(or_withheld=True)
+    text, data = hide_known(report.text(), known), hide_known(report.to_json(), known)
     folder.crash(rank, world_size, "").parent.mkdir(exist_ok=True)
     write_atomically(folder.crash(rank, world_size, ".json"), data)
     write_atomically(folder.crash(rank, world_size, ".txt"), text)
-    _tell_torchrun(hide_known(headline(report)), text, follows_another=lost_a_peer(report))
+    _tell_torchrun(hide_known(headline(report), known), text, follows_another=lost_a_peer(report))
 
 
 def _tell_torchrun(headline: str, report: str, *, follows_another: bool) -> None:

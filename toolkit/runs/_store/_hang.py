@@ -38,7 +38,8 @@ _WAITING_FILES = (
     "torch/autograd/__init__.py",
     "jax/experimental/multihost_utils.py",
 )
-_WAITING_FUNCTIONS = {("_checkpoints.py", "_meet"), ("_stopping.py", "_wait_for")}
+_WAITING_FUNCTIONS = {("_writer.py", "_meet"), ("_stopping.py", "_wait_for")}
+_WAITING_FUNCTIONS.add(("_checkpoints.py", "_meet"))  # In the stacks of version 2.
 
 
 class StackLine(NamedTuple):

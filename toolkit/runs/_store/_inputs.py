@@ -47,9 +47,12 @@ class LoaderData(NamedTuple):
 
 
 class Data(NamedTuple):
+    """`variables` are those of the environment that the program has read, with each value."""
+
     files: dict[str, DataFile]
     loaders: dict[str, LoaderData]
     torch_seed: int | None
+    variables: dict[str, list[str | None]]
 
     @property
     def has_more_files(self) -> bool:
@@ -58,10 +61,15 @@ class Data(NamedTuple):
 
 def read_data(folder: RunFolder) -> Data:
     notes = list(_lines(folder.data))
+    variables: dict[str, list[str | None]] = {}
+    for note in (note for note in notes if "variable" in note):
+        values = variables.setdefault(note["variable"], [])
+        values += [note["value"]] * (values[-1:] != [note["value"]])
     return Data(
         {n["file"]: DataFile(*map(n.get, DataFile._fields)) for n in notes if "file" in n},
         {n["loader"]: LoaderData(*map(n.get, LoaderData._fields)) for n in notes if "loader" in n},
         next((note["torch_seed"] for note in notes if "torch_seed" in note), None),
+        variables,
     )
 
 

@@ -1,0 +1,100 @@
+"""The environment's variables that the user's own code reads. They are settings like any other."""
+
+import contextlib
+import dis
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from toolkit._libraries import Patches, library_of
+from toolkit._secrets import HIDDEN, hide_known, in_variable, withheld
+from toolkit.runs._participants._participant import Attempt, EndEvent, Participant
+from toolkit.runs._store._inputs import read_data
+from toolkit.runs._store._metrics import LineFile
+
+# These tell where and as what a process runs. A replay has its own.
+OF_THE_MOMENT = re.compile(
+    r"RANK$|WORLD_SIZE|MASTER_|_VISIBLE_DEVICES|^(_|SHLVL|(OLD)?PWD|TMPDIR|HOSTNAME)$"
+    r"|^(TOOLKIT|TORCHELASTIC|SLURM(?!_ARRAY_TASK_ID)|SRUN|SUBMITIT|PMI|PMIX|OMPI|ROLE|GROUP)_"
+)
+_OF_THE_USER = {"HOME", "USER", "LOGNAME", "PATH", "PYTHONPATH", "SHELL", "TERM", "DISPLAY"}
+_NAME = r"""["'](\w+)["']|(?:\$\{?|env:)(\w+)"""
+_ON_THE_WAY = ("getenv", "get", "__contains__", "pop", "setdefault")  # Not `items` or `copy`.
+
+
+class Environment(Participant):
+    """Notes their values as rank 0 was started with them, in `data.jsonl`.
+
+    A program may read one before its run begins, or through a library, so a name that stands in its
+    source counts too.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._notes, self._patches = LineFile(attempt.folder.data), Patches()
+        self._is_compiling: Callable[[], bool] = bool
+        self._unread: dict[str, str | None] = {
+            name: value
+            for name, value in (os.environ.items() if attempt.rank == 0 else ())
+            if not (name in _OF_THE_USER or OF_THE_MOMENT.search(name))
+        }
+
+    def start(self) -> None:
+        if self.attempt.rank > 0:
+            return
+        for name in read_data(self.attempt.folder).variables:  # A resume may lack one.
+            self._unread.setdefault(name, None)
+            self._note(name)
+        kind, unread = type(os.environ), self._unread
+        original = kind.__getitem__
+
+        @functools.wraps(original)
+        def read(environment: Any, name: str) -> Any:
+            value = original(environment, name)
+            if not self._is_compiling() and name in unread and _is_asked_for_by_user(sys._getframe(1)):
+                self._note(name)
+            return value
+
+        self._patches.on_import(["torch"], self._meet_torch)
+        self._patches.replace(kind, "__getitem__", read)
+
+    def search(self, text: str) -> None:
+        """Note the variables that a source file names, or whose prefix it does, as in `"APP_"`."""
+        for word in {quoted or expanded for quoted, expanded in re.findall(_NAME, text)}:
+            is_prefix = word.endswith("_") and word.isupper()
+            for name in [n for n in self._unread if n.startswith(word)] if is_prefix else [word]:
+                self._note(name)
+
+    def end(self, event: EndEvent) -> None:
+        """An observed program's settings keep their `${oc.env:NAME}`."""
+        if self.attempt.record.observed and self._unread:
+            self.search(self.attempt.folder.params[0].read_text("utf-8"))
+
+    def close(self) -> None:
+        self._patches.undo()
+
+    def _meet_torch(self, torch: Any) -> None:
+        self._is_compiling = torch.compiler.is_compiling  # A look at the stack would break a graph.
+
+    def _note(self, name: str) -> None:
+        with contextlib.suppress(KeyError, OSError):
+            if value := self._unread.pop(name):
+                value = HIDDEN if value in withheld else hide_known(value)
+                value = HIDDEN if in_variable(name, value) else value
+            self._notes.append({"variable": name, "value": value})
+
+
+def _is_asked_for_by_user(frame: FrameType) -> bool:
+    """Tell a look at one variable from a library's, and from a copy of all."""
+    caller = frame
+    while caller.f_back and caller.f_code.co_name in _ON_THE_WAY:
+        if library_of(caller.f_code.co_filename) not in ("os", "_collections_abc"):
+            break
+        caller = caller.f_back
+    if library_of(caller.f_code.co_filename):
+        return False
+    return caller is not frame or "BINARY" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
