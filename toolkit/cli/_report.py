@@ -97,8 +97,8 @@ def report(
     15 rows before it. It is a rise of a fifth or more (in the first 15 rows, to ten times the
     level), or after 30 rows a sudden fall of 60% to below any level so far. Changes below 2% of the
     first loss, or of 2 if that is less, do not count. A lasting jump counts once. Jumps that come
-    in every epoch are no noise, however short the epochs. The loss is the metric `loss`, or one such
-    as `train/loss` or `nll`. Log each step's own: a running mean hides spikes.
+    in every epoch are no noise, however short the epochs. The loss is the metric `loss`, or one
+    such as `train/loss` or `nll`. Log each step's own: a running mean hides spikes.
 
     A running run is asked for each rank's step and stack through its folder, from any machine that
     may write there. The answers get 10 s, or 1 s with more than 64 ranks.

@@ -45,8 +45,9 @@ def run(
     """
     from toolkit.runs._api import RunRequest, run_command, run_config
 
-    names = tuple(trackers or ())
-    request = RunRequest(dir, seed, resume, names, stall, stop_on_nan)
+    if resume and dir is None:
+        raise ToolkitValueError("--resume needs --dir, the folder in which to look for the run.")
+    request = RunRequest(dir, seed, resume, tuple(trackers or ()), stall, stop_on_nan)
     if context.meta["after --"] == (words := [config, *(overrides or ())]):
         run_command(words, request)
     raise typer.Exit(run_config(config, replace(request, overrides=tuple(words[1:]))))

@@ -57,8 +57,8 @@ def sweep(
     All combinations are checked first; there may be 1,000 runs. Exits 0 if every run is done, and
     1 if not. Each job reads the config file when it starts, so leave that alone while jobs wait.
 
-    With the --dir of an earlier sweep, its finished runs stay, unfinished ones go on, and new values
-    or seeds are added. The config must still give the earlier runs' settings.
+    With the --dir of an earlier sweep, its finished runs stay, unfinished ones go on, and new
+    values or seeds are added. The config must still give the earlier runs' settings.
 
     On Slurm, a job that is preempted or within 90 s of its time limit gets 70 s to stop, and is
     requeued. One that scancel ends is not. An --sbatch option wins over ours.

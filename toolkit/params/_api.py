@@ -10,6 +10,7 @@ from toolkit.params._modules import add_working_folder
 from toolkit.params._override import restore_words, with_pluses
 from toolkit.params._spelling import told_apart
 from toolkit.params._views import (
+    Setting,
     changed_settings,
     check_file,
     describe_settings,

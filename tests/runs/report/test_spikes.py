@@ -49,7 +49,7 @@ HEALTHY = {
     "steps down": lambda rng, n: noisy(rng, n) * rng.uniform(0.6, 0.95) ** (np.arange(n) * 4 // n),
     "swinging": swinging,
     "two kinds of batch": lambda rng, n: noisy(rng, n) * np.where(rng.random(n) < 0.3, 3, 1),
-    "a rare kind of batch": lambda rng, n: noisy(rng, n) * np.where(rng.random(n) < 0.1, 2, 1) ,
+    "a rare kind of batch": lambda rng, n: noisy(rng, n) * np.where(rng.random(n) < 0.1, 2, 1),
     "sorted by length": lambda rng, n: noisy(rng, n) * (1 + np.arange(n) % 12 / 12),
     "rounded": lambda rng, n: noisy(rng, n).round(2),
 }
@@ -106,7 +106,9 @@ def test_many_spikes_do_not_hide_each_other_and_the_largest_is_first():
 def test_a_bad_sequence_in_each_short_epoch_is_no_noise(length, epochs, bad, is_shuffled):
     for seed in range(10):
         rng = np.random.default_rng(seed)
-        places = [rng.permutation(length)[:bad] if is_shuffled else [3, 6][:bad] for _ in range(epochs)]
+        places = [
+            rng.permutation(length)[:bad] if is_shuffled else [3, 6][:bad] for _ in range(epochs)
+        ]
         rows = (np.array(places) + length * np.arange(epochs)[:, None]).ravel()
         values = noisy(rng, length * epochs)
         values[rows] *= 4

@@ -18,7 +18,6 @@ from toolkit._run_record import RunRecord
 from toolkit._secrets import MaskedArguments, remember
 from toolkit.datasets._api import rank_from_environment
 from toolkit.diagnostics._api import printable
-from toolkit.params import Params
 from toolkit.params._api import check, split_config
 from toolkit.runs._launch._observing import resume_command
 from toolkit.runs._live import _ranks
@@ -39,16 +38,11 @@ from toolkit.runs._store import _undo
 from toolkit.runs._store._folder import RunFolder, locked
 from toolkit.runs._store._positions import first_nan
 
-CRASHED = 1
-INTERRUPTED = 128 + signal.SIGINT
-
 
 def run_config(config: str, request: RunRequest) -> int:
     """Load, check and run `config`: a file, `file.py:function`, or another run's folder."""
     remember(MaskedArguments(request.overrides).secrets)
     file, function = split_config(config)
-    if request.resume and request.dir is None:
-        raise ToolkitValueError("--resume needs --dir, the folder in which to look for the run.")
     earlier = RunFolder(file)
     if earlier.holds_run():
         request = replace(request, repeats=earlier.read())
@@ -72,7 +66,7 @@ def resume_run(
     folder: RunFolder, request: RunRequest, plan_skipping: Callable[[], Skipping] | None = None
 ) -> int:
     _finish_undoing(folder)
-    record = folder.read()
+    record, request = folder.read(), replace(request, dir=folder.path, resume=True)
     if cwd := folder.locate(record.cwd):  # The config may hold relative paths.
         os.chdir(cwd)
     else:
@@ -86,13 +80,10 @@ def resume_run(
         resume_command(folder, record.observed, request)
     if record.config is None:
         command, overrides = script_command(folder, request.overrides)
-        names = ("trackers", "stall", "stop_on_nan", "inexact", "skipping")
-        options = {name: getattr(request, name) for name in names}
-        handover = Handover(str(folder.path), overrides, options)
+        handover = Handover(str(folder.path), overrides, request.options)
         os.execve(sys.executable, command, {**os.environ, **handover.environment()})
     tree = saved_tree(folder, request.overrides)
-    request = replace(request, dir=folder.path, resume=True, config=config_file(folder))
-    return _execute(tree, request)
+    return _execute(tree, replace(request, config=config_file(folder)))
 
 
 def checked_tree(config: str, overrides: Sequence[str]) -> params.Params:
@@ -162,7 +153,7 @@ def _execute(tree: params.Params, request: RunRequest) -> int:
         if end and end.status == "stopped" and not end.is_refused:
             return code or STOPPED
         if attempt and print_crash(attempt, error):
-            return code or (INTERRUPTED if isinstance(error, KeyboardInterrupt) else CRASHED)
+            return code or (128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
         if is_clean_exit(error):
             return 0
         raise
@@ -187,7 +178,7 @@ def _farewell(folder: RunFolder) -> str:
     return printable(f"Done, but {nan}: {folder}\nTo find the cause: {command}")
 
 
-def run_target(tree: Params) -> None:
+def run_target(tree: params.Params) -> None:
     """Build the tree, and do whatever work its target has only handed back."""
     result: Any = tree.Instantiate()
     futures = sys.modules.get("concurrent.futures")

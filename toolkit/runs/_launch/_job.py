@@ -23,21 +23,17 @@ _POLL_SECONDS = 1
 _SECONDS_TO_STOP = 70  # submitit's warning comes 90 s before the time limit.
 
 
-class Secrets:
-    """Takes the secrets out of commands, to send them to the jobs through their environment."""
-
-    def __init__(self) -> None:
-        self._arguments: dict[str, int] = {}
-
-    def take_out(self, command: Sequence[str]) -> list[str | int]:
-        """Put a number in place of each argument that holds one."""
-        return [
-            word if word == shown else self._arguments.setdefault(word, len(self._arguments))
-            for word, shown in zip(command, MaskedArguments(command).shown, strict=True)
-        ]
-
-    def export(self) -> None:
-        os.environ[_VARIABLE] = json.dumps([list(self._arguments), known_secrets()])
+def without_secrets(commands: Sequence[Sequence[str]]) -> list[list[str | int]]:
+    """Put a number in place of each argument that holds one, and it into the jobs' environment."""
+    numbers: dict[str, int] = {}
+    numbered: list[list[str | int]] = []
+    for command in commands:
+        pairs = zip(command, MaskedArguments(command).shown, strict=True)
+        numbered.append(
+            [w if w == shown else numbers.setdefault(w, len(numbers)) for w, shown in pairs]
+        )
+    os.environ[_VARIABLE] = json.dumps([list(numbers), known_secrets()])
+    return numbered
 
 
 class Job:

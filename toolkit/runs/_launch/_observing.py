@@ -32,7 +32,6 @@ from toolkit.runs._participants._environment import OF_THE_MOMENT
 from toolkit.runs._store._checkpoints import trainer_checkpoints
 from toolkit.runs._store._folder import RUNS, RunFolder
 
-_OPTIONS = ("resume", "trackers", "stall", "stop_on_nan", "inexact", "skipping")
 _HASH_SEED = "PYTHONHASHSEED"
 _POLL_SECONDS = 0.1
 
@@ -42,8 +41,6 @@ def run_command(command: Sequence[str], request: RunRequest) -> NoReturn:
         raise ToolkitValueError(
             "--seed would change the program's numbers. Give the program its own flag, after --."
         )
-    if request.resume and request.dir is None:
-        raise ToolkitValueError("--resume needs --dir, the folder in which to look for the run.")
     script = None
     if request.resume and request.dir and (folder := RunFolder(request.dir)).holds_run():
         if (record := folder.read()).observed is None:
@@ -55,10 +52,10 @@ def run_command(command: Sequence[str], request: RunRequest) -> NoReturn:
 def resume_command(folder: RunFolder, first: Command, request: RunRequest) -> NoReturn:
     """Start the command again. What the user adds to it is the program's own way to resume."""
     command, added = _resume.with_secrets(folder, first.words, request.overrides)
-    skipping, script = request.skipping, folder.read().script
     if added:
-        skipping = Skipping(skipping.tags if skipping else {}, None)
-    request = replace(request, dir=folder.path, resume=True, skipping=skipping)
+        tags = request.skipping.tags if request.skipping else {}
+        request = replace(request, skipping=Skipping(tags, None))
+    script = folder.read().script
     os.chdir(folder.locate(first.cwd) or os.curdir)
     _become(command, added, request, script and folder.locate(script))
 
@@ -77,17 +74,14 @@ def _become(
     title = next((Path(word).stem for word in command if word.endswith((".py", ".sh"))), "run")
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{title}-{identity[:4]}"
     folder = RunFolder(request.dir or RUNS / name)
+    shown = [MaskedArguments(some).shown for some in (words, added)]
     orders = {
         "process": os.getpid(),
         "script": script and os.path.realpath(script),
         "dir": str(folder.path),
         "is_named": request.dir is not None,
-        "options": {name: getattr(request, name) for name in _OPTIONS},
-        "command": [
-            *(MaskedArguments(some).shown for some in (words, added)),
-            os.getcwd(),
-            identity,
-        ],
+        "options": request.options,
+        "command": [*shown, os.getcwd(), identity],
         "known": [_digest(*variable) for variable in os.environ.items()],
     }
     # A set of strings would have another order in each attempt and trial.
@@ -96,10 +90,7 @@ def _become(
     os.environ.setdefault(_HASH_SEED, accident or str(int(identity[-8:], 16)))
     if not (is_python or os.path.basename(program) in _startup.LAUNCHERS):
         _tell_if_no_run_is_made(folder)
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Or it would ignore them, as Python does.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has had them ignored.
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, _startup.environment_with_hook(os.environ, orders))
 
@@ -156,7 +147,7 @@ def _starts_its_own_run() -> bool:
 
 
 def _request(orders: dict[str, Any]) -> RunRequest:
-    options, known = orders["options"], set(orders["known"])
+    known = set(orders["known"])
     variables = {
         name: value
         for name, value in os.environ.items()
@@ -166,17 +157,9 @@ def _request(orders: dict[str, Any]) -> RunRequest:
     paths = variables.pop("PYTHONPATH", "").split(os.pathsep)
     if paths := [path for path in paths if path not in ("", _startup.SITE)]:
         variables["PYTHONPATH"] = os.pathsep.join(paths)
-    return RunRequest(
-        orders["dir"],
-        resume=options["resume"],
-        trackers=tuple(options["trackers"]),
-        stall=options["stall"],
-        stop_on_nan=options["stop_on_nan"],
-        inexact=options["inexact"],
-        skipping=options["skipping"] and Skipping(*options["skipping"]),
-        observed=replace(Command(*orders["command"]), variables=variables),
-        is_dir_chosen=orders["is_named"],
-    )
+    command = replace(Command(*orders["command"]), variables=variables)
+    request = RunRequest(orders["dir"], observed=command, is_dir_chosen=orders["is_named"])
+    return request.with_options(orders["options"])
 
 
 def _digest(name: str, value: str) -> int:

@@ -25,13 +25,12 @@ from toolkit.params._api import tree_of, write_back
 from toolkit.runs import _resume
 from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._lifecycle import UnseenExit, print_crash, recording
-from toolkit.runs._live._opening import RunRequest, Skipping, discard_if_idle, own_script
+from toolkit.runs._live._opening import RunRequest, discard_if_idle, own_script
 from toolkit.runs._live._output import protect_secrets
 from toolkit.runs._live._run import Run
 from toolkit.runs._participants._participant import Attempt
 
 _BAD_INPUT = 2
-_TRIAL_SERVER = "toolkit.replay._trial._trial"
 _EXITS = ((sys, "exit"), (builtins, "exit"), (builtins, "quit"))
 
 _without_block: list["_Lifetime"] = []
@@ -97,7 +96,7 @@ def last_to_the_end(session: contextlib.AbstractContextManager[Run, bool], run: 
 
 
 def trial_server() -> Any:
-    return importlib.import_module(_TRIAL_SERVER)
+    return importlib.import_module("toolkit.replay._trial._trial")
 
 
 def _under_command(request: RunRequest) -> RunRequest:
@@ -105,15 +104,9 @@ def _under_command(request: RunRequest) -> RunRequest:
     orders = _startup.read_orders()
     if not (orders and "options" in orders and (orders["owner"] or [0])[0] in (0, os.getpid())):
         return request
-    options = orders["options"]
     _startup.take_ownership(dir=None)  # It is for one run.
-    return replace(
-        request,
-        dir=request.dir or (orders["dir"] if orders["is_named"] else None),
-        resume=request.resume or options["resume"],
-        trackers=(*request.trackers, *options["trackers"]),
-        **{name: options[name] for name in ("stall", "stop_on_nan") if options[name] is not None},
-    )
+    dir = request.dir or (orders["dir"] if orders["is_named"] else None)
+    return replace(request, dir=dir).with_options(orders["options"])
 
 
 @contextmanager
@@ -130,7 +123,10 @@ def _session(config: object, request: RunRequest) -> Iterator[Run]:
         if handover is None:
             session = recording(settings, request)
         elif handover.pipes is None:
-            session = recording(settings, _resuming(handover, request))
+            # What `toolkit resume` was not told is as the run remembers, not as the script says.
+            given = tuple(handover.overrides)
+            request = RunRequest(handover.folder, trackers=request.trackers, overrides=given)
+            session = recording(settings, request.with_options(handover.options))
         else:
             session = trial_server().serving_trials(handover)
         with session as started:
@@ -156,21 +152,6 @@ def _resumed_by_parent() -> _resume.Handover | None:
     return _resume.Handover(str(folder.path))
 
 
-def _resuming(handover: _resume.Handover, scripts: RunRequest) -> RunRequest:
-    """What `toolkit resume` was told wins over the script, and the rest is as the run remembers."""
-    options: dict[str, Any] = handover.options
-    return RunRequest(
-        handover.folder,
-        resume=True,
-        trackers=(*scripts.trackers, *options["trackers"]),
-        stall=options["stall"],
-        stop_on_nan=options["stop_on_nan"],
-        inexact=options["inexact"],
-        overrides=tuple(handover.overrides),
-        skipping=options["skipping"] and Skipping(*options["skipping"]),
-    )
-
-
 def _report_if_uncaught(attempt: Attempt, error: BaseException) -> None:
     """The exception goes on to the user's code. If it ends their script, they get the report."""
     note = f"The report, with variables: {attempt.folder.command('report')}"
@@ -193,7 +174,7 @@ class _Lifetime:
 
     def __init__(self, session: contextlib.AbstractContextManager[Run, bool], run: Run) -> None:
         self._session: contextlib.AbstractContextManager[Run, bool] | None = session
-        self.attempt = run._attempt
+        self.attempt, self.process = run._attempt, run._attempt.process
         self._earlier_error = getattr(sys, "last_value", None)
         if self.attempt.record.observed:  # The run may have begun only for that error.
             self._earlier_error = None
@@ -214,10 +195,6 @@ class _Lifetime:
             watching.on_undo(Finalize(None, self._at_exit, exitpriority=100).cancel)
         _without_block.append(self)
         watching.on_undo(lambda: _without_block.remove(self))
-
-    @property
-    def process(self) -> int:
-        return self.attempt.process
 
     def __enter__(self) -> None:
         self._watching.undo()

@@ -27,7 +27,7 @@ from toolkit._secrets import MaskedArguments, redact, remember
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import output_overrides, secrets_of, split_config
 from toolkit.runs._launch._commands import check_same_config, check_same_settings, checked_tree
-from toolkit.runs._launch._job import Job, Secrets
+from toolkit.runs._launch._job import Job, without_secrets
 from toolkit.runs._live._opening import RunRequest, fresh_folder
 from toolkit.runs._participants._trackers import check_trackers
 from toolkit.runs._report._summary import summarize
@@ -57,9 +57,9 @@ class SweepRun(NamedTuple):
 def plan_sweep(
     config: str, items: Sequence[str], seed_lists: Sequence[str], request: RunRequest
 ) -> tuple[Path, list[SweepRun]]:
-    """Check every combination, and return the sweep's folder and runs. They get `request`'s options.
+    """Check every combination, and return the sweep's folder and runs.
 
-    A run that the folder has already keeps its place.
+    They get `request`'s options. A run that the folder has already keeps its place.
     """
     dir = None if request.dir is None else Path(request.dir)
     require("submitit", purpose="toolkit sweep")
@@ -80,7 +80,9 @@ def plan_sweep(
             faults.setdefault(redact(str(error)), overrides)
             continue
         # A config's own seed follows, or all its runs might be the same.
-        follows = seed_lists and "seed" in tree and not any(o.startswith("seed=") for o in overrides)
+        follows = (
+            seed_lists and "seed" in tree and not any(o.startswith("seed=") for o in overrides)
+        )
         wanted += [((*overrides, f"seed={seed}") if follows else overrides, seed) for seed in seeds]
     if faults:
         lines = (f"With {' '.join(MaskedArguments(o).shown)}: {text}" for text, o in faults.items())
@@ -89,7 +91,7 @@ def plan_sweep(
     earlier = _earlier_runs(dir, config) if dir else {}
     if earlier and len({_identity(*one) for one in wanted}) < len(set(wanted)):
         raise ToolkitValueError(
-            f"Runs that differ in a secret cannot be told from those in {dir}. Choose another folder."
+            f"Runs that differ in a secret cannot be told from those in {dir}. Use another folder."
         )
 
     root = dir or fresh_folder(f"{split_config(config)[0].stem}-sweep")
@@ -199,10 +201,8 @@ def _queued_jobs() -> set[str] | None:
 
 
 def _jobs(members: Sequence[SweepRun], prefix: Sequence[str] = ()) -> list[Job]:
-    secrets = Secrets()
-    jobs = [Job(secrets.take_out([*prefix, *m.command]), m.folder.path) for m in members]
-    secrets.export()
-    return jobs
+    commands = without_secrets([[*prefix, *member.command] for member in members])
+    return [Job(command, m.folder.path) for command, m in zip(commands, members, strict=True)]
 
 
 def _submitit_folder(root: Path) -> Path:

@@ -22,7 +22,7 @@ from toolkit.runs._live._metrics_queue import MetricsQueue
 from toolkit.runs._live._opening import RunRequest, opened, ranks_that_joined
 from toolkit.runs._live._output import recorded_output
 from toolkit.runs._live._run import Parts, Run, finish_checkpoints
-from toolkit.runs._live._watchdog import RunWatchdog, patience_from_environment
+from toolkit.runs._live._watchdog import PATIENCE_VARIABLE, RunWatchdog
 from toolkit.runs._participants._comparison import Comparison
 from toolkit.runs._participants._continuity import Continuity, Seeding
 from toolkit.runs._participants._early_checks import EarlyChecks
@@ -36,14 +36,19 @@ from toolkit.runs._participants._progress import Positions, ProgressBar, StepTim
 from toolkit.runs._participants._provenance import DataKeeper, SourceKeeper
 from toolkit.runs._participants._snapshots import FirstDraws, Snapshots
 from toolkit.runs._participants._steps import Steps
-from toolkit.runs._participants._stopping import STOPPED, Stopped, Stopping
+from toolkit.runs._participants._stopping import (
+    STOPPED,
+    Stopped,
+    Stopping,
+    seconds_from_environment,
+)
 from toolkit.runs._participants._trackers import Trackers, check_trackers
 from toolkit.runs._participants._watched._unwatched import Unwatched
 from toolkit.runs._participants._watched._watched import Watched
 from toolkit.runs._store import _undo
 from toolkit.runs._store._checkpoints import latest_checkpoint, read_checkpoint
 from toolkit.runs._store._crash import save_crash, speaks_of_lost_peer
-from toolkit.runs._store._folder import RunFolder, heartbeat, record_status
+from toolkit.runs._store._folder import RunFolder, discard, heartbeat, record_status
 from toolkit.runs._store._notices import RankLostError
 from toolkit.runs._store._positions import read_position
 
@@ -153,7 +158,7 @@ def recording(tree: Params, request: RunRequest, *, fatal: bool = False) -> Iter
     `fatal` says that an exception in the block will end the process.
     """
     check_trackers(request.trackers)
-    patience_from_environment()
+    seconds_from_environment(PATIENCE_VARIABLE)
     rank, world_size = rank_from_environment()
     with (
         opened(tree, request, rank, world_size) as folder,
@@ -269,8 +274,7 @@ def finish(run: Run, event: EndEvent) -> None:
     attempt = run._attempt
     attempt.end = event
     if event.error is not None:
-        with contextlib.suppress(OSError):
-            attempt.folder.reserve.unlink()
+        discard(attempt.folder.reserve)
     run._parts.metrics.salvage()
     tasks = [functools.partial(hear, event) for hear in attempt.hearing("end")]
     # The checkpoint last, since a launcher may not wait for it, and the report matters more.

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from toolkit import _startup, params
 from toolkit._errors import (
@@ -48,6 +48,7 @@ from toolkit.runs._store._checkpoints import (
     latest_checkpoint,
     read_checkpoint,
     recover,
+    remove_if_empty,
 )
 from toolkit.runs._store._folder import (
     RUNS,
@@ -112,6 +113,20 @@ class RunRequest:
             raise ToolkitValueError(f"The seed must be from 0 to {_MAX_SEED}; found {seed!r}.")
         if stall is not None and not (isinstance(stall, int | float) and 0 <= stall < math.inf):
             raise ToolkitValueError(f"stall must be seconds, or 0 for no limit; found {stall!r}.")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a command hands on to the program that it starts, as JSON."""
+        names = ("resume", "trackers", "stall", "stop_on_nan", "inexact", "skipping")
+        return {name: getattr(self, name) for name in names}
+
+    def with_options(self, options: Mapping[str, Any]) -> "RunRequest":
+        """Those that were given win, and trackers are added."""
+        given = {name: value for name, value in options.items() if value is not None}
+        given["resume"] |= self.resume
+        given["trackers"] = (*self.trackers, *options["trackers"])
+        given["skipping"] = options["skipping"] and Skipping(*options["skipping"])
+        return replace(self, **given)
 
 
 @contextmanager
@@ -205,9 +220,7 @@ def discard_if_idle(folder: RunFolder) -> bool:
     logs = map(folder.output, range(record.latest.world_size))
     for path in (folder.record, *ours, *logs, folder.state):
         discard(path)
-    for path in (folder.checkpoints, folder.path):
-        with contextlib.suppress(OSError):
-            path.rmdir()
+    remove_if_empty(folder.checkpoints, folder.path)
     return True
 
 
@@ -233,14 +246,11 @@ def _open(
         resumed = folder.holds_run()
         # torchrun's restart goes on with the saved config, whatever the file says by now.
         saves_tree = not resumed or (request.resume and (request.overrides or not request.config))
-        changes = (
-            _changes(folder, tree, request)
-            if resumed and request.resume and not request.observed
-            else []
-        )
+        is_compared = resumed and request.resume and not request.observed
+        changes = _changes(folder, tree, request) if is_compared else []
         record = _reopen(folder, request) if resumed else _new_record(folder, request, source)
         if restarted is None:
-            shutil.rmtree(folder.agents, ignore_errors=True)
+            discard(folder.agents)
         if saves_tree:
             for path in folder.params:
                 save_what_can_be(tree, path)

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import os
-import shlex
 import signal
 import sys
 import threading
@@ -31,7 +30,7 @@ from toolkit._supervisor import (
 from toolkit.diagnostics._api import capture_standing, print_report, progress_time
 from toolkit.runs._participants._participant import Attempt, EndEvent
 from toolkit.runs._participants._progress import StallError, StepTimer
-from toolkit.runs._participants._stopping import Stopping
+from toolkit.runs._participants._stopping import Stopping, seconds_from_environment
 from toolkit.runs._store import _notices
 from toolkit.runs._store._crash import note_log_start, save_crash
 from toolkit.runs._store._folder import RunFolder, record_status
@@ -47,8 +46,7 @@ from toolkit.runs._store._hang import (
     stack_of,
 )
 
-_PATIENCE_VARIABLE = "TOOLKIT_STOP_SECONDS"
-_PATIENCE_SECONDS = 60.0
+PATIENCE_VARIABLE = "TOOLKIT_STOP_SECONDS"
 _EXCUSED_PATIENCE = 10  # Times as long, for a checkpoint or an evaluation that is under way.
 _TICK_SECONDS = 0.5
 _FROZEN_SECONDS = 1.5  # Without a tick, after which the supervisor may act.
@@ -57,14 +55,6 @@ _REPORT_SECONDS = 20
 _GOODBYE_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _RECORD_FROZEN_RANK = f"from {__name__} import record_frozen_rank; record_frozen_rank()"
-
-
-def patience_from_environment() -> float:
-    text = os.getenv(_PATIENCE_VARIABLE) or str(_PATIENCE_SECONDS)
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise ToolkitValueError(f"{_PATIENCE_VARIABLE} must be a number of seconds; found {text!r}.")
 
 
 class RunWatchdog(Watchdog):
@@ -78,7 +68,7 @@ class RunWatchdog(Watchdog):
         finish: Callable[[EndEvent], None],
         on_tick: Callable[[], None],
     ) -> None:
-        self._patience = patience_from_environment()
+        self._patience = seconds_from_environment(PATIENCE_VARIABLE)
         attempt.folder.notices.mkdir(parents=True, exist_ok=True)
         note_log_start(attempt.folder, attempt.rank)
         super().__init__(
@@ -278,8 +268,7 @@ class RunWatchdog(Watchdog):
         report = capture_standing(error, self._loop_thread, self._frame())
         with contextlib.suppress(OSError):
             save_crash(attempt.folder, report, attempt.rank, attempt.world_size)
-        command = f"toolkit report {shlex.quote(str(attempt.folder))}"
-        advice = f"The batch, and what to try next: {command}"
+        advice = f"The batch, and what to try next: {attempt.folder.command('report')}"
         self._leave(EndEvent("crashed", report=report, is_abrupt=True), advice)
         os._exit(1)
 
@@ -300,8 +289,9 @@ class RunWatchdog(Watchdog):
             words += ", since the program loads files of its own: save them when run.stopping"
         elif self._waited > self._patience:
             words += f", since the loop came to no safe point in {self._waited:.0f} s"
-        folder = shlex.quote(str(self._attempt.folder))
-        return f"{words}. To go on from the last checkpoint: toolkit resume {folder}"
+        return (
+            f"{words}. To go on from the last checkpoint: {self._attempt.folder.command('resume')}"
+        )
 
     def _leave(self, event: EndEvent, advice: str) -> None:
         """Record the end. The loop's thread may hold any lock, so most of it has a time limit."""

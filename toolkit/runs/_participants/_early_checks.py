@@ -57,10 +57,8 @@ class EarlyChecks(Participant):
         self._on_weights.undo()
 
     def _hook(self, torch: Any) -> None:
-        self._is_compiling, hooks = (
-            torch.compiler.is_compiling,
-            sys.modules["torch.optim.optimizer"],
-        )
+        self._is_compiling = torch.compiler.is_compiling
+        hooks = sys.modules["torch.optim.optimizer"]
         self._patches.on_undo(hooks.register_optimizer_step_post_hook(self._after_step).remove)
 
     def _after_step(self, optimizer: Any, *_: object) -> None:

@@ -55,7 +55,11 @@ class Environment(Participant):
         @functools.wraps(original)
         def read(environment: Any, name: str) -> Any:
             value = original(environment, name)
-            if not self._is_compiling() and name in unread and _is_asked_for_by_user(sys._getframe(1)):
+            if (
+                not self._is_compiling()
+                and name in unread
+                and _is_asked_for_by_user(sys._getframe(1))
+            ):
                 self._note(name)
             return value
 

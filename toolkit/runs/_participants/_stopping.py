@@ -5,7 +5,9 @@ once they are past the highest vote. A rank that is past its own waits for the o
 ranks that stand in a collective are cast by their watchdogs. So none runs past the agreed step.
 """
 
+import contextlib
 import math
+import os
 import signal
 import sys
 import threading
@@ -15,6 +17,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from toolkit._errors import ToolkitValueError
 from toolkit._libraries import library_of
 from toolkit.runs._participants._loops._variables import turns_of
 from toolkit.runs._participants._observer import Updates, holds_gradients
@@ -32,6 +35,14 @@ STOPPED = 128 + signal.SIGTERM
 _VOTE_SECONDS = 20
 _TURNS_AWAITED = 100  # Of an inner loop, for its end.
 _FINISHED = "finished"
+
+
+def seconds_from_environment(name: str) -> float:
+    text = os.getenv(name) or "60"
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ToolkitValueError(f"{name} must be a number of seconds; found {text!r}.")
 
 
 class Stopped(SystemExit):

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import importlib.util
-import math
 import os
 import pkgutil
 import signal
@@ -18,7 +17,7 @@ from typing import Any, ClassVar, NamedTuple
 from urllib.parse import quote
 
 from toolkit import params, registry
-from toolkit._errors import ToolkitTypeError, ToolkitValueError
+from toolkit._errors import ToolkitTypeError
 from toolkit._extras import require
 from toolkit._logging import log
 from toolkit._run_record import read_json, write_json
@@ -32,6 +31,7 @@ from toolkit.runs._participants._participant import (
     MetricsEvent,
     Participant,
 )
+from toolkit.runs._participants._stopping import seconds_from_environment
 from toolkit.runs._store._metrics import TIME, parse_row, size_of
 
 _ROWS_AT_ONCE = 1000
@@ -145,7 +145,7 @@ def check_trackers(names: tuple[str, ...]) -> None:
     """Refuse, before a folder is made, a tracker that is unknown or not installed."""
     for name in names:
         _tracker_class(name)
-        _seconds_to_wait()
+        seconds_from_environment(_WAIT_VARIABLE)
 
 
 class Trackers(Participant):
@@ -163,7 +163,7 @@ class Trackers(Participant):
         attempt = self.attempt
         for name in attempt.record.trackers if attempt.rank == 0 else ():
             try:
-                self._seconds = _seconds_to_wait()
+                self._seconds = seconds_from_environment(_WAIT_VARIABLE)
                 self._queues.append(UploadQueue(name, attempt))
             except Exception as error:  # Such as one that the run remembers from another machine.
                 _warn(name, f"is left out: {describe(error)}")
@@ -220,14 +220,6 @@ def _tracker_class(name: str) -> type[Tracker]:
         if not kind.own_process or importlib.util.find_spec(module) is None:
             require(module, purpose=f"The tracker {name!r}")
     return kind
-
-
-def _seconds_to_wait() -> float:
-    text = os.getenv(_WAIT_VARIABLE) or "60"
-    with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text)) < math.inf:
-            return seconds
-    raise ToolkitValueError(f"{_WAIT_VARIABLE} must be a number of seconds; found {text!r}.")
 
 
 class UploadQueue:

@@ -25,7 +25,7 @@ from toolkit.runs._report._curves import Points, read_columns
 from toolkit.runs._report._spikes import words_in
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._store._checkpoints import latest_checkpoint
-from toolkit.runs._store._inputs import LoaderData, read_batches, read_data
+from toolkit.runs._store._inputs import MOST_FILES, LoaderData, read_batches, read_data
 from toolkit.runs._store._metrics import format_number
 from toolkit.runs._store._positions import describe_batch, read_steps
 
@@ -279,8 +279,7 @@ def _files(a: Inputs, b: Inputs) -> Findings:
             yield Difference("data", name, texts[0], texts[1])
         elif one != other:
             yield Uncompared("data", f"most of {name}, which is large and may have been written to")
-    is_cut = a.data.has_more_files or b.data.has_more_files
-    if is_cut:
+    if max(len(files), len(others)) >= MOST_FILES:
         yield Uncompared("limit", f"the files that were read after the first {len(files)}")
     elif lone := sorted(files.keys() ^ others.keys()):
         yield Uncompared("data", f"files that only one run read: {_some(lone)}")

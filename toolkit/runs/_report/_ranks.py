@@ -3,12 +3,14 @@
 import os
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._store import _notices
 from toolkit.runs._store._crash import Ending
+from toolkit.runs._store._folder import discard
 from toolkit.runs._store._hang import (
     Hang,
     StackLine,
@@ -20,6 +22,8 @@ from toolkit.runs._store._hang import (
     sample_versions,
 )
 from toolkit.runs._store._positions import RankPosition, last_moved, read_position
+
+_Key = TypeVar("_Key")
 
 _MOST_GROUPS = 12
 _MOST_LINES = 8
@@ -58,7 +62,7 @@ def look_at(summary: RunSummary) -> LiveRanks:
                 time.sleep(0.05)
                 answered |= {n for n, v in sample_versions(folder).items() if v != before.get(n)}
         finally:
-            _notices.withdraw(folder, notice)
+            discard(folder.notices / notice)
     ranks, now = {}, time.time()
     for rank in range(world_size):
         position, seen = read_position(folder, rank), read_sample(folder, rank)
@@ -73,47 +77,51 @@ def look_at(summary: RunSummary) -> LiveRanks:
     return LiveRanks(ranks, hang, hang.awaited if hang else laggards(positions))
 
 
+def by_ranks(
+    pairs: Iterable[tuple[int, _Key]], most: int
+) -> tuple[dict[_Key, list[int]], list[int]]:
+    """Return the ranks that share each of the first few keys, and all other ranks."""
+    groups: dict[_Key, list[int]] = {}
+    rest = []
+    for rank, key in pairs:
+        (groups.setdefault(key, []) if key in groups or len(groups) < most else rest).append(rank)
+    return groups, rest
+
+
 def progress_rows(live: LiveRanks) -> Iterator[tuple[str, ...]]:
-    groups: dict[tuple[str, str, str], list[int]] = {}
-    behind = set(live.laggards)
+    places, behind = [], set(live.laggards)
     for rank, one in sorted(live.ranks.items(), key=lambda item: item[0] not in behind):
         batch = one.position.batch
         place = f"epoch {batch.address.epoch}, batch {batch.address.batch}" if batch else ""
         remark = "has ended" if one.position.ended else "the laggard" if rank in behind else ""
-        groups.setdefault((f"step {one.step or 0}", place, remark), []).append(rank)
-    for (step, place, remark), ranks in list(groups.items())[:_MOST_GROUPS]:
+        places.append((rank, (f"step {one.step or 0}", place, remark)))
+    groups, rest = by_ranks(places, _MOST_GROUPS)
+    for (step, place, remark), ranks in groups.items():
         idle = max(live.ranks[rank].idle or 0 for rank in ranks)
         yield name_ranks(ranks), step, place, f"{idle:.0f} s since progress", remark
-    if rest := [rank for ranks in list(groups.values())[_MOST_GROUPS:] for rank in ranks]:
+    if rest:
         yield name_ranks(rest), "elsewhere", "", "", ""
 
 
 def grouped_stacks(samples: Mapping[int, StackSample | None], first: list[int]) -> str:
     """Write each stack once, innermost line last. The ranks in `first` lead, then the fewest."""
-    groups: dict[tuple[StackLine, ...], list[int]] = {}
-    for rank, seen in samples.items():
-        groups.setdefault(_shown(seen.stack) if seen else (), []).append(rank)
-    leading = set(first)
-    ordered = sorted(groups.items(), key=lambda g: (leading.isdisjoint(g[1]), not g[0], len(g[1])))
-    lines = []
-    for stack, ranks in ordered[:_MOST_GROUPS]:
+    stacks = {rank: _shown(seen.stack) if seen else () for rank, seen in samples.items()}
+    leading, counts = {stacks.get(rank) for rank in first}, Counter(stacks.values())
+    ordered = sorted(stacks.items(), key=lambda s: (s[1] not in leading, not s[1], counts[s[1]]))
+    (groups, rest), lines = by_ranks(ordered, _MOST_GROUPS), []
+    for stack, ranks in groups.items():
         lines.append(name_ranks(ranks) + (":" if stack else ": gave no stack"))
         lines += [f"  {line}" for line in stack]
-    if rest := [rank for _, ranks in ordered[_MOST_GROUPS:] for rank in ranks]:
+    if rest:
         lines.append(f"{name_ranks(rest)}: elsewhere; --json has each stack")
     return "\n".join(lines)
 
 
 def native_messages(endings: Sequence[Ending]) -> str:
-    """Write the first few of the ranks' last messages from native code, each once."""
-    groups: dict[str, list[int]] = {}
-    for ending in endings:
-        if message := ending.native_message:
-            groups.setdefault(message, []).append(ending.rank)
-    lines = []
-    for message, ranks in list(groups.items())[:_MOST_MESSAGES]:
-        lines += [f"{name_ranks(ranks)}:", textwrap.indent(message, "  ")]
-    if rest := [rank for ranks in list(groups.values())[_MOST_MESSAGES:] for rank in ranks]:
+    said = ((one.rank, text) for one in endings if (text := one.native_message))
+    groups, rest = by_ranks(said, _MOST_MESSAGES)
+    lines = [f"{name_ranks(r)}:\n{textwrap.indent(text, '  ')}" for text, r in groups.items()]
+    if rest:
         lines.append(f"{name_ranks(rest)}: other words; --json has each message")
     return "\n".join(lines)
 

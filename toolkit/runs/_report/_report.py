@@ -9,7 +9,13 @@ from typing import Any
 
 from toolkit.diagnostics import Report
 from toolkit.diagnostics._api import context_of
-from toolkit.runs._report._ranks import LiveRanks, grouped_stacks, native_messages, progress_rows
+from toolkit.runs._report._ranks import (
+    LiveRanks,
+    by_ranks,
+    grouped_stacks,
+    native_messages,
+    progress_rows,
+)
 from toolkit.runs._report._spikes import Spike
 from toolkit.runs._report._summary import RunSummary, format_duration
 from toolkit.runs._store import _metrics
@@ -18,7 +24,6 @@ from toolkit.runs._store._crash import Ending
 from toolkit.runs._store._hang import Hang, StackSample, name_ranks
 from toolkit.runs._store._positions import LoaderPosition
 
-_STATUS_WORDS = {"died": "died without a word"}
 _MOST_OTHER_FAILURES = 10
 _MOST_SPIKES = 5
 _SHARE_OF_A_BOTTLENECK, _SECONDS_OF_A_BOTTLENECK = 1 / 3, 0.1
@@ -40,7 +45,7 @@ class Section:
 
 
 def status_words(summary: RunSummary) -> str:
-    return _STATUS_WORDS.get(summary.status, summary.status)
+    return "died without a word" if summary.status == "died" else summary.status
 
 
 def title(summary: RunSummary) -> str:
@@ -182,14 +187,10 @@ def _ending_sections(summary: RunSummary) -> Iterator[Section]:
     if (batch := first.position.batch) and is_telling:
         stage = "was being fetched" if batch.stage == "fetching" else "was in use"
         text = f"{batch} {stage}\n{_tags(batch)}"
-        if in_use := _tags_in_use(first):
+        # A trainer that fetches several batches at once notes which one it was at.
+        if in_use := first.report and context_of(first.report).get("tags_in_use"):
             text = f"The trainer had fetched up to {batch}\ntags in use: {in_use}"
         yield Section("Batch", text=text)
-
-
-def _tags_in_use(ending: Ending) -> str | None:
-    """A trainer that fetches several batches at once notes in the report which one it was at."""
-    return context_of(ending.report).get("tags_in_use") if ending.report else None
 
 
 def _has_ranks(summary: RunSummary) -> bool:
@@ -268,13 +269,10 @@ def _explain(ending: Ending) -> str:
 
 def _other_ranks(endings: list[Ending], summary: RunSummary) -> Iterator[tuple[str, ...]]:
     follows = "stopped too" if summary.status == "stopped" else "ended because of it"
-    groups: dict[str, list[int]] = {}
-    for ending in endings:
-        what = follows if ending.is_consequence else ending.headline
-        groups.setdefault(what, []).append(ending.rank)
-    for what, ranks in list(groups.items())[:_MOST_OTHER_FAILURES]:
-        yield name_ranks(ranks), what
-    if rest := [rank for ranks in list(groups.values())[_MOST_OTHER_FAILURES:] for rank in ranks]:
+    said = ((one.rank, follows if one.is_consequence else one.headline) for one in endings)
+    groups, rest = by_ranks(said, _MOST_OTHER_FAILURES)
+    yield from ((name_ranks(ranks), what) for what, ranks in groups.items())
+    if rest:
         yield name_ranks(rest), "failed in other words; see crashes/"
 
 

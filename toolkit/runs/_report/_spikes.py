@@ -3,8 +3,8 @@
 Each value is compared with the median of those just before it. It is a spike if it lies further
 from that than the curve's own noise can be expected to reach in a run of this length, and far
 enough to matter. Medians over blocks of rows are judged alike, which finds a lasting jump that
-hides in the noise, and a rise that takes some steps. Spikes so frequent that they would pass for the
-noise are told from it by coming once in each epoch.
+hides in the noise, and a rise that takes some steps. Spikes so frequent that they would pass for
+the noise are told from it by coming once in each epoch.
 """
 
 import array

@@ -12,21 +12,13 @@ from toolkit import ToolkitError, params
 from toolkit._libraries import library_of
 from toolkit._run_record import RunRecord, Status, read_json
 from toolkit.diagnostics._api import failure_of
-from toolkit.params._api import list_settings
+from toolkit.params._api import Setting, list_settings
 from toolkit.runs._report._spikes import Spike, loss_metric, spikes_in
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._crash import Ending, failures
 from toolkit.runs._store._folder import RunFolder, is_alive, last_sign_of_life
 from toolkit.runs._store._hang import Hang
 from toolkit.runs._store._positions import NanNote, first_nan, read_timing
-
-
-@dataclass(frozen=True)
-class ShownSetting:
-    text: str
-    whole: str
-    where: str
-    is_default: bool
 
 
 class DataWait(NamedTuple):
@@ -42,7 +34,7 @@ class RunSummary:
     status: Status
     seconds: float
     metrics: _metrics.Row
-    settings: dict[str, ShownSetting]
+    settings: dict[str, Setting]
     endings: list[Ending]
     nan: NanNote | None
     hang: Hang | None = None
@@ -120,7 +112,10 @@ def summarize(folder: RunFolder) -> RunSummary:
     now = time.time() if status == "running" else last_sign_of_life(folder, record)
     seconds = sum((a.ended or now) - a.started for a in record.attempts)
     metrics = _metrics.last_values(folder.metrics)
-    settings = _settings(folder)
+    settings = {}
+    # A damaged config file must not hide the crash that the user came to read.
+    with contextlib.suppress(ToolkitError):
+        settings = {setting.key: setting for setting in list_settings(params.load(folder.path))}
     return RunSummary(
         folder, record, status, seconds, metrics, settings, failed, first_nan(folder), hang
     )
@@ -129,14 +124,3 @@ def summarize(folder: RunFolder) -> RunSummary:
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-
-
-def _settings(folder: RunFolder) -> dict[str, ShownSetting]:
-    settings = {}
-    # A damaged config file must not hide the crash that the user came to read.
-    with contextlib.suppress(ToolkitError):
-        for setting in list_settings(params.load(folder.path)):
-            settings[setting.key] = ShownSetting(
-                setting.text, setting.whole, setting.where, setting.is_default
-            )
-    return settings

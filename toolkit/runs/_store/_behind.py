@@ -57,9 +57,8 @@ class Behind:
         try:
             self._marks.mkdir(parents=True, exist_ok=True)
             mark.touch()
-            (
-                thread := threading.Thread(target=work, name="toolkit-checkpoint", daemon=True)
-            ).start()
+            thread = threading.Thread(target=work, name="toolkit-checkpoint", daemon=True)
+            thread.start()
             self._thread = thread
         except (OSError, RuntimeError):  # There is no room for a mark, or for a thread.
             work()

@@ -66,10 +66,8 @@ def latest_checkpoint(folder: RunFolder) -> Checkpoint | None:
     A named one, such as "best", often holds less than a resume needs. It counts only if there is
     no other kind.
     """
-    candidates = map(
-        read_checkpoint, _without_torn(numbered_paths(folder))[-1:] or complete_paths(folder)
-    )
-    return max(candidates, key=lambda checkpoint: checkpoint.time, default=None)
+    paths = _without_torn(numbered_paths(folder))[-1:] or complete_paths(folder)
+    return max(map(read_checkpoint, paths), key=lambda checkpoint: checkpoint.time, default=None)
 
 
 def trainer_checkpoints(folder: RunFolder) -> list[Checkpoint]:

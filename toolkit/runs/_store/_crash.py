@@ -201,13 +201,6 @@ class Ending:
         return "stopped by a signal" if self.was_stopped else "died without a word"
 
 
-class Failures(NamedTuple):
-    """The ranks that failed, the one to blame first, and the hang if they stood still."""
-
-    endings: list[Ending]
-    hang: Hang | None
-
-
 def lost_a_peer(report: Report) -> bool:
     failure = failure_of(report)
     is_torchs = failure.type.startswith("torch.distributed.") or (
@@ -246,10 +239,12 @@ def _tell_torchrun(headline: str, report: str, *, follows_another: bool) -> None
         write_atomically(Path(path), json.dumps(message))
 
 
-def failures(folder: RunFolder, record: RunRecord, *, alive: bool) -> Failures:
-    """Read how the ranks of the last attempt failed."""
+def failures(
+    folder: RunFolder, record: RunRecord, *, alive: bool
+) -> tuple[list[Ending], Hang | None]:
+    """Return the last attempt's ranks that failed, the one to blame first, and any hang."""
     if record.status == "done" and not folder.crash_files():
-        return Failures([], None)
+        return [], None
     world_size = record.latest.world_size
     positions = {rank: read_position(folder, rank) for rank in range(world_size)}
     found = []
@@ -279,7 +274,7 @@ def failures(folder: RunFolder, record: RunRecord, *, alive: bool) -> Failures:
     found.sort(key=blame)
     if found and found[0].report is not None:  # Only this one is shown, so it is checked in full.
         Report.from_json(found[0].report.to_json())
-    return Failures(found, hang)
+    return found, hang
 
 
 def _at_end(folder: RunFolder, rank: int) -> StackSample | None:

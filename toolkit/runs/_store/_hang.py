@@ -14,10 +14,10 @@ from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-from toolkit._files import write_atomically
 from toolkit._libraries import library_of
+from toolkit._run_record import write_json
 from toolkit._secrets import redact
-from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._store._folder import RunFolder, discard
 from toolkit.runs._store._positions import RankPosition
 
 Occasion = Literal["look", "stall", "stop", "crash"]
@@ -147,13 +147,11 @@ def is_waiting(stack: list[StackLine]) -> bool:
 
 def save_sample(folder: RunFolder, rank: int, sample: StackSample) -> None:
     with contextlib.suppress(OSError):
-        _path(folder, rank).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(_path(folder, rank), json.dumps(sample))
+        write_json(_path(folder, rank), sample)
 
 
 def forget_sample(folder: RunFolder, rank: int) -> None:
-    with contextlib.suppress(OSError):
-        _path(folder, rank).unlink()
+    discard(_path(folder, rank))
 
 
 def read_sample(folder: RunFolder, rank: int) -> StackSample | None:

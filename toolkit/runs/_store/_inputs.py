@@ -54,10 +54,6 @@ class Data(NamedTuple):
     torch_seed: int | None
     variables: dict[str, list[str | None]]
 
-    @property
-    def has_more_files(self) -> bool:
-        return len(self.files) >= MOST_FILES
-
 
 def read_data(folder: RunFolder) -> Data:
     notes = list(_lines(folder.data))

@@ -25,11 +25,6 @@ def post(folder: RunFolder, notice: str) -> None:
     _touch(folder.notices / notice)
 
 
-def withdraw(folder: RunFolder, notice: str) -> None:
-    with contextlib.suppress(OSError):
-        (folder.notices / notice).unlink()
-
-
 def notices(folder: RunFolder) -> set[str]:
     return set(_names(folder.notices))
 

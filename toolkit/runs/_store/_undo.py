@@ -4,13 +4,13 @@ Whether a resume is exact shows only once the program has built its objects and 
 until its first checkpoint a resume keeps what it has replaced, and a refusal brings that back.
 """
 
-import contextlib
 import os
 import shutil
 import time
 from pathlib import Path
 
 from toolkit._run_record import Status, read_json, write_json
+from toolkit.runs._store._checkpoints import remove_if_empty
 from toolkit.runs._store._folder import RunFolder, discard
 from toolkit.runs._store._metrics import size_of
 
@@ -41,9 +41,8 @@ def begin(folder: RunFolder, earlier: Path, metrics_bytes: int) -> None:
 
 def commit(folder: RunFolder) -> None:
     """From here on the resume stands."""
-    with contextlib.suppress(OSError):
-        _journal(folder).unlink()
-    shutil.rmtree(folder.undo, ignore_errors=True)
+    discard(_journal(folder))
+    discard(folder.undo)
 
 
 def is_possible(folder: RunFolder) -> bool:
@@ -109,8 +108,7 @@ def undo_if_due(folder: RunFolder) -> None:
     for path in (folder.steps, folder.tails):
         if path.exists() and not size_of(path):
             path.unlink()
-    with contextlib.suppress(OSError):
-        folder.earlier.rmdir()
+    remove_if_empty(folder.earlier)
 
 
 def _journal(folder: RunFolder) -> Path:

@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 
 from toolkit._errors import ResumeRefusedError, ToolkitValueError
 from toolkit._extras import lazily
-from toolkit._files import write_atomically
-from toolkit._run_record import read_json
+from toolkit._run_record import read_json, write_json
 from toolkit.runs._participants._observer import is_sharded_model, kind_of, unwrapped, weights_of
 from toolkit.runs._participants._watched import _files
 from toolkit.runs._participants._watched._copies import copy_of
@@ -105,9 +104,8 @@ class Samples:
 
     def add(self, place: str, values: Mapping[str, Any]) -> None:
         with contextlib.suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
             samples = {**_read_index(self._folder, self._rank), place: values}
-            write_atomically(self._folder / f"rank{self._rank}.json", json.dumps(samples))
+            write_json(self._folder / f"rank{self._rank}.json", samples)
 
     def differ(self, name: str) -> bool:
         own, first = _read_index(self._folder, self._rank), _read_index(self._folder, 0)

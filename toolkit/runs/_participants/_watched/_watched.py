@@ -1,18 +1,15 @@
 """When watched objects are saved and restored."""
 
 import hashlib
-import json
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from toolkit._errors import ResumeRefusedError, ToolkitTypeError, ToolkitValueError, add_note, warn
-from toolkit._files import write_atomically
 from toolkit._generators import copy_generators, to_json
 from toolkit._logging import log
-from toolkit._run_record import read_json
+from toolkit._run_record import read_json, write_json
 from toolkit.runs._participants._loops._variables import numbers_to_go_on_with
 from toolkit.runs._participants._observer import (
     Updates,
@@ -44,7 +41,7 @@ from toolkit.runs._participants._watched._settings import (
     with_changes,
 )
 from toolkit.runs._store._crash import lost_a_peer
-from toolkit.runs._store._folder import RunFolder
+from toolkit.runs._store._folder import RunFolder, discard
 
 UNWATCHED = "unwatched_"  # Begins the names of what a checkpoint saves by itself.
 _STATE_FILE = "state.json"
@@ -57,7 +54,7 @@ _SAMPLED_BATCHES = (2, 50)
 
 
 class _Gradients(NamedTuple):
-    """The same for gradients that wait for an update, which no `state_dict` has."""
+    """Gradients that wait for an update, which no `state_dict` has."""
 
     weights: list[Any]
 
@@ -113,12 +110,8 @@ class Watched(Participant):
         return any(map(is_sharded_model, self.objects.values()))
 
     def saved(self) -> _folder.SavedObjects | None:
-        attempt = self.attempt
-        return (
-            _folder.SavedObjects(self.source, attempt.rank, attempt.world_size)
-            if self.source
-            else None
-        )
+        rank, world_size = self.attempt.rank, self.attempt.world_size
+        return _folder.SavedObjects(self.source, rank, world_size) if self.source else None
 
     def unclaimed(self) -> list[str]:
         """Return the names that were watched at the checkpoint, and are not yet."""
@@ -219,20 +212,18 @@ class Watched(Participant):
 
     def end(self, event: EndEvent) -> None:
         """Save what a replay needs to begin at the failing batch. Shards would need all ranks."""
-        if event.is_abrupt:
+        if event.is_abrupt or event.status != "crashed" or self._before_batch is None:
             return
-        if event.status != "crashed" or self._before_batch is None or self.is_sharded:
-            return
-        if event.report is not None and lost_a_peer(event.report):
+        if self.is_sharded or (event.report is not None and lost_a_peer(event.report)):
             return
         folder = _at_failure(self.attempt.folder, self.attempt.rank)
         try:
             target = _folder.Target(folder, self.attempt.rank)
             _folder.write_index(target, self._index(self._save(target, self.objects)))
             state = {"step": self.attempt.step, "random": to_json(self._before_batch)}
-            write_atomically(folder / _STATE_FILE, json.dumps(state))
+            write_json(folder / _STATE_FILE, state)
         except Exception as error:  # After a device-side assert, no tensor can be read.
-            shutil.rmtree(folder, ignore_errors=True)
+            discard(folder)
             reason = str(error).partition("\n")[0]
             log.warning("The watched objects were not saved: %s", reason)
 
