@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -119,11 +119,16 @@ class RunRecord:
         return self.config or self.script
 
     def to_json(self) -> str:
-        def known(items: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {k: value for k, value in items if not (value is None and k in _OPTIONAL_KEYS)}
+        """A line for each key. `indent` would take Python's slow encoder through every version."""
 
-        data = {"version": NEWEST_VERSION, **asdict(self, dict_factory=known)}
-        return json.dumps(data, indent=2) + "\n"
+        def known(record: object) -> dict[str, Any]:
+            return {
+                k: v for k, v in vars(record).items() if not (v is None and k in _OPTIONAL_KEYS)
+            }
+
+        items = {"version": NEWEST_VERSION, **known(self)}.items()
+        lines = ",\n".join(f'  "{key}": {json.dumps(value, default=known)}' for key, value in items)
+        return f"{{\n{lines}\n}}\n"
 
 
 def read_record(folder: Path) -> RunRecord:

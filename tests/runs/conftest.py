@@ -1,6 +1,11 @@
+import io
 import json
+import subprocess
+import sys
 
 import pytest
+
+from toolkit.cli import main
 
 EXPERIMENT = '''
 import os, random, signal, sys, time
@@ -65,6 +70,25 @@ def config():
         dev=params.of(Loader, dataset=params.of(Numbers), batch_size=4, fixed_epoch=1),
     )
 '''
+
+
+@pytest.fixture
+def cli(cli, tmp_path):
+    """`report` and `runs` only read, so without options for a process they get none."""
+
+    def command(*args, **options):
+        if options or args[0] not in ("report", "runs"):
+            return cli(*args, **options)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as end:
+            patch.chdir(tmp_path)
+            patch.setattr(sys, "argv", ["toolkit", *map(str, args)])
+            patch.setattr(sys, "path", [*sys.path])
+            patch.setattr(sys, "stdout", out := io.StringIO())
+            patch.setattr(sys, "stderr", err := io.StringIO())
+            main()
+        return subprocess.CompletedProcess(args, end.value.code, out.getvalue(), err.getvalue())
+
+    return command
 
 
 @pytest.fixture

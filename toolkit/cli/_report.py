@@ -1,5 +1,8 @@
 """`toolkit runs`, `report` and `diff`."""
 
+import atexit
+import contextlib
+import gc
 import shutil
 import sys
 import textwrap
@@ -24,6 +27,17 @@ Compared = Annotated[str, typer.Argument(help="A config file, or a run's folder.
 
 _COLUMNS_OF_A_PIPE = 160
 _MOST_LONE_PACKAGES = 5
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The modules and the ranks' reports are no garbage, but take long to search."""
+    gc.disable()
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def runs(
@@ -80,6 +94,7 @@ def print_runs(table: "RunTable", *, as_json: bool) -> None:
         print(f"No runs in {printable(table.root)}.")
 
 
+@_without_collections()
 def report(
     run: RunArgument,
     html: Annotated[

@@ -34,7 +34,6 @@ from toolkit.runs._report._differences import compare_runs
 from toolkit.runs._report._page import render_comparison, render_page
 from toolkit.runs._report._ranks import look_at
 from toolkit.runs._report._report import as_json, sections, title
-from toolkit.runs._report._spikes import Spike, loss_metric, read_metric, spike_at
 from toolkit.runs._report._summary import (
     RunSummary,
     format_duration,
@@ -61,6 +60,7 @@ from toolkit.runs._store._positions import (
     read_position,
     read_steps,
 )
+from toolkit.runs._store._spikes import Spike, loss_metric, read_metric, spike_at
 
 __all__ = [
     "RUNS",

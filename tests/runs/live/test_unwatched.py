@@ -215,7 +215,8 @@ def test_gradients_are_saved_only_in_the_middle_of_an_accumulation(watches_optim
     assert sorted(int(file.parents[1].name) for file in saved) == [1, 2, 4, 5]
 
 
-def test_observing_breaks_no_graph_and_compiles_nothing_again():
+def test_observing_breaks_no_graph_and_compiles_nothing_again(monkeypatch):
+    monkeypatch.setenv("GAIN", "2")
     graphs = []
 
     def backend(graph, _):
@@ -227,7 +228,7 @@ def test_observing_breaks_no_graph_and_compiles_nothing_again():
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         run.watch(model=model, optimizer=optimizer)
         forward = torch.compile(
-            lambda x: torch.nn.Sequential(torch.nn.ReLU())(model(x)),
+            lambda x: torch.nn.Sequential(torch.nn.ReLU())(model(x) * int(os.environ["GAIN"])),
             backend=backend,
             fullgraph=True,
         )
@@ -288,6 +289,16 @@ def settings_until(folder, last, kind, how, *, lr=0.1, length=10, decay=0.0, bet
     return found
 
 
+def settings_at(step, kind, *, lr=0.1, length=10, decay=0.0, beta=0.99):
+    """Return those that PyTorch alone gives."""
+    optimizer = torch.optim.AdamW([torch.ones(1)], lr, (0.9, beta), weight_decay=decay)
+    schedule = SCHEDULES[kind](optimizer, length)
+    for _ in range(step - 1 if schedule else 0):
+        schedule.step()
+    group = optimizer.param_groups[0]
+    return [group["lr"], group["weight_decay"], *group["betas"]]
+
+
 @pytest.mark.parametrize(
     ("kind", "how"),
     [
@@ -300,7 +311,7 @@ def test_changed_settings_give_what_a_run_with_them_has_at_those_steps(kind, how
     changes = [{}, {"lr": 0.5}, {"lr": 0.5}, {"length": 20, "decay": 0.25, "beta": 0.5}, {}]
     settings_until("cut", 3, kind, how)
     for step, change in enumerate(changes, start=4):
-        expected = settings_until(f"whole{step}", step, kind, how, **change)[-4:]
+        expected = settings_at(step, kind, **change)
         assert settings_until("cut", step, kind, how, **change) == pytest.approx(expected), change
 
 

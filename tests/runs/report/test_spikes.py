@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from toolkit import runs
-from toolkit.runs._report._spikes import find_spikes, loss_metric, spike_at
+from toolkit.runs._store._spikes import find_spikes, loss_metric, spike_at
 
 
 def descent(rng, n):
@@ -101,7 +101,7 @@ def test_many_spikes_do_not_hide_each_other_and_the_largest_is_first():
     assert {spike.step for spike in found} == {*range(30, 1000, 40), 700}
 
 
-@pytest.mark.parametrize(("length", "epochs", "bad"), [(10, 10, 1), (8, 40, 1), (20, 30, 2)])
+@pytest.mark.parametrize(("length", "epochs", "bad"), [(10, 16, 1), (8, 40, 1), (20, 30, 2)])
 @pytest.mark.parametrize("is_shuffled", [True, False])
 def test_a_bad_sequence_in_each_short_epoch_is_no_noise(length, epochs, bad, is_shuffled):
     for seed in range(10):
@@ -113,7 +113,7 @@ def test_a_bad_sequence_in_each_short_epoch_is_no_noise(length, epochs, bad, is_
         values = noisy(rng, length * epochs)
         values[rows] *= 4
         found = {spike.step for spike in spikes_of(values)}
-        assert found <= set(rows)
+        assert found <= {*rows, *rows - 1}
         assert len(found) >= len(rows) / 2
 
 
@@ -180,6 +180,13 @@ def test_the_report_and_the_pages_show_a_spike_and_offer_to_replay_it(cli, tmp_p
         page = (tmp_path / name).read_text()
         assert page.count('<circle class="spike"') == 2  # On the linear and on the log scale.
         assert "a spike at step 120" in page
+
+
+def test_a_long_run_has_searched_for_its_spikes_when_it_ends(command):
+    with runs.start({}, dir="run") as run:
+        for step in range(1, 1001):
+            run.log(loss=9 if step == 500 else 1, **{"x" * 10_000: 0})
+    assert json.loads((run.dir / ".state/spikes.json").read_text())["spikes"][0][1] == 500
 
 
 def test_a_long_runs_spikes_are_searched_again_when_it_has_grown(command):

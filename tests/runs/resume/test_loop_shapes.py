@@ -363,11 +363,13 @@ EXACT = [
     chained,
 ]
 
-CRASHES = {slices_of_one_iteration: [[(1, 1), (2, 4), (5, 5), (7, 9)]]}
-for each in (by_next_with_a_save_after_each_epoch, zipped_with_a_save_after_each_epoch):
-    CRASHES[each] = [[(5, 5), (10, 10)]]
-CRASHES[copied_two_ahead] = [[(2, 2), (3, 4), (5, 5), (9, 9)]]
-CRASHES[with_a_break] = [[(1, 1), (3, 4), (4, 4), (8, 9)]]
+CRASHES = {
+    slices_of_one_iteration: [(1, 1), (2, 4), (5, 5), (7, 9)],
+    by_next_with_a_save_after_each_epoch: [(5, 5), (10, 10)],
+    zipped_with_a_save_after_each_epoch: [(5, 5), (10, 10)],
+    copied_two_ahead: [(2, 2), (3, 4), (5, 5), (9, 9)],
+    with_a_break: [(1, 1), (3, 4), (4, 4), (8, 9)],
+}
 
 
 def attempt(folder, loop, kind, *crash):
@@ -378,7 +380,8 @@ def attempt(folder, loop, kind, *crash):
 
 
 @pytest.fixture(autouse=True)
-def _quick(monkeypatch):
+def _quick(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # A run would ask git about this repository.
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
@@ -388,11 +391,11 @@ def test_it_resumes_exactly_and_without_a_warning(tmp_path, loop, kind):
     warnings.simplefilter("error", ToolkitWarning)
     whole = attempt(tmp_path / "whole", loop, kind)
     # Each attempt saves after one step, and crashes there or some steps later.
-    for crashes in CRASHES.get(loop, [[(1, 1), (2, 4), (4, 4), (5, 5), (7, 8)], [(3, 4), (5, 7)]]):
-        folder = tmp_path / str(crashes[0])
-        for crash in crashes:
-            attempt(folder, loop, kind, *crash)
-        assert attempt(folder, loop, kind) == whole
+    # Both kinds are followed by the same code, so they share the places out.
+    crashes = [(1, 1), (2, 4), (4, 4), (5, 5), (7, 8)] if kind == "Loader" else [(3, 4), (5, 7)]
+    for crash in CRASHES.get(loop, crashes):
+        attempt(tmp_path / "cut", loop, kind, *crash)
+    assert attempt(tmp_path / "cut", loop, kind) == whole
 
 
 def epochs_from_zero(job, loader):

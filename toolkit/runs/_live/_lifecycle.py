@@ -49,8 +49,10 @@ from toolkit.runs._store import _undo
 from toolkit.runs._store._checkpoints import latest_checkpoint, read_checkpoint
 from toolkit.runs._store._crash import save_crash, speaks_of_lost_peer
 from toolkit.runs._store._folder import RunFolder, discard, heartbeat, record_status
+from toolkit.runs._store._metrics import last_values, size_of
 from toolkit.runs._store._notices import RankLostError
 from toolkit.runs._store._positions import read_position
+from toolkit.runs._store._spikes import BYTES_WORTH_A_NOTE, spikes_in
 
 
 class CrashReport(Participant):
@@ -76,6 +78,16 @@ class FinalStatus(Participant):
     def end(self, event: EndEvent) -> None:
         if event.status != "done" or self.attempt.rank == 0:
             record_status(self.attempt.folder, event.status)
+
+
+class SpikeSearch(Participant):
+    """A long run searches its loss when it ends, so that nobody waits for its first report."""
+
+    def end(self, event: EndEvent) -> None:
+        folder, is_over = self.attempt.folder, event.status in ("done", "crashed")
+        is_due = is_over and self.attempt.rank == 0 and not (event.is_abrupt or event.is_refused)
+        if is_due and size_of(folder.metrics) > BYTES_WORTH_A_NOTE:
+            spikes_in(folder, last_values(folder.metrics))
 
 
 def _live_run(attempt: Attempt) -> tuple[Run, Stopping]:
@@ -105,6 +117,7 @@ def _live_run(attempt: Attempt) -> tuple[Run, Stopping]:
         environment := Environment(attempt),
         SourceKeeper(attempt, environment.search),
         Trackers(attempt),
+        SpikeSearch(attempt),
         NanWatch(attempt),  # Last, since it may end the run, and the row must be written first.
     )
     run = Run(attempt, Parts(MetricsQueue(attempt), watched, timer, loaders, stopping, bar))
@@ -137,6 +150,7 @@ def _observed_run(attempt: Attempt) -> tuple[Run, Stopping]:
         environment := Environment(attempt),
         SourceKeeper(attempt, environment.search),
         Trackers(attempt),
+        SpikeSearch(attempt),
         NanWatch(attempt, is_passive=True),
     )
     run = Run(attempt, Parts(metrics, Watched(attempt), timer, loaders, stopping))

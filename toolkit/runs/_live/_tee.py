@@ -14,8 +14,8 @@ import select
 import signal
 import sys
 import termios
-from typing import TYPE_CHECKING
 
+TYPE_CHECKING = False  # Each run starts this process, and `typing` is slow to import.
 if TYPE_CHECKING or __package__:
     from toolkit import _secrets
 else:

@@ -85,6 +85,7 @@ class SourceKeeper(Participant):
         self._is_wanted = attempt.rank == 0 and attempt.record.source is not None
         self._list = LineFile(_list_of(attempt.folder, len(attempt.record.attempts)))
         self._modules: set[str] = set()
+        self._libraries: set[str] = set()
         self._files: set[str] = set()
         self._room = _MAX_ATTEMPT_BYTES
         self._patches = Patches()
@@ -128,9 +129,14 @@ class SourceKeeper(Participant):
         names = sys.modules.copy().keys() - self._modules if self._is_wanted else set()
         self._modules |= names
         for name in sorted(names):
+            if name.partition(".")[0] in self._libraries:  # Those have thousands.
+                continue
             with contextlib.suppress(AttributeError, KeyError):
                 # Through the dict, since a lazy module's attributes import things.
-                self._keep(object.__getattribute__(sys.modules[name], "__dict__")["__file__"])
+                file = object.__getattribute__(sys.modules[name], "__dict__")["__file__"]
+                self._keep(file)
+                if isinstance(file, str) and library_of(file):
+                    self._libraries.add(name)
 
     def _keep(self, file: object) -> None:
         if not isinstance(file, str) or library_of(file) or os.path.basename(file) == "toolkit":
@@ -340,9 +346,10 @@ def package_versions() -> dict[str, str]:
     # The folders' names hold both facts; `importlib.metadata` would parse every package's README.
     versions = {}
     for entry in reversed(sys.path):
-        for info in Path(entry).glob("*.dist-info"):
-            name, _, version = info.stem.rpartition("-")
-            versions[name.lower().replace("_", "-")] = version
+        with contextlib.suppress(OSError):
+            for info in (name for name in os.listdir(entry or ".") if name.endswith(".dist-info")):
+                name, _, version = info.removesuffix(".dist-info").rpartition("-")
+                versions[name.lower().replace("_", "-")] = version
     return {"python": platform.python_version(), **dict(sorted(versions.items()))}
 
 

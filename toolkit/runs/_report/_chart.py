@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from toolkit.runs._report._curves import Curve, Point, extremes, point_at
-from toolkit.runs._report._spikes import words_in
 from toolkit.runs._store._metrics import format_number
+from toolkit.runs._store._spikes import words_in
 
 _WIDTH, _HEIGHT = 520, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 500, 14, 226

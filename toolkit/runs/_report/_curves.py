@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from toolkit.runs._report._spikes import Spike, find_spikes
 from toolkit.runs._store._metrics import TIME, parse_row
+from toolkit.runs._store._spikes import Spike, find_spikes
 
 # Two rows: steps, and values.
 Points = NDArray[np.float64]

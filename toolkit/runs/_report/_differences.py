@@ -22,12 +22,12 @@ from toolkit.datasets._api import BatchAddress, differing_rows, sample_size
 from toolkit.params._api import told_apart
 from toolkit.runs._participants._provenance import has_sources, kept_sources
 from toolkit.runs._report._curves import Points, read_columns
-from toolkit.runs._report._spikes import words_in
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._store._checkpoints import latest_checkpoint
 from toolkit.runs._store._inputs import MOST_FILES, LoaderData, read_batches, read_data
 from toolkit.runs._store._metrics import format_number
 from toolkit.runs._store._positions import describe_batch, read_steps
+from toolkit.runs._store._spikes import words_in
 
 _SEED_SETTING = re.compile(r"(random_?|manual_?|rng_?)?seed", re.IGNORECASE)
 _LONG_SEED = 2**32  # The one that PyTorch starts with is longer.

@@ -10,7 +10,6 @@ from toolkit.diagnostics._api import page, render_fragment
 from toolkit.runs._report import _chart, _report
 from toolkit.runs._report._curves import Curve, read_curves
 from toolkit.runs._report._report import Section
-from toolkit.runs._report._spikes import Spike, loss_metric
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._report._table import (
     Entry,
@@ -23,6 +22,7 @@ from toolkit.runs._report._table import (
 )
 from toolkit.runs._store._checkpoints import read_checkpoint
 from toolkit.runs._store._metrics import read_rows
+from toolkit.runs._store._spikes import Spike, loss_metric
 
 Curves = dict[str, Curve]
 

@@ -16,13 +16,13 @@ from toolkit.runs._report._ranks import (
     native_messages,
     progress_rows,
 )
-from toolkit.runs._report._spikes import Spike
 from toolkit.runs._report._summary import RunSummary, format_duration
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._checkpoints import latest_checkpoint
 from toolkit.runs._store._crash import Ending
 from toolkit.runs._store._hang import Hang, StackSample, name_ranks
 from toolkit.runs._store._positions import LoaderPosition
+from toolkit.runs._store._spikes import Spike
 
 _MOST_OTHER_FAILURES = 10
 _MOST_SPIKES = 5

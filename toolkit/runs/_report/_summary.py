@@ -13,12 +13,12 @@ from toolkit._libraries import library_of
 from toolkit._run_record import RunRecord, Status, read_json
 from toolkit.diagnostics._api import failure_of
 from toolkit.params._api import Setting, list_settings
-from toolkit.runs._report._spikes import Spike, loss_metric, spikes_in
 from toolkit.runs._store import _metrics
 from toolkit.runs._store._crash import Ending, failures
 from toolkit.runs._store._folder import RunFolder, is_alive, last_sign_of_life
 from toolkit.runs._store._hang import Hang
 from toolkit.runs._store._positions import NanNote, first_nan, read_timing
+from toolkit.runs._store._spikes import Spike, loss_metric, spikes_in
 
 
 class DataWait(NamedTuple):
@@ -42,10 +42,7 @@ class RunSummary:
     @functools.cached_property
     def spikes(self) -> list[Spike]:
         """Those of the training loss, the largest first."""
-        loss = loss_metric(self.metrics)
-        return (
-            spikes_in(self.folder.metrics, loss, self.folder.state / "spikes.json") if loss else []
-        )
+        return spikes_in(self.folder, self.metrics)
 
     @functools.cached_property
     def steps_per_second(self) -> float | None:

@@ -1,12 +1,13 @@
 """Saving how a process failed, and reading that back: from its report, or from its log."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -137,7 +138,7 @@ _CONNECTION_LOST = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ending:
     """How one rank failed. Without a `report`, it was stopped, or died without a word.
 
@@ -158,21 +159,25 @@ class Ending:
         is_seen = self.sample is not None and self.sample.occasion == "stop"
         return self.report is None and (is_seen or self.log_tail.cause == "SIGTERM")
 
+    @functools.cached_property
+    def _has_lost_a_peer(self) -> bool:
+        return self.report is not None and lost_a_peer(self.report)
+
     @property
     def is_consequence(self) -> bool:
         """Whether the rank only waited for a peer or lost it, or was stopped from outside."""
         if self.is_awaited is not None:
             return not self.is_awaited
         if self.report is not None:
-            return lost_a_peer(self.report)
+            return self._has_lost_a_peer
         return self.was_stopped or speaks_of_lost_peer(self.log_tail.reason)
 
-    @property
+    @functools.cached_property
     def may_have_hung(self) -> bool:
         """Whether it has no failure of its own, other than standing still."""
         seen = self.sample
         if self.report is not None:
-            return lost_a_peer(self.report) or failure_of(self.report).type == "StallError"
+            return self._has_lost_a_peer or failure_of(self.report).type == "StallError"
         return self.was_stopped or (seen is not None and seen.stood_still)
 
     @property
@@ -182,7 +187,7 @@ class Ending:
             return self.log_tail.message
         failure = failure_of(self.report)
         is_ours = failure.type.endswith(RankLostError.__name__)
-        is_native = lost_a_peer(self.report) or re.search("(?i)gloo|nccl", failure.message)
+        is_native = self._has_lost_a_peer or re.search("(?i)gloo|nccl", failure.message)
         return (
             "\n".join(_first_lines(failure.message.splitlines()))
             if is_native and not is_ours
@@ -261,11 +266,12 @@ def failures(
         hang = find_hang({e.rank: e.sample for e in found if e.sample}, positions)
         finished = sorted(set(positions) - {ending.rank for ending in found})
         is_unexplained = not alive and not (hang and hang.awaited)
-        have_lost_one = found and all(e.report and lost_a_peer(e.report) for e in found)
+        have_lost_one = found and all(e._has_lost_a_peer for e in found)
         if is_unexplained and finished and have_lost_one:
             hang = Hang(finished, f"{name_ranks(finished)} had already left the run.")
     if hang is not None and (awaited := set(hang.awaited)):
-        found = [replace(ending, is_awaited=ending.rank in awaited) for ending in found]
+        for ending in found:
+            ending.is_awaited = ending.rank in awaited
 
     def blame(ending: Ending) -> tuple[bool, bool, float]:
         # Time alone misleads: a rank's clean-up can fail its peers before it has made its report.

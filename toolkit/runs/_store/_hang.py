@@ -159,10 +159,8 @@ def read_sample(folder: RunFolder, rank: int) -> StackSample | None:
         found = StackSample(*json.loads(_path(folder, rank).read_bytes()))
     except (OSError, ValueError):
         return None
-    return found._replace(
-        stack=[StackLine(*line) for line in found.stack],
-        collectives=[Collective(*entry) for entry in found.collectives],
-    )
+    stack, calls = map(StackLine._make, found.stack), map(Collective._make, found.collectives)
+    return found._replace(stack=list(stack), collectives=list(calls))
 
 
 def sample_versions(folder: RunFolder) -> dict[str, int]:
@@ -173,7 +171,7 @@ def sample_versions(folder: RunFolder) -> dict[str, int]:
 
 
 def _path(folder: RunFolder, rank: int) -> Path:
-    return folder.live / "stacks" / f"rank{rank}.json"
+    return folder.live / f"stacks/rank{rank}.json"
 
 
 _MOST_RANGES = 8

@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from toolkit import ToolkitError, __version__
 from toolkit._run_record import read_json, write_json
+from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._metrics import format_number, losses_among
 
 _Values = NDArray[np.float64]
@@ -45,7 +46,7 @@ _MOST_STEPS_OF_A_FALL = 100  # Between rows that are further apart, a fall is ju
 # A long curve is searched in pieces. Their margins are wider than all windows together.
 _PIECE, _MARGIN = 1 << 15, 256
 _SHORTEST_EPOCH, _MOST_RECURRING = 5, 1000
-_BYTES_WORTH_A_NOTE = 10_000_000
+BYTES_WORTH_A_NOTE = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -118,15 +119,18 @@ def read_metric(path: Path, name: str) -> tuple[NDArray[np.int64], _Values]:
     return np.asarray(steps), np.asarray(values)
 
 
-def spikes_in(path: Path, metric: str, note: Path) -> list[Spike]:
-    """Search a file of rows. A long one takes seconds, so the result is kept while it holds."""
+def spikes_in(folder: RunFolder, metrics: Iterable[str]) -> list[Spike]:
+    """Search a run's training loss. A long one takes seconds, so the result is kept."""
+    path, note = folder.metrics, folder.state / "spikes.json"
+    if (metric := loss_metric(metrics)) is None:
+        return []
     status = path.stat()
     key = [__version__, metric, status.st_size, status.st_mtime_ns]
     with contextlib.suppress(OSError, ToolkitError):
         if (noted := read_json(note)).get("key") == key:
             return [Spike(*fields) for fields in noted["spikes"]]
     spikes = find_spikes(metric, *read_metric(path, metric))
-    if status.st_size > _BYTES_WORTH_A_NOTE:
+    if status.st_size > BYTES_WORTH_A_NOTE:
         with contextlib.suppress(OSError):
             write_json(note, {"key": key, "spikes": [*map(astuple, spikes)]})
     return spikes
@@ -353,20 +357,22 @@ def _beyond_noise(
 
 
 def _once_an_epoch(kind: _Kind, values: _Values, levels: _Values) -> NDArray[np.intp]:
-    """Return the rows of lone jumps, if each epoch has as many as the others.
+    """Return the rows of brief jumps, if each epoch has as many as the others.
 
     Those of a long tail, or of a second kind of batch, fall into the epochs by chance.
     """
     found = _rises(kind, values[:_PIECE], levels[:_PIECE])
     distances = found.distances
-    is_lone = distances > 2 * np.minimum(np.roll(distances, 1), np.roll(distances, -1))
-    is_lone &= distances > 1.5 * np.roll(distances, 1)
-    is_high = found.matters & is_lone & (distances > 3 * found.jitter)
+    is_high = distances > np.maximum(3 * found.jitter, 0.2)
+    is_high[_HISTORY:] &= found.matters[_HISTORY:]
+    is_high &= distances > 2 * np.roll(distances, -1)  # A ramp is no jump.
+    is_high |= np.roll(is_high, -1) & (distances > 0.8 * np.roll(distances, -1))
     if is_high.sum() < _SHORTEST_EPOCH:
         return np.empty(0, np.intp)
     rows = np.flatnonzero(is_high & (distances > np.median(distances[is_high]) / 2))
     rows = rows[:_MOST_RECURRING]
     gap = (rows[-1] - rows[0]) / (len(rows) - 1)
+    odds = 50 if np.median(distances[rows]) > math.log(6) else 2000  # Small jumps need more proof.
     lengths = range(max(int(0.7 * gap), _SHORTEST_EPOCH), int(3.3 * gap) if 4 < gap < 50 else 0)
     for length in lengths:
         counts = np.bincount(rows // length)[rows[0] // length :]
@@ -376,7 +382,7 @@ def _once_an_epoch(kind: _Kind, values: _Values, levels: _Values) -> NDArray[np.
         # Chernoff's bound on the chance of so many epochs with that number.
         surprise = share * math.log(max(share, 1e-9) / chance)
         surprise += (1 - share) * math.log(max(1 - share, 1e-9) / (1 - chance))
-        if share >= 0.7 and len(counts) * surprise > math.log(300):
+        if share >= 0.7 and len(counts) * surprise > math.log(odds):
             return rows
     return np.empty(0, np.intp)
 
