@@ -113,7 +113,7 @@ def test_a_bad_sequence_in_each_short_epoch_is_no_noise(length, epochs, bad, is_
         values = noisy(rng, length * epochs)
         values[rows] *= 4
         found = {spike.step for spike in spikes_of(values)}
-        assert found <= {*rows, *rows - 1}
+        assert len(found - set(rows)) <= 1
         assert len(found) >= len(rows) / 2
 
 

@@ -80,15 +80,16 @@ def _values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _sources(script: Path) -> Iterator[str]:
     """Yield the text of the script and of the user's modules that it would import."""
-    roots = [Path(path) for path in sys.path if not library_of(os.path.join(path, "module.py"))]
-    files = [script]
+    roots = [path for path in sys.path if not library_of(os.path.join(path, "module.py"))]
+    files, tried = [str(script)], set[str]()
     for file in files:
-        with contextlib.suppress(OSError, IndexError):
-            yield (source := file.read_text("utf-8", "replace"))
+        with contextlib.suppress(OSError):
+            yield (source := Path(file).read_text("utf-8", "replace"))
             for dots, package, imported in re.findall(_IMPORT, source):
-                places = [file.parents[len(dots) - 1]] if dots else roots
-                for name in ["", *re.findall(r"[\w.]+", imported)]:
-                    stems = (place.joinpath(*f"{package}.{name}".split(".")) for place in places)
-                    found = (Path(f"{s}{end}") for s in stems for end in (".py", "/__init__.py"))
-                    new = [one for one in found if one.is_file() and one not in files]
-                    files += new[: _MOST_FILES - len(files)]
+                places = [os.path.join(file, *[os.pardir] * len(dots))] if dots else roots
+                modules = [f"{package}.{name}" for name in ["", *re.findall(r"[\w.]+", imported)]]
+                stems = {os.path.abspath(os.path.join(p, *m.split("."))) for p in places for m in modules}
+                found = (stem + end for stem in stems - tried for end in (".py", "/__init__.py"))
+                new = [one for one in found if os.path.isfile(one) and not library_of(one)]
+                files += new[: _MOST_FILES - len(files)]
+                tried |= stems

@@ -220,10 +220,12 @@ class _Loss:
                 break
             whole = len(self.values) // width * width
             values = _medians(self.values[:whole].reshape(-1, width)) if width > 1 else self.values
-            levels = _medians_before(values, _HISTORY)
+            levels = _medians_before(values, _HISTORY) if width > 1 else self._levels
             kind = _Kind(scale, is_signed, is_smoothed=width > 1, has_zeros=not values.all())
             rises = _beyond_noise(functools.partial(_rises, kind), values, levels)
             falls = np.zeros_like(rises)
+            for block in np.flatnonzero(rises).tolist() if width <= 4 else ():
+                rises[block] = not self._is_common(kind, block * width, levels[block], values[block])
             if width == 1:
                 rises[_once_an_epoch(kind, values, levels)] = True
                 # To come back from a spike is no fall, so the lowest level so far counts.
@@ -233,6 +235,19 @@ class _Loss:
             for sign, marked in ((1, rises), (-1, falls)):
                 for block in np.flatnonzero(marked & ~np.roll(marked, 1)).tolist():
                     yield self._follow(sign, width, block * width, levels[block], values[block])
+
+    def _is_common(self, kind: "_Kind", row: int, level: float, value: float) -> bool:
+        """Tell whether such a rise is that of a second kind of batch, as in a mixture of tasks."""
+        near = self.values[max(row - 500, 0) : row + 500]
+        usual = np.append(self._levels[max(row - 500, 0) : row + 500], level)
+        distances = _rises(kind._replace(has_zeros=False), np.append(near, value), usual).distances
+        is_as_high = distances[:-1] > 0.7 * distances[-1]
+        jumps = np.count_nonzero(is_as_high[1:] & ~is_as_high[:-1])
+        return bool(jumps >= max(10, len(near) / 20))
+
+    @functools.cached_property
+    def _levels(self) -> _Values:
+        return _medians_before(self.values, _HISTORY)
 
     def _follow(self, sign: int, width: int, row: int, level: float, value: float) -> _Excursion:
         """Find the rows around a marked block in which the loss stays away from its level."""
