@@ -79,13 +79,14 @@ def cli(cli, tmp_path):
     def command(*args, **options):
         if options or args[0] not in ("report", "runs"):
             return cli(*args, **options)
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as end:
+        with pytest.MonkeyPatch.context() as patch:
             patch.chdir(tmp_path)
             patch.setattr(sys, "argv", ["toolkit", *map(str, args)])
             patch.setattr(sys, "path", [*sys.path])
             patch.setattr(sys, "stdout", out := io.StringIO())
             patch.setattr(sys, "stderr", err := io.StringIO())
-            main()
+            with pytest.raises(SystemExit) as end:
+                main()
         return subprocess.CompletedProcess(args, end.value.code, out.getvalue(), err.getvalue())
 
     return command

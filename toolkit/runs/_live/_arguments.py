@@ -88,7 +88,9 @@ def _sources(script: Path) -> Iterator[str]:
             for dots, package, imported in re.findall(_IMPORT, source):
                 places = [os.path.join(file, *[os.pardir] * len(dots))] if dots else roots
                 modules = [f"{package}.{name}" for name in ["", *re.findall(r"[\w.]+", imported)]]
-                stems = {os.path.abspath(os.path.join(p, *m.split("."))) for p in places for m in modules}
+                stems = {
+                    os.path.abspath(os.path.join(p, *m.split("."))) for p in places for m in modules
+                }
                 found = (stem + end for stem in stems - tried for end in (".py", "/__init__.py"))
                 new = [one for one in found if os.path.isfile(one) and not library_of(one)]
                 files += new[: _MOST_FILES - len(files)]

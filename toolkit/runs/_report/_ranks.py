@@ -82,7 +82,7 @@ def by_ranks(
 ) -> tuple[dict[_Key, list[int]], list[int]]:
     """Return the ranks that share each of the first few keys, and all other ranks."""
     groups: dict[_Key, list[int]] = {}
-    rest = []
+    rest: list[int] = []
     for rank, key in pairs:
         (groups.setdefault(key, []) if key in groups or len(groups) < most else rest).append(rank)
     return groups, rest

@@ -224,8 +224,8 @@ class _Loss:
             kind = _Kind(scale, is_signed, is_smoothed=width > 1, has_zeros=not values.all())
             rises = _beyond_noise(functools.partial(_rises, kind), values, levels)
             falls = np.zeros_like(rises)
-            for block in np.flatnonzero(rises).tolist() if width <= 4 else ():
-                rises[block] = not self._is_common(kind, block * width, levels[block], values[block])
+            for at in np.flatnonzero(rises).tolist():
+                rises[at] = not self._is_common(kind, width, at * width, levels[at], values[at])
             if width == 1:
                 rises[_once_an_epoch(kind, values, levels)] = True
                 # To come back from a spike is no fall, so the lowest level so far counts.
@@ -236,8 +236,16 @@ class _Loss:
                 for block in np.flatnonzero(marked & ~np.roll(marked, 1)).tolist():
                     yield self._follow(sign, width, block * width, levels[block], values[block])
 
-    def _is_common(self, kind: "_Kind", row: int, level: float, value: float) -> bool:
+    def _is_common(self, kind: "_Kind", width: int, row: int, level: float, value: float) -> bool:
         """Tell whether such a rise is that of a second kind of batch, as in a mixture of tasks."""
+        if width > 4 and row:  # A lasting jump lifts the low values too.
+            around = (
+                self.values[max(row - _HISTORY * width, 0) : row],
+                self.values[row:][: 2 * width],
+            )
+            before, after = (np.quantile(part, 0.2) for part in around)
+            if after - before > (value - level) / 5:
+                return False
         near = self.values[max(row - 500, 0) : row + 500]
         usual = np.append(self._levels[max(row - 500, 0) : row + 500], level)
         distances = _rises(kind._replace(has_zeros=False), np.append(near, value), usual).distances
