@@ -162,6 +162,7 @@ def test_a_variable_that_the_program_reads_is_a_setting(python, command, write, 
         parser = argparse.ArgumentParser()
         parser.add_argument("--seed", type=int)
         rate, key, out = {reading}, os.getenv("JOB_API_KEY"), os.getenv("OUT_DIR")
+        password = os.getenv("DB")
         everything = dict(os.environ), os.environ.copy(), [*os.environ.items()]
         arguments = parser.parse_args()
     """
@@ -170,7 +171,7 @@ def test_a_variable_that_the_program_reads_is_a_setting(python, command, write, 
     script = write("train.py", program)
     for seed, rate in enumerate(["0.1", "0.1", "0.5"]):
         env = {"LR": rate, "JOB_API_KEY": f"made-up-{seed}", "UNREAD": str(seed)}
-        env["OUT_DIR"] = f"runs/{seed}"
+        env |= {"OUT_DIR": f"runs/{seed}", "DB": f"made-up-too-{seed}"}
         words = [*launch[:3], *[f"--dir=runs/{seed}"] * bool(launch), *launch[3:]]
         assert python(*words, script, f"--seed={seed}", env=env).returncode == 0
     means = [run["over_seeds"] for run in json.loads(command("runs", "--json").out)]

@@ -142,3 +142,11 @@ def test_a_run_that_died_before_its_parser_asks_only_for_the_secret(cli, write, 
     assert "same failure" in cli("replay", "run", "--", "-p=xyz").stdout
     write("go", "")
     assert "got resnet50 xyz" in cli("resume", "run", "--", "-p=xyz").stdout
+
+
+def test_a_shell_scripts_own_short_flag_stays_hidden(cli, write, leaks, tmp_path):
+    write("train.py", "import numpy\n" + PARSER.format(declaration="").replace("not os.", "os."))
+    write("go.sh", "python train.py --model $4")
+    assert cli("run", "--dir=run", "--", "sh", "go.sh", "-p", KEY, "-m", "vit").returncode == 0
+    words = json.loads((tmp_path / "run/run.json").read_text())["observed"]["words"]
+    assert (words[2:], leaks()) == (["-p", "<hidden>", "-m", "vit"], [])

@@ -102,7 +102,7 @@ def plan_sweep(
         options.append(f"--stall={request.stall}")
     shared = frozenset.intersection(*(i for i, _ in [*earlier, *(_identity(*w) for w in wanted)]))
     has_seeds = len({seed or 0 for _, seed in [*earlier, *wanted]}) > 1
-    taken = (re.match(r"\d*", path.name) for path in root.glob("*"))
+    taken = (re.match(r"\d*", path.name) for path in root.glob("*") if earlier)
     numbers = itertools.count(max((int(m[0]) for m in taken if m and m[0]), default=0) + 1)
     members = []
     for overrides, seed in wanted:

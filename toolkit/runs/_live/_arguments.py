@@ -5,6 +5,7 @@ source are read. A value that those do not explain stays out of the folder until
 """
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -26,8 +27,11 @@ _PLAIN_VALUE = r"[-+]?\d{0,5}(?:\.\d*)?(?:e[-+]?\d+)?|[\d,]*,\d+|\W.*\.\w+|[\w.+
 _MOST_FILES = 500
 
 
-def read_declarations(script: Path) -> tuple[list[str], list[str]]:
-    """Return the script's arguments that are credentials, and those that may turn out to be."""
+def read_declarations(script: Path, command: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the arguments that are credentials, and those that may turn out to be.
+
+    `command` has started the script. A shell script in it may take some for itself.
+    """
     values = list(_values(sys.argv[1:]))
     names: dict[str, set[str]] = {}  # By flag; "" stands for the positional arguments.
     for source in _sources(script) if values else ():
@@ -45,10 +49,13 @@ def read_declarations(script: Path) -> tuple[list[str], list[str]]:
         meant = [flag] if flag in names else [f for f in names if is_long and f.startswith(flag)]
         if flag and any(is_secret_setting(name, value) for f in meant for name in names[f]):
             secret.append(value)
-        elif re.fullmatch(_PLAIN_VALUE, value) or os.path.exists(value):
+        elif _is_plain(value):
             continue
         elif not (is_long or meant) or (not flag and any(map(is_secret_name, names[""]))):
             unexplained.append(value)
+    of_shell = _values([*itertools.dropwhile(lambda word: not word.endswith(".sh"), command)])
+    passed_on = {value for _, value in values}
+    unexplained += [v for f, v in of_shell if len(f) == 2 and not (v in passed_on or _is_plain(v))]
     remember(secret)
     return secret, unexplained
 
@@ -65,6 +72,10 @@ def masked(words: Sequence[str], values: Collection[str]) -> list[str]:
 def among(arguments: Sequence[str], values: Collection[str]) -> list[str]:
     """Return those of the values that the arguments give."""
     return [value for _, value in _values(arguments) if value in values]
+
+
+def _is_plain(value: str) -> bool:
+    return bool(re.fullmatch(_PLAIN_VALUE, value)) or os.path.exists(value)
 
 
 def _values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

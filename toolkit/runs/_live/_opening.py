@@ -133,7 +133,8 @@ class RunRequest:
 def opened(tree: Params, request: RunRequest, rank: int, world_size: int) -> Iterator[RunFolder]:
     """Open the folder that all ranks share, and hold it."""
     script = _main_file() if request.observed else None if request.config else own_script()
-    declared, unexplained = _arguments.read_declarations(script) if script else ([], [])
+    words = [*request.observed.words, *request.observed.added] if request.observed else []
+    declared, unexplained = _arguments.read_declarations(script, words) if script else ([], [])
     # A script that starts its own run has parsed its arguments, and the tree is the result.
     withheld[:] = [*declared, *(unexplained if request.observed else ())]
     protect_secrets(tree, request.overrides, request.dir)
@@ -362,7 +363,8 @@ def save_settings(
     """Save what an observed program has parsed. Without a folder, only learn its secrets."""
     remember(secrets := list(secrets_of(tree := tree_of(settings))))
     has_news = bool(secrets or withheld)
-    withheld[:] = [*secrets, *_arguments.among(unparsed, withheld)]
+    parsed = {*_arguments.among(sys.argv[1:], withheld)} - {*_arguments.among(unparsed, withheld)}
+    withheld[:] = {*withheld} - parsed | {*secrets}
     for path in folder.params if folder else ():
         save_what_can_be(tree, path)
     if folder and has_news and (orders := _startup.read_orders()):

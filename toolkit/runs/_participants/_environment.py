@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from toolkit._libraries import Patches, library_of
-from toolkit._secrets import HIDDEN, hide_known, in_variable, withheld
+from toolkit._secrets import HIDDEN, hide_known, in_variable, is_secret_setting, withheld
 from toolkit.runs._participants._participant import Attempt, EndEvent, Participant
 from toolkit.runs._store._inputs import read_data
 from toolkit.runs._store._metrics import LineFile
@@ -68,9 +68,15 @@ class Environment(Participant):
 
     def search(self, text: str) -> None:
         """Note the variables that a source file names, or whose prefix it does, as in `"APP_"`."""
-        for word in {quoted or expanded for quoted, expanded in re.findall(_NAME, text)}:
+        for match in re.finditer(_NAME, text):
+            word = match[1] or match[2]
             is_prefix = word.endswith("_") and word.isupper()
             for name in [n for n in self._unread if n.startswith(word)] if is_prefix else [word]:
+                if value := self._unread.get(name):  # As in `password = os.getenv("DB")`.
+                    line = text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
+                    keys = re.findall(r"(\w+)\W* ?[=:]|(--[\w-]+)", line)
+                    is_secret = any(is_secret_setting("".join(key), value) for key in keys)
+                    self._unread[name] = HIDDEN if is_secret else value
                 self._note(name)
 
     def end(self, event: EndEvent) -> None:

@@ -123,6 +123,9 @@ class SourceKeeper(Participant):
                 text = os.fsdecode(copy.read_bytes())
                 if (shown := hide_known(text, secrets)) != text:
                     write_atomically(copy, os.fsencode(shown))
+            text = folder.data.read_text("utf-8")  # It has the environment's variables.
+            if (shown := hide_known(text, secrets)) != text:
+                folder.data.write_text(shown, "utf-8")  # In place, since it is open.
 
     def _keep_modules(self) -> None:
         """Those from before the start, and those of other loaders, such as compiled ones."""
