@@ -74,10 +74,10 @@ def config():
 
 @pytest.fixture
 def cli(cli, tmp_path):
-    """`report` and `runs` only read, so without options for a process they get none."""
+    """A report only reads, so without options for a process it gets none."""
 
     def command(*args, **options):
-        if options or args[0] not in ("report", "runs"):
+        if options or args[0] != "report":
             return cli(*args, **options)
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(tmp_path)
