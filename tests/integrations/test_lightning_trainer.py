@@ -141,11 +141,8 @@ CASES = {
 def undisturbed(tmp_path_factory):
     @functools.cache
     def rows_of(**options):
-        fit(
-            folder := tmp_path_factory.mktemp("whole") / "run",
-            enable_checkpointing=False,
-            **options,
-        )
+        folder = tmp_path_factory.mktemp("whole") / "run"
+        fit(folder, enable_checkpointing=False, **options)
         return rows(folder)
 
     return lambda saving=None, **options: rows_of(**options)  # Saving changes no number.
