@@ -1,7 +1,7 @@
 """A Hugging Face `Trainer` that is given the toolkit's `Loader`."""
 
 import json
-from pathlib import Path
+import os
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from toolkit.datasets import Loader, MapDataset
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("accelerate")
+accelerate = pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
 TEXTS = [np.random.default_rng(n).integers(3, 16, 2 + n % 5).tolist() for n in range(9)]
@@ -227,42 +227,34 @@ def test_a_language_model_gets_the_other_keys_that_it_takes(attached):
     assert found["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_ranks_with_uneven_batches_count_each_sequence_once(python, write):
-    script = write(
-        "ranks.py",
-        f"""
-        import json, os, pathlib, sys, torch
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
-        from test_hf_loaders import *
-
-        def work(rank):
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-            folder = pathlib.Path(__file__).parent
-            store = f"file://{{folder}}/store"
-            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
-            arguments = transformers.TrainingArguments(folder / "out", **QUIET)
-            trainer = runs.current().attach(transformers.Trainer(tiny("llama"), arguments))
-            found = [
-                trainer.predict(loader(fixed_epoch=1, **options))
-                for options in (
-                    dict(batch_size=1, uneven="allow", shard=True),
-                    dict(max_frames=12, order="random", shard=True),
-                    dict(batch_size=1, pack=8, shard=True),
-                    dict(batch_size=4, shard=False),
-                )
-            ]
-            found = [(each.metrics["test_loss"], each.label_ids[:, 1].tolist()) for each in found]
-            (folder / f"{{rank}}.json").write_text(json.dumps([arguments.world_size, found]))
-
+@pytest.mark.processes
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_ranks_with_uneven_batches_count_each_sequence_once(tmp_path):
+    def work(rank):
+        torch.set_num_threads(1)  # A fork has none of the pool's threads.
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_WORLD_SIZE="2")
-        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
-        """,
-    )
-    result = python(script)
-    assert result.returncode == 0, result.stderr
+        store = f"file://{tmp_path}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        arguments = transformers.TrainingArguments(tmp_path / "out", **QUIET)
+        trainer = runs.current().attach(transformers.Trainer(tiny("llama"), arguments))
+        found = [
+            trainer.predict(loader(fixed_epoch=1, **options))
+            for options in (
+                {"batch_size": 1, "uneven": "allow", "shard": True},
+                {"max_frames": 12, "order": "random", "shard": True},
+                {"batch_size": 1, "pack": 8, "shard": True},
+                {"batch_size": 4, "shard": False},
+            )
+        ]
+        found = [(each.metrics["test_loss"], each.label_ids[:, 1].tolist()) for each in found]
+        (tmp_path / f"{rank}.json").write_text(json.dumps([arguments.world_size, found]))
+
     expected = [pytest.approx(mean_over_tokens(tiny("llama")), rel=1e-5), [t[1] for t in TEXTS]]
+    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     for rank in range(2):
-        assert json.loads(script.with_name(f"{rank}.json").read_text()) == [2, [expected] * 4]
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [2, [expected] * 4]
 
 
 @pytest.fixture

@@ -260,7 +260,7 @@ def tensorboard_events(path):
         data = data[end + 4 :]
 
 
-def test_tensorboard_has_every_step_before_a_checkpoint_after_a_kill(cli, tmp_path):
+def test_tensorboard_has_every_step_before_a_checkpoint_after_a_kill(cli, command, tmp_path):
     pytest.importorskip("tensorboardX")
 
     def losses(events):
@@ -273,7 +273,7 @@ def test_tensorboard_has_every_step_before_a_checkpoint_after_a_kill(cli, tmp_pa
     assert killed.returncode == -signal.SIGKILL
     (first,) = (tmp_path / "run/tensorboard").iterdir()
     assert losses(tensorboard_events(first)) == [(1, 0.5), (2, 1.0), (3, 1.5)]
-    cli("resume", "run", env={"AT_5": "raise"})
+    command("resume", "run", AT_5="raise")
     _, second = sorted(first.parent.iterdir())
     events = list(tensorboard_events(second))
     assert losses(events) == [(4, 2.0), (5, 2.5)]
@@ -334,15 +334,17 @@ def test_mlflow_has_one_run_through_a_kill_and_a_resume(cli, monkeypatch):
     assert "ValueError: refused <hidden>" in report
 
 
-def test_a_run_is_done_although_mlflows_server_is_down(cli):
+def test_a_run_is_done_although_mlflows_server_is_down(start, monkeypatch, capfd, caplog):
     pytest.importorskip("mlflow")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        address = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        done = cli("run", "job.py", "--tracker", "mlflow", env=address)
-    assert done.returncode == 0
-    assert "'mlflow' did not get the whole run" in done.stderr
-    assert "Connection refused" in done.stderr
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with start(trackers=["mlflow"]) as run:
+            run.log(loss=1)
+    assert runs.load(run.dir).status == "done"
+    told = capfd.readouterr().err + caplog.text
+    assert "'mlflow' did not get the whole run" in told
+    assert "Connection refused" in told
 
 
 class Azure(http.server.BaseHTTPRequestHandler):

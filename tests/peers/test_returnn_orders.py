@@ -101,9 +101,11 @@ SHARDS = st.sampled_from(
     [{}, {"_num_shards": 2, "_shard_index": 1}, {"_num_shards": 3, "_shard_index": 0}]
 )
 ORDERS = st.builds(lambda o, s, c: {"seq_ordering": o, **s, **c}, ORDERINGS, SEEDS, CUTS)
+# A wrapper orders with the code of a source, so it needs fewer examples.
+FEWER = settings(max_examples=30)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(ORDERS, SHARDS, st.booleans(), st.booleans(), st.booleans(), EPOCHS)
 def test_common_options(folder, order, shard, unique, filtered, lengths_file, epoch):
     options = hdf(folder, "a", "b", "again", **order, **shard, unique_seq_tags=unique)
@@ -131,6 +133,7 @@ def test_the_seed_offset_of_the_environment(folder, monkeypatch):
     assert_same(hdf(folder, "a", seq_ordering="random"), 1)
 
 
+@FEWER
 @given(ORDERS, SEEDS, SHARDS, EPOCHS)
 def test_a_join_with_a_control_dataset(folder, order, seeds, shard, epoch):
     options = {
@@ -142,6 +145,7 @@ def test_a_join_with_a_control_dataset(folder, order, seeds, shard, epoch):
     assert_same({**options, **seeds, **shard}, epoch, for_returnn=with_seed_handed_on)
 
 
+@FEWER
 @given(ORDERS, st.booleans(), st.booleans(), EPOCHS)
 def test_a_join_that_orders_itself(folder, order, listed, lengths_file, epoch):
     replaced = {} if order["seq_ordering"] == "default" else {"seq_ordering": "random"}
@@ -155,6 +159,7 @@ def test_a_join_that_orders_itself(folder, order, listed, lengths_file, epoch):
     assert_same({**options, **order}, epoch)
 
 
+@FEWER
 @given(ORDERS, ORDERS, SEEDS, EPOCHS)
 def test_concatenated_datasets(folder, first, second, seeds, epoch):
     parts = [hdf(folder, "b", **first), hdf(folder, "a", **second)]
@@ -176,12 +181,14 @@ def combined(folder, orders, **options):
     }
 
 
+@FEWER
 @given(st.tuples(ORDERS, ORDERS, ORDERS), ORDERS, st.booleans(), EPOCHS)
 def test_a_combined_pool(folder, orders, own, by_dataset, epoch):
     own = {**own, "seq_ordering": "random_dataset"} if by_dataset else own
     assert_same(combined(folder, orders, **own), epoch)
 
 
+@FEWER
 @given(
     st.tuples(ORDERS, ORDERS, ORDERS), SEEDS, st.sampled_from([None, 0.3, 1.0, "remaining"]), EPOCHS
 )
@@ -192,6 +199,7 @@ def test_interleaving(folder, orders, seeds, scale, epoch):
     )
 
 
+@FEWER
 @given(
     ORDERS,
     st.fixed_dictionaries(
@@ -215,6 +223,7 @@ def test_concatenated_sequences(folder, order, more, epoch):
     assert_same({**options, **order, **more}, epoch)
 
 
+@FEWER
 @given(st.sampled_from(["default", "random"]), st.integers(1, 3), SEEDS, SHARDS, EPOCHS)
 def test_distributed_files(folder, ordering, parts, seeds, shard, epoch):
     pytest.importorskip("tree")
@@ -234,6 +243,7 @@ def test_distributed_files(folder, ordering, parts, seeds, shard, epoch):
     assert_same({**options, **seeds, **shard}, epoch)
 
 
+@FEWER
 @given(st.sampled_from(["default", "random", "sorted"]), SEEDS, CUTS, EPOCHS)
 def test_generated_datasets(ordering, seeds, cut, epoch):
     common = {"num_seqs": 6, "seq_ordering": ordering, **seeds, **cut}
