@@ -380,8 +380,7 @@ def attempt(folder, loop, kind, *crash):
 
 
 @pytest.fixture(autouse=True)
-def _quick(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)  # A run would ask git about this repository.
+def _quick(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 

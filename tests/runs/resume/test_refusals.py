@@ -99,8 +99,7 @@ def test_a_setting_that_the_script_changes_is_reported(tmp_path, cli):
 
 
 @pytest.mark.parametrize("loop", ["after", "before", "inside", "own step"])
-@pytest.mark.parametrize("crashes", [[2], [2, 2], [2, 3], [4]])
-def test_an_evaluation_beside_the_checkpoint_is_logged_once(tmp_path, metrics, loop, crashes):
+def test_an_evaluation_beside_the_checkpoint_is_logged_once(tmp_path, metrics, loop):
     def train(name, crash_in):
         loader, dev = (Loader(MapDataset([{"x": 0}] * 3), batch_size=1, name=n) for n in "td")
 
@@ -127,11 +126,12 @@ def test_an_evaluation_beside_the_checkpoint_is_logged_once(tmp_path, metrics, l
                 raise KeyError
 
     train("calm", None)
-    for epoch in crashes:
-        with pytest.raises(KeyError):
-            train("run", epoch)
-    train("run", None)
-    assert metrics("run") == metrics("calm")
+    for name, crashes in {"early": [2, 2, 3], "at the end": [4]}.items():
+        for epoch in crashes:
+            with pytest.raises(KeyError):
+                train(name, epoch)
+        train(name, None)
+        assert metrics(name) == metrics("calm")
 
 
 def test_without_flock_a_live_run_is_running_and_a_dead_one_is_not(tmp_path, monkeypatch):
@@ -212,21 +212,22 @@ def test_an_override_of_what_the_script_has_copied_is_refused(
     assert (refused.returncode, holder in refused.stderr, lasting()) == (2, True, before)
 
 
-@pytest.mark.parametrize(("seed", "different"), [("7", 1), ("7 + run.rank", 2)])
-def test_ranks_that_were_seeded_apart_stay_so_under_rank_0s_checkpoint(
-    torchrun, write, tmp_path, seed, different
-):
-    script = f"""
+def test_ranks_that_were_seeded_apart_stay_so_under_rank_0s_checkpoint(torchrun, write, tmp_path):
+    script = """
     import torch
     from toolkit import runs
 
-    with runs.start({{}}, dir="run", resume=True) as run:
-        torch.manual_seed({seed})
-        if run.last_checkpoint:
-            open(f"draw{{run.rank}}", "w").write(str(torch.rand(()).item()))
-        elif run.rank == 0:
-            run.checkpoint()
+    for is_resumed in (False, True):
+        for name, stride in {"alike": 0, "apart": 1}.items():
+            with runs.start({}, dir=name, resume=True, seed=0) as run:
+                torch.manual_seed(7 + stride * run.rank)
+                if is_resumed:
+                    assert run.last_checkpoint
+                    open(f"{name}{run.rank}", "w").write(str(torch.rand(()).item()))
+                elif run.rank == 0 and not run.last_checkpoint:
+                    run.checkpoint()
     """
-    for _ in range(2):
-        assert torchrun(write("train.py", script)).returncode == 0
-    assert len({(tmp_path / f"draw{rank}").read_text() for rank in (0, 1)}) == different
+    done = torchrun(write("train.py", script))
+    assert done.returncode == 0, done.stderr
+    draws = [{path.read_text() for path in tmp_path.glob(f"{n}[01]")} for n in ("alike", "apart")]
+    assert [*map(len, draws)] == [1, 2]

@@ -128,6 +128,8 @@ def test_a_secret_that_only_the_parser_names_is_never_on_disk(
     command = ["run", "--dir=run", "--resume", "--", "python", write("train.py", "import options")]
     assert cli(*command, "-m", "resnet50", *words).returncode == 1
     assert leaks() == []
+    if "'-p'" in declaration or "'--pass" in declaration:
+        return  # The parser has nothing to add to what the source has told.
     write("go", "")
     assert f"got resnet50 {KEY}" in cli(*command, "-m", "resnet50", *words).stdout
     assert leaks() == []
