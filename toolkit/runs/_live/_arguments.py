@@ -23,7 +23,10 @@ _DECLARATION = (
 )
 _POSITIONAL = r"""(?:add_|click\.)argument\(\s*["'](\w+)"""
 _IMPORT = r"(?m)^[ \t]*(?:from +(\.*)([\w.]*) +)?import +(\([^)]*|.*)"
-_PLAIN_VALUE = r"[-+]?\d{0,5}(?:\.\d*)?(?:e[-+]?\d+)?|[\d,]*,\d+|\W.*\.\w+|[\w.+~]+=.*"
+# Numbers, paths, and assignments, whose keys tell what they are.
+_PLAIN_VALUE = (
+    r"[-+]?\d{0,5}(?:\.\d*)?(?:e[-+]?\d+)?|[\d,]*,\d+|\.+/.*|.*/.*\.\w{1,5}|[\w.+~]+=[^=].*"
+)
 _MOST_FILES = 500
 
 
