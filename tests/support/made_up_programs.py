@@ -378,7 +378,7 @@ class Program:
             mark = experiment.horizon.position.loaders[0].address
             address = [mark, *batches_before(data, mark)][:last][-1]
             first = (address.epoch - 1) * data.count() + address.batch
-        editor, horizon = Editor(experiment, {}), HorizonCheck(experiment)
+        editor, horizon = Editor(experiment, {}), HorizonCheck(experiment, self.oracle)
         skip, reseed = experiment.get(ex.Skip), experiment.get(ex.Reseed)
         skipped = {tag for _, tag in skip.tags} if skip else set()
         trace = ex.Trace(has_loaders=True)

@@ -159,9 +159,8 @@ def test_a_nan_without_a_seed_replays_to_the_digit_and_is_shown_and_skipped(
     assert "loss is NaN at step" in run.stderr
     assert json.loads(cli("report", "r", "--json").stdout)["status"] == "crashed"
     step = next(row["step"] for row in rows() if row["loss"] == "NaN")
-    replayed = re.findall(r"(?m)^loss .*\d$", cli("replay", "r", "--all").stdout)
-    assert replayed[:step] == run.stdout.splitlines()[:step]
-    verdict, _ = verdict_of(cli, "--isolate")
+    verdict, said = verdict_of(cli, "--isolate", "--all")
+    assert re.findall(r"(?m)^loss .*\d$", said)[:step] == run.stdout.splitlines()[:step]
     assert (verdict["tags"], verdict["conclusive"]) == (["seq-17"], True)
     assert "'seq-17'" in cli("data", "show", "r", "--step", step).stdout
     resumed = cli("resume", "r", "--skip", "seq-17")

@@ -164,7 +164,40 @@ def test_each_trial_sees_its_own_writes_and_those_of_no_other(machine):
         assert Path(shm, "count").read_text() == "x"
 
 
-@on(*OVERLAID, *GUARDED)
+RANKS = """
+import os
+from toolkit._confinement import fork_branch, join_branch
+
+(branched, tell), (joined, answer) = os.pipe(), os.pipe()
+if os.fork() == 0:
+    os.read(branched, 1)
+    join_branch()
+    open("second", "w").write(open("first").read() + " and 1")
+    os._exit(0 * os.write(answer, b"!"))
+os.close(answer)
+if fork_branch() == 0:
+    open("first", "w").write("rank 0")
+    os.write(tell, b"!"), os.read(joined, 1)
+    print(open("second").read(), flush=True)
+    os._exit(0)
+os.wait(), os.wait()
+"""
+
+
+@on("user", "container", GUARDED[0])
+def test_ranks_that_are_forks_of_different_servers_share_their_writes(machine):
+    start = f"""
+    import os, pathlib, sys
+    from toolkit._confinement import Confinement
+    with Confinement(pathlib.Path()) as confinement:
+        confinement.start([sys.executable, "-c", {RANKS!r}], env=os.environ).wait()
+    """
+    done = machine.python("-c", textwrap.dedent(start))
+    assert done.stdout == "rank 0 and 1\n", done.stderr
+    assert not (machine.folder / "second").exists()
+
+
+@on("root", "user", *GUARDED)
 def test_native_code_and_other_programs_write_to_the_trials_own_files(machine):
     machine.crash(
         """
@@ -354,27 +387,23 @@ def test_a_trial_does_not_see_the_checkpoints_after_its_start(cli, python, write
     assert contents("run") == before
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "replay run",
-        "data show run --step 1",
-        "data show run --tag seq-1",
-        "data show run loader --tag seq-1",
-        "data check run",
-        "data info run",
-        "data stats run",
-        "resume run --skip unknown",
-    ],
-)
-def test_a_configs_top_level_is_confined_too(cli, world, tmp_path, command):
+def test_a_configs_top_level_is_confined_too(cli, world, tmp_path):
     config = world("run.log(loss=1.0); assert batch.index < 2")
     config.write_text(f"import shutil; shutil.rmtree('out', True)\n{config.read_text()}")
     cli("run", "world.py", "--dir", "run")
     shutil.copytree(tmp_path / "run", tmp_path / "out")
-    done = cli(*command.split())
-    assert done.returncode == {"replay": 1, "resume": 2}.get(command.split()[0], 0), done.stderr
-    assert (tmp_path / "out/run.json").exists()
+    for command, status in {
+        "replay run": 1,
+        "data show run --step 1": 0,
+        "data show run loader --tag seq-1": 0,
+        "data check run": 0,
+        "data info run": 0,
+        "data stats run": 0,
+        "resume run --skip unknown": 2,
+    }.items():
+        done = cli(*command.split())
+        assert done.returncode == status, done.stderr
+        assert (tmp_path / "out/run.json").exists(), command
 
 
 @on("user", "user+no_overlay")

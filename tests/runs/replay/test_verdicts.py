@@ -320,6 +320,15 @@ def test_nan_in_a_checkpoint_is_found_and_skipping_goes_on_from_before_it(world,
     assert cli("replay", "run").returncode == 2
 
 
+def test_a_nan_in_the_last_batch_of_an_update_needs_no_trained_weights(world, verdict):
+    step = (
+        "memory.append(batch['x'].sum())\nif len(memory) % 2 == 0:\n    run.log(loss=sum(memory))"
+    )
+    world(step, "data[75]['x'][0, 0] = np.nan")
+    found = verdict()
+    assert (found["tags"], found["message"]) == (["seq-75"], "This sequence alone fails:")
+
+
 def test_stop_on_nan_ends_the_run_and_replays(world, cli, metrics):
     world(LOG, "data[83]['x'][0, 0] = np.nan")
     ran = cli("run", "world.py", "--dir", "run", "--stop-on-nan")

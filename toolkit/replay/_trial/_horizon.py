@@ -5,6 +5,7 @@ import time
 
 from toolkit.datasets._api import BatchAddress
 from toolkit.replay._experiment import SOON, Experiment, Progress
+from toolkit.replay._oracles import Oracle
 
 # A thread that fetches ahead may be this many batches before the loop.
 _FETCHED_AHEAD = 64
@@ -17,12 +18,14 @@ _LOGS_BEYOND = 2
 class HorizonCheck:
     """`beyond` counts the failing loader's batches since the place was `reached`."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, oracle: Oracle | None) -> None:
         position = experiment.horizon.position
         # After a jump the trial's steps are not the run's. Ranks must all end at one batch, also
         # if one has passed over a step.
         self._ignores_steps = experiment.start.last is not None or len(experiment.ranks) > 1
         self._jumps = experiment.start.last is not None
+        # After a jump, a loop that accumulates or seldom logs has not yet logged at that batch.
+        self._least_logs = int(self._jumps and oracle is not None and oracle.metric is not None)
         self._step = position.step or 0
         self._marks = {loader.loader: loader.address[:2] for loader in position.loaders}
         target = position.batch or next(reversed(position.loaders), None)
@@ -85,5 +88,6 @@ class HorizonCheck:
         batches -= _FETCHED_AHEAD * self._is_threaded
         if not self._ignores_steps and step <= self._step:
             batches -= _HELD_AHEAD
-        awaits_logs = self._wanted and self._step and self._logs < _LOGS_BEYOND
+        logs = _LOGS_BEYOND if self._wanted else self._least_logs
+        awaits_logs = self._step and self._logs < logs
         return batches > self._wanted + (SOON if awaits_logs else 0)

@@ -148,7 +148,7 @@ class _Trial(TrialParticipant):
         if self._count:
             self._horizon.aim_at(experiment)
             return
-        self._horizon: HorizonCheck = HorizonCheck(experiment)
+        self._horizon: HorizonCheck = HorizonCheck(experiment, self.request.oracle)
         position = experiment.horizon.position
         marks = position.loaders if self._pipes else as_rank(position, self.rank).loaders
         self._marks = {mark.loader: mark for mark in marks}
