@@ -174,7 +174,7 @@ class _Lifetime:
 
     def __init__(self, session: contextlib.AbstractContextManager[Run, bool], run: Run) -> None:
         self._session: contextlib.AbstractContextManager[Run, bool] | None = session
-        self.attempt, self.process = run._attempt, run._attempt.process
+        self.attempt = run._attempt
         self._earlier_error = getattr(sys, "last_value", None)
         if self.attempt.record.observed:  # The run may have begun only for that error.
             self._earlier_error = None
@@ -195,6 +195,11 @@ class _Lifetime:
             watching.on_undo(Finalize(None, self._at_exit, exitpriority=100).cancel)
         _without_block.append(self)
         watching.on_undo(lambda: _without_block.remove(self))
+
+    @property
+    def process(self) -> int:
+        """It changes when a replay forks its trials from a program that is under way."""
+        return self.attempt.process
 
     def __enter__(self) -> None:
         self._watching.undo()
