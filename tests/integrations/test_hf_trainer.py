@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import weakref
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -435,11 +436,10 @@ def test_tags_come_from_the_id_column_that_the_trainer_removes(tmp_path, method,
 
 FINE_TUNING = """
 import datasets, tokenizers, transformers, trl
-from toolkit import params, runs
 
-def build(output="output", has_ids=False, **options):
+def build(output="output", has_ids=False, count=8, **options):
     # Row 6 has a token that the model lacks. Of rows 1 and 4, only the prompt fits.
-    rows = [{"input_ids": [2, 50 if n == 6 else n, 3, 4, 5]} for n in range(8)]
+    rows = [{"input_ids": [2, 50 if n == 6 else n, 3, 4, 5]} for n in range(count)]
     for n, row in enumerate(rows):
         row["completion_mask"] = [0, 0, 0, 0, 1] if n in (1, 4) else [0, 1, 1, 1, 1]
         row.update({"id": f"doc{n}"} if has_ids else {})
@@ -454,12 +454,6 @@ def build(output="output", has_ids=False, **options):
     shape = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=4, n_layer=1, n_head=1)
     model, data = transformers.GPT2LMHeadModel(shape), datasets.Dataset.from_list(rows)
     return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
-
-def train():
-    runs.current().attach(build(per_device_train_batch_size=2)).train()
-
-def config():
-    return params.of(train)
 """
 
 
@@ -477,14 +471,6 @@ def test_a_tag_is_the_users_row_after_trl_has_dropped_others(tmp_path, write, op
     pytest.importorskip("trl")
     build = runpy.run_path(write("e.py", FINE_TUNING))["build"]
     assert tags_at_the_crash(tmp_path / "run", build(tmp_path / "out", **options)) == [tag]
-
-
-def test_a_verdict_under_trl_names_the_users_row_and_a_skip_takes_it(write, cli, command):
-    pytest.importorskip("trl")
-    assert command("run", write("e.py", FINE_TUNING), "--dir", "r")[0] == 1
-    replay = cli("replay", "r", "--isolate")
-    assert replay.stdout.splitlines()[-1] == "seq-6", replay.stdout + replay.stderr
-    assert command("resume", "r", "--skip", "seq-6")[0] == 0
 
 
 def test_trls_trainer_resumes_too(tmp_path):
@@ -552,21 +538,44 @@ EXPERIMENT = """
     def config():
         return params.of(train)
 """
+# Here no token is unknown, and row 43 makes the loss NaN. It is number 41 of those that trl keeps.
+UNDER_TRL = FINE_TUNING.replace("50 if n == 6 else n", "n")
+UNDER_TRL += """
+import torch
+from transformers.trainer_utils import get_last_checkpoint
+from toolkit import params, runs
+
+def train():
+    steps = dict(gradient_accumulation_steps=2, max_steps=6, logging_steps=3, save_steps=3)
+    trainer = build(count=50, per_device_train_batch_size=4, **steps)
+    trainer.model.register_buffer("ballast", torch.zeros(4_200_000))  # Over 16 MB.
+    trainer.model.transformer.wte.register_forward_hook(
+        lambda _, given, output: output + (1 - 2.0 * (given[0] == 43)).log()[..., None]
+    )
+    trainer._get_train_sampler = lambda *_: range(48)
+    runs.current().attach(trainer).train(resume_from_checkpoint=get_last_checkpoint("output"))
+
+def config():
+    return params.of(train)
+"""
 
 
 @pytest.mark.filterwarnings("ignore:loss is NaN")
-def test_a_replay_finds_a_nan_that_the_trainer_would_hide_and_writes_nothing(
+def test_a_replay_names_the_users_row_behind_a_hidden_nan_and_writes_nothing(
     tmp_path, write, cli, command
 ):
+    """trl's trainer is a subclass, so one replay does. The oldest transformers has no trl."""
+    program, tag = (UNDER_TRL, "seq-43") if find_spec("trl") else (EXPERIMENT, "seq-41")
+
     def files():
         found = (file for name in ("r", "output") for file in (tmp_path / name).rglob("*"))
         return {file: file.stat().st_mtime_ns for file in found if file.is_file()}
 
-    assert command("run", write("e.py", EXPERIMENT), "--dir", "r")[0] == 1
+    assert command("run", write("e.py", program), "--dir", "r")[0] == 1
     before = files()
     replay = cli("replay", "r", "--isolate", "--all")
     assert "since checkpoint 000001" in replay.stdout
-    assert replay.stdout.splitlines()[-1] == "seq-41", replay.stdout + replay.stderr
+    assert replay.stdout.splitlines()[-1] == tag, replay.stdout + replay.stderr
     assert files() == before
-    assert command("resume", "r", "--skip", "seq-41")[0] == 0
+    assert command("resume", "r", "--skip", tag)[0] == 0
     assert [step for step, loss in curve(tmp_path / "r") if math.isfinite(float(loss))] == [3, 6]
