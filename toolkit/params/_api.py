@@ -5,9 +5,8 @@ from toolkit.params._code import import_config, is_config, output_overrides, var
 from toolkit.params._formats._assembly import tree_of, write_back
 from toolkit.params._formats._config_files import split_config
 from toolkit.params._formats._saving import fill_unsaved, save_what_can_be, secrets_of, unsaved_keys
-from toolkit.params._keys import hint_for
 from toolkit.params._modules import add_working_folder
-from toolkit.params._override import restore_words, with_pluses
+from toolkit.params._override import hint_for, restore_words, with_pluses
 from toolkit.params._spelling import told_apart
 from toolkit.params._views import (
     Setting,

@@ -29,9 +29,9 @@ from toolkit.params._formats._config_files import (
     compose,
     read_saved,
 )
-from toolkit.params._keys import hint_for_override
 from toolkit.params._modules import add_working_folder, give_way_to, import_beside, import_file
 from toolkit.params._node import Tree
+from toolkit.params._override import hint_for_override
 from toolkit.params._placeholder import Placeholder
 from toolkit.params._values import leaves
 from toolkit.registry._api import signature_of
