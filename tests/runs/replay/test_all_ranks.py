@@ -58,7 +58,8 @@ def test_a_sequence_that_makes_the_ranks_gather_other_shapes_is_found_and_skippe
 def test_ranks_share_files_and_a_debugger_but_no_hash_seed(write, torchrun, cli, monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     step = """
-            open(f"hash{run.rank}", "w").write(str(hash("a"))), dist.barrier()
+            if batch.index == 0:
+                open(f"hash{run.rank}", "w").write(str(hash("a"))), dist.barrier()
             if open("hash0").read() != open("hash1").read():
                 y.all() and dist.all_reduce(y)"""
     assert torchrun(write("job.py", JOB.format(step=step.strip()))).returncode == 1
