@@ -5,14 +5,18 @@ import dis
 import functools
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from toolkit._libraries import Patches, library_of
+from toolkit._logging import log
 from toolkit._secrets import HIDDEN, hide_known, in_variable, is_secret_setting, withheld
+from toolkit.diagnostics._api import printable
 from toolkit.runs._participants._participant import Attempt, EndEvent, Participant
+from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._inputs import read_data
 from toolkit.runs._store._metrics import LineFile
 
@@ -46,6 +50,7 @@ class Environment(Participant):
     def start(self) -> None:
         if self.attempt.rank > 0:
             return
+        tell_of_changed_variables(self.attempt.folder)
         for name in read_data(self.attempt.folder).variables:  # A resume may lack one.
             self._unread.setdefault(name, None)
             self._note(name)
@@ -96,6 +101,20 @@ class Environment(Participant):
                 value = HIDDEN if value in withheld else hide_known(value)
                 value = HIDDEN if in_variable(name, value) else value
             self._notes.append({"variable": name, "value": value})
+
+
+def tell_of_changed_variables(folder: RunFolder) -> None:
+    """They are not put back, since to set or drop one is a way to change the program."""
+    observed, changes = folder.read().observed, []
+    for name, (*_, then) in read_data(folder).variables.items():
+        now = os.getenv(name)
+        is_set_by_command = observed is not None and name in observed.variables
+        if then and not is_set_by_command and (now is None or (HIDDEN not in then and now != then)):
+            changes.append(
+                f"{name}={shlex.quote(then)} ({'not set' if now is None else 'changed'})"
+            )
+    if changes:
+        log.info("The run read variables that are different now: %s", printable(", ".join(changes)))
 
 
 def _is_asked_for_by_user(frame: FrameType) -> bool:
