@@ -37,7 +37,13 @@ from toolkit.replay._search import keeping
 from toolkit.replay._skipping import spelt
 from toolkit.replay._trial._questions import Showing, Stretch
 from toolkit.replay._verdicts import Share, Verdict
-from toolkit.runs._api import RunFolder, format_duration, format_number, summarize
+from toolkit.runs._api import (
+    RunFolder,
+    format_duration,
+    format_number,
+    summarize,
+    tell_of_changed_variables,
+)
 
 Say = Callable[[str], None]
 
@@ -76,6 +82,7 @@ def replay(
         raise ToolkitValueError("Use --all or --last, not both.")
     summary = summarize(folder)
     case = replace(required_case(summary, options.step), has_no_limit=options.all)
+    tell_of_changed_variables(folder)
     are_many = options.isolate or bool(case.is_edited)
     shown: list[Section] = []
     with ProcessLab(

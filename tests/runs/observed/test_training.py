@@ -389,3 +389,22 @@ def test_a_trainer_resumes_exactly(library, saved_at, python, cli, observe, writ
     assert resumed.returncode == 0, resumed.stderr
     assert re.findall(r"(?m)^loss .*", resumed.stdout) == alone[2 * saved_at :]
     assert [row["step"] for row in rows()] == [*range(1, 13)]
+
+
+def test_every_trial_has_the_draws_that_follow_a_librarys_own(cli, observe, write):
+    program = """
+        import random, threading, torch
+        from rich.console import Console  # It draws as it loads.
+
+        # With a thread, no trial is forked from the running program.
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        labels = torch.zeros(200, dtype=torch.int64)
+        labels[bad := random.randrange(200)] = 7
+        print(bad)
+        model = torch.nn.Linear(1, 2)
+        for x, y in torch.utils.data.DataLoader([*zip(torch.rand(200, 1), labels)], 50):
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+    """
+    bad = observe(write("train.py", program)).stdout.strip()
+    verdict, said = verdict_of(cli, "--isolate")
+    assert verdict["tags"] == [f"seq-{bad}"], said

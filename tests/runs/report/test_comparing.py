@@ -190,3 +190,20 @@ def test_a_resume_with_another_variable_is_recorded(command, monkeypatch):
                 run.log(rate=float(os.environ["RATE"]))
                 run.checkpoint()
     assert "$RATE 1 1 then 2" in " ".join(command("diff", "a", "b").out.split())
+
+
+def test_a_replay_and_a_resume_name_the_variable_that_they_lack(python, write):
+    program = """
+        import os
+        from toolkit import runs
+        with runs.start({}, dir="run") as run:
+            scale, key = float(os.getenv("SCALE", "1")), os.getenv("JOB_API_KEY")
+            run.checkpoint()
+            run.log(loss=1 / scale)
+    """
+    env = {"SCALE": "0", "JOB_API_KEY": "made-up-1"}
+    assert python(write("train.py", program), env=env).returncode == 1
+    assert "different now" not in python("-m", "toolkit", "replay", "run", env=env).stderr
+    for command in ("replay", "resume"):
+        said = python("-m", "toolkit", command, "run", env={"JOB_API_KEY": "made-up-2"}).stderr
+        assert "different now: SCALE=0 (not set)\n" in said

@@ -6,6 +6,7 @@ With all ranks at once, each has only a first server, which stays before the pro
 """
 
 import ast
+import builtins
 import contextlib
 import ctypes
 import functools
@@ -14,6 +15,7 @@ import importlib
 import importlib.util
 import json
 import os
+import random
 import re
 import signal
 import sys
@@ -24,10 +26,12 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from toolkit import diagnostics
 from toolkit._confinement import can_branch, fork_branch, join_branch
 from toolkit._generators import OwnGenerators
-from toolkit._libraries import library_of
+from toolkit._libraries import Patches, library_of
 from toolkit.replay._experiment import Echo
 from toolkit.replay._oracles import signature_of
 from toolkit.replay._protocol import WORKSPACE_VARIABLE, TrialRequest
@@ -36,6 +40,10 @@ from toolkit.runs._api import freeze_heap
 _OMP_PAUSE_HARD = 2
 # Importing these draws no random number, so a program without a seed keeps its draws.
 _IMPORTED_AHEAD = {"numpy", "torch", "transformers", "toolkit"}
+_WORDS_OF_A_TWISTER = 624
+
+# How many words of Python's generator and of NumPy's each library has taken in the server.
+_draws_of_imports: dict[str, list[int]] = {}
 
 
 def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True) -> Path:
@@ -62,6 +70,8 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
         heard, told = os.pipe()
         if not (child := fork_branch(quietly=first is not None) if branches else os.fork()):
             os.close(heard)
+            if first is None:
+                _draw_as_imports_would()
             if imports_along and child == 0:
                 sys.meta_path.insert(0, _ImportTeller(told))
             break
@@ -222,6 +232,37 @@ class _ImportTeller:
         self._last = name, changes
 
 
+def _import_noting_draws(name: str) -> None:
+    def positions() -> Any:
+        numpy: Any = np.random.get_state(legacy=False)["state"]
+        return np.array([random.getstate()[1][-1], numpy.get("pos", 0)])
+
+    before = positions()
+    importlib.import_module(name)
+    if (words := (positions() - before) % _WORDS_OF_A_TWISTER).any():
+        _draws_of_imports[name] = words.tolist()
+
+
+def _draw_as_imports_would() -> None:
+    """Take a library's draws when the program asks for it, or it gets other numbers than the run.
+
+    `rich` and JAX draw from the global generators as they load, and the server has loaded them.
+    """
+    original, patches = builtins.__import__, Patches()
+
+    def import_(name: str, *args: Any, **kwargs: Any) -> Any:
+        for library in [one for one in _draws_of_imports if f"{name}.".startswith(f"{one}.")]:
+            python, numpy = _draws_of_imports.pop(library)
+            random.getrandbits(32 * python)
+            np.random.randint(2**32, size=numpy, dtype=np.uint32)
+        if not _draws_of_imports:
+            patches.undo()
+        return original(name, *args, **kwargs)
+
+    if _draws_of_imports:
+        patches.replace(builtins, "__import__", import_)
+
+
 @functools.cache
 def _warm_up_reports() -> None:
     """The first report compiles patterns, which takes longer than a small trial."""
@@ -265,7 +306,7 @@ def _import_along(heard: int) -> None:
                 spec = importlib.util.find_spec(name.partition(".")[0])
                 if name not in sys.modules and spec and spec.origin == file:
                     os.environ.update(variables)
-                    importlib.import_module(name)
+                    _import_noting_draws(name)
     os.environ.clear()
     os.environ.update(environment)
 

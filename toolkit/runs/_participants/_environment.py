@@ -110,9 +110,8 @@ def tell_of_changed_variables(folder: RunFolder) -> None:
         now = os.getenv(name)
         is_set_by_command = observed is not None and name in observed.variables
         if then and not is_set_by_command and (now is None or (HIDDEN not in then and now != then)):
-            changes.append(
-                f"{name}={shlex.quote(then)} ({'not set' if now is None else 'changed'})"
-            )
+            fate = "not set" if now is None else "changed"
+            changes.append(f"{name}={shlex.quote(then)} ({fate})")
     if changes:
         log.info("The run read variables that are different now: %s", printable(", ".join(changes)))
 
