@@ -126,7 +126,12 @@ class OwnCode:
     """The program has the source files that the run had."""
 
 
-Intervention = Swap | Keep | Drop | Resize | Reseed | CapRate | Skip | OwnCode
+@dataclass(frozen=True)
+class Anew:
+    """The program runs from its first line, and is no fork of one that has made its data."""
+
+
+Intervention = Swap | Keep | Drop | Resize | Reseed | CapRate | Skip | OwnCode | Anew
 
 
 class Probe:

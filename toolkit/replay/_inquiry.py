@@ -5,12 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from toolkit.replay._evidence import Evidence
-from toolkit.replay._experiment import Echo, Experiment, Lab, OutOfBudget, OwnCode, Trace
+from toolkit.replay._experiment import Anew, Echo, Experiment, Lab, OutOfBudget, OwnCode, Trace
 from toolkit.replay._routes import Case
 from toolkit.replay._verdicts import ON_ANY_ROUTE, ON_THE_WIDEST_ROUTE, Verdict, judge
 
 _QUICK_SECONDS = 10
 _LEAST_SWEEP_SECONDS = 3
+_MOVING_DATA = (
+    "Cannot decide: the failure comes in another batch each time that the program starts, so a tag "
+    "may not name what it did in the run. If the data is shuffled or split by the clock or without "
+    "a seed, give that a fixed seed and start a new run."
+)
 
 
 @dataclass
@@ -77,6 +82,8 @@ class Inquiry:
         return replace(verdict, conclusive=verdict.conclusive and is_same)
 
     def _cause(self, route: Experiment, trace: Trace) -> Verdict:
+        if self._moves_with_each_start(route, trace):
+            return Verdict("undecided", _MOVING_DATA, conclusive=False)
         seconds = self.sweep_seconds or max(_LEAST_SWEEP_SECONDS, trace.seconds / 2)
         self.evidence = evidence = Evidence(self.case, self.lab, route, trace, seconds)
         if verdict := judge(ON_ANY_ROUTE, evidence):
@@ -103,6 +110,16 @@ class Inquiry:
                 self._too_costly("The last batches show no cause"), remarks=verdict.remarks
             )
         return verdict
+
+    def _moves_with_each_start(self, route: Experiment, trace: Trace) -> bool:
+        """It comes in a batch that the run passed: in each fork there, and in new programs not."""
+
+        def stays(experiment: Experiment) -> bool:
+            trials = (self.lab.run(experiment, attempt) for attempt in (1, 2))
+            return all(other.symptom and other.end == trace.end for other in trials)
+
+        is_early = bool(trace.given) and not (trace.progress.reached or trace.progress.is_threaded)
+        return is_early and stays(route) and not stays(route.plus(Anew()))
 
     def _wider(self, route: Experiment, passed: list[Experiment]) -> Iterator[Experiment]:
         """If the rank passes from an earlier state, the harm may have come from another rank."""

@@ -22,6 +22,7 @@ from toolkit._errors import ToolkitRuntimeError
 from toolkit._logging import log
 from toolkit.replay._experiment import (
     SOON,
+    Anew,
     CapRate,
     Drop,
     Echo,
@@ -74,7 +75,9 @@ class _Snapshot(NamedTuple):
 
     def serves(self, other: Experiment) -> bool:
         own, first_edit = self.experiment, _first_edit(other)
-        if (own.start, own.ranks) != (other.start, other.ranks) or other.has(Echo):
+        if other.has(Echo) or other.has(Anew):
+            return False
+        if (own.start, own.ranks) != (other.start, other.ranks):
             return False
         tags = [skip.tags if (skip := one.get(Skip)) else frozenset() for one in (own, other)]
         places = [one.horizon.position for one in (own, other)]

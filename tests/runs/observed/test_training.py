@@ -391,20 +391,34 @@ def test_a_trainer_resumes_exactly(library, saved_at, python, cli, observe, writ
     assert [row["step"] for row in rows()] == [*range(1, 13)]
 
 
-def test_every_trial_has_the_draws_that_follow_a_librarys_own(cli, observe, write):
-    program = """
-        import random, threading, torch
-        from rich.console import Console  # It draws as it loads.
+UNSEEDED = """
+    import random, threading, numpy as np, torch
+    from rich.console import Console  # It draws as it loads.
 
-        # With a thread, no trial is forked from the running program.
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        labels = torch.zeros(200, dtype=torch.int64)
-        labels[bad := random.randrange(200)] = 7
-        print(bad)
-        model = torch.nn.Linear(1, 2)
-        for x, y in torch.utils.data.DataLoader([*zip(torch.rand(200, 1), labels)], 50):
-            torch.nn.functional.cross_entropy(model(x), y).backward()
-    """
-    bad = observe(write("train.py", program)).stdout.strip()
+    {choice}
+    labels = torch.zeros(200, dtype=torch.int64)
+    labels[bad] = 7
+    print(bad)
+    model = torch.nn.Linear(1, 2)
+    for x, y in torch.utils.data.DataLoader([*zip(torch.rand(200, 1), labels)], 2):
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+"""
+
+
+def test_every_trial_has_the_runs_draws_after_a_librarys_and_from_a_new_generator(
+    cli, observe, write
+):
+    # With a thread, no trial is forked from the running program.
+    choice = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    choice += "; bad = random.randrange(100) + np.random.default_rng().integers(100)"
+    bad = observe(write("train.py", UNSEEDED.format(choice=choice))).stdout.strip()
     verdict, said = verdict_of(cli, "--isolate")
     assert verdict["tags"] == [f"seq-{bad}"], said
+
+
+def test_data_that_lies_elsewhere_at_each_start_gets_no_tag_blamed(cli, observe, write):
+    choice = "import os, time; bad = int(os.getenv('BAD') or time.time_ns() // 1000 % 190)"
+    observe(write("train.py", UNSEEDED.format(choice=choice)), env={"BAD": "199"})
+    verdict, said = verdict_of(cli, "--isolate")
+    assert (verdict["verdict"], verdict["tags"]) == ("undecided", []), said
+    assert "another batch each time" in verdict["message"]

@@ -6,8 +6,11 @@ program's own variables, so a replay begins at it, and a resume does not.
 
 import contextlib
 import gc
+import importlib
 import os
+import random
 import shutil
+import sys
 import threading
 import time
 from collections import Counter
@@ -60,6 +63,8 @@ class FirstDraws(Participant):
         self._patches = Patches()
         self._meet("python-numpy", ("python", "numpy"))
         self._patches.on_import(["torch"], self._meet_torch)
+        with shielded:
+            self._repeat_entropy()
 
     def close(self) -> None:
         self._patches.undo()
@@ -71,8 +76,31 @@ class FirstDraws(Participant):
         if (accident := torch.initial_seed()) >= _LONG_SEED:
             torch.cuda.manual_seed_all(accident)
 
+    def _repeat_entropy(self) -> None:
+        """`np.random.default_rng()` asks the system for its seed. Derive each from one such answer.
+
+        Calls are counted by their function, so that others' calls and most edits move none.
+        """
+        module = importlib.import_module("numpy.random.bit_generator")
+        fresh, calls, path = module.randbits, Counter[str](), self._path("entropy")
+        entropy = read_json(path)["entropy"] if path.exists() else os.urandom(16).hex()
+        if not path.exists():
+            write_json(path, {"entropy": entropy})
+
+        def randbits(bits: int) -> int:
+            if os.getpid() != self.attempt.process:  # Forked workers must not draw alike.
+                return int(fresh(bits))
+            caller = sys._getframe(1)
+            calls[place := f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"] += 1
+            return random.Random(f"{entropy} {place} {calls[place]}").getrandbits(bits)
+
+        self._patches.replace(module, "randbits", randbits)
+
+    def _path(self, name: str) -> Path:
+        return self.attempt.folder.state / "seeds" / f"rank{self.attempt.rank}.{name}.json"
+
     def _meet(self, name: str, kinds: tuple[str, ...]) -> None:
-        path = self.attempt.folder.state / "seeds" / f"rank{self.attempt.rank}.{name}.json"
+        path = self._path(name)
         with shielded:
             if path.exists():
                 restore_random(read_json(path))
