@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolkit.cli._output import print_table, say
-from toolkit.datasets._api import Comparison, Findings, Info, KeyStats, Lengths, LoaderInfo
+from toolkit.datasets._api import Findings, Info, KeyStats, Lengths, LoaderInfo, Overlap
 
 _BAR_WIDTH = 40
 _MAX_FEATURES_SHOWN = 256
@@ -76,7 +76,7 @@ def _print_histogram(lengths: Lengths) -> None:
         say(f"  {span:>{2 * digits + 1}}  {one.count:>{len(f'{most:,}')},}  {bar}".rstrip())
 
 
-def print_findings(by_dataset: Mapping[str, Findings], comparisons: Sequence[Comparison]) -> None:
+def print_findings(by_dataset: Mapping[str, Findings], comparisons: Sequence[Overlap]) -> None:
     for number, (name, findings) in enumerate(by_dataset.items()):
         if len(by_dataset) > 1:
             say(f"{chr(10) * bool(number)}{name}:")
@@ -97,7 +97,7 @@ def print_findings(by_dataset: Mapping[str, Findings], comparisons: Sequence[Com
 
 
 def findings_as_json(
-    by_dataset: Mapping[str, Findings], comparisons: Sequence[Comparison]
+    by_dataset: Mapping[str, Findings], comparisons: Sequence[Overlap]
 ) -> dict[str, Any]:
     """Add them up. Where there are several, each problem also names its dataset."""
     total = Findings()

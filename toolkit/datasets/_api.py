@@ -79,7 +79,7 @@ from toolkit.datasets._loading._supervisor import (
 from toolkit.datasets._loading._workers import outlast
 from toolkit.datasets._memory import pick_keys
 from toolkit.datasets._order import Inherited, Order
-from toolkit.datasets._overlap import Comparison, Contents, Role, compare
+from toolkit.datasets._overlap import Contents, Overlap, Role, compare
 from toolkit.datasets._show._info import (
     Info,
     Lengths,

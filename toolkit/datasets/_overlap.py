@@ -218,7 +218,7 @@ def _real_path(name: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Overlap:
     """Of `count` held-out sequences, `pairs` has those in training, with their tags there.
 
     So many more are equal to one there `by_chance`.
@@ -231,7 +231,7 @@ class Comparison:
     by_chance: int
 
 
-def compare(datasets: Mapping[str, Contents], *, are_whole: bool) -> list[Comparison]:
+def compare(datasets: Mapping[str, Contents], *, are_whole: bool) -> list[Overlap]:
     """Compare each held-out dataset with its training data. `are_whole`: all of each was read."""
     roles = {name: one.role for name, one in datasets.items() if len(one.tags)}
     found = []
@@ -250,7 +250,7 @@ def compare(datasets: Mapping[str, Contents], *, are_whole: bool) -> list[Compar
                     continue
             pairs = [(held.tags[at], trained.tags[matches[at]]) for at in sorted(matches)]
             count = len(held.tags)
-            found.append(Comparison(name, other, count, pairs, round(share * count) - len(pairs)))
+            found.append(Overlap(name, other, count, pairs, round(share * count) - len(pairs)))
     return found
 
 

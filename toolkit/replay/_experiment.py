@@ -163,7 +163,7 @@ class FindRows(Probe):
 class ReadAlone(Probe):
     """Reads the sequence that has raised a `kind` of exception, and the rest of its epoch.
 
-    It reads for `seconds`, or after a second find for `most_seconds`, and answers `Unreadable`.
+    It reads for `seconds`, or after a second find for `most_seconds`, and answers `ReadFailures`.
     """
 
     use: Use
@@ -172,7 +172,7 @@ class ReadAlone(Probe):
     most_seconds: float
 
 
-class Unreadable(NamedTuple):
+class ReadFailures(NamedTuple):
     """`uses` fail alike under any draws, and the tags in `others` otherwise. See also `Swept`."""
 
     uses: list[Use]

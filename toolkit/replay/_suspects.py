@@ -11,12 +11,12 @@ from toolkit.replay._experiment import (
     Experiment,
     Lab,
     ReadAlone,
+    ReadFailures,
     Reseed,
     Skip,
     Start,
     Swap,
     Trace,
-    Unreadable,
 )
 from toolkit.replay._oracles import OUT_OF_MEMORY, Spikes
 from toolkit.replay._routes import Case
@@ -106,14 +106,14 @@ class SequenceEvidence:
     # The sequences.
 
     @cached_property
-    def unreadable(self) -> Unreadable | None:
+    def unreadable(self) -> ReadFailures | None:
         """Sequences that cannot be read at all, while others can, and the loop passes without."""
         tag, route = self.symptom.being_read, self.route
         if tag is None or (use := being_read(self.baseline, tag)).number < 0 or route.ranks[1:]:
             return None
         most = self.lab.seconds_left / 2
         question = ReadAlone(use, self.symptom.signature[0], min(self._sweep_seconds, most), most)
-        found: Unreadable | None = self.lab.run(route.probed(question)).answer(ReadAlone)
+        found: ReadFailures | None = self.lab.run(route.probed(question)).answer(ReadAlone)
         if found is None:
             return None
         skip = Skip(frozenset((use.loader, use.tag) for use in found.uses))

@@ -30,7 +30,7 @@ _LINES_OF_A_FAILURE = 12
 _REMOTE_LAUNCHERS = ("srun", "sbatch", "salloc", "ssh", "qsub", "bsub", "docker", "kubectl")
 
 
-class Entry(NamedTuple):
+class LawEntry(NamedTuple):
     """`detail` is a finding's file and line, or why a law was not tested."""
 
     rule: str
@@ -43,9 +43,9 @@ class Audit:
     """`extent` says how much of the program was seen."""
 
     extent: str
-    findings: list[Entry] = field(default_factory=list)
-    held: list[Entry] = field(default_factory=list)
-    untested: list[Entry] = field(default_factory=list)
+    findings: list[LawEntry] = field(default_factory=list)
+    held: list[LawEntry] = field(default_factory=list)
+    untested: list[LawEntry] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -211,13 +211,13 @@ def _summary(outcomes: dict[str, Outcome], ignored: Collection[str], first: _Tri
         for check, (law, needs) in kind.checks.items():
             own = [finding for finding in outcome.findings if finding.check == check]
             if rule in ignored:
-                found.untested.append(Entry(rule, law, "you have turned the rule off"))
+                found.untested.append(LawEntry(rule, law, "you have turned the rule off"))
             elif own and failed & {*FOLLOWS_FROM.get(check, ())}:
-                found.untested.append(Entry(rule, law, "a finding below must be mended first"))
+                found.untested.append(LawEntry(rule, law, "a finding below must be mended first"))
             elif own:
-                found.findings += [Entry(rule, f.message, f.where and str(f.where)) for f in own]
+                found.findings += [LawEntry(rule, f.message, f.where and str(f.where)) for f in own]
             elif check in outcome.held and check not in outcome.untested:
-                found.held.append(Entry(rule, law))
+                found.held.append(LawEntry(rule, law))
             else:
-                found.untested.append(Entry(rule, law, outcome.untested.get(check, needs)))
+                found.untested.append(LawEntry(rule, law, outcome.untested.get(check, needs)))
     return found

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from toolkit import diagnostics
 from toolkit.datasets._api import LoaderHandle, SequenceAddress, tag_being_read
-from toolkit.replay._experiment import COMMON_SHARE, ReadAlone, Unreadable, Use
+from toolkit.replay._experiment import COMMON_SHARE, ReadAlone, ReadFailures, Use
 from toolkit.replay._oracles import Signature, signature_of
 from toolkit.replay._trial._editing import Member, in_later_epoch, members_of
 
@@ -19,7 +19,7 @@ def read_alone(
     question: ReadAlone,
     skipped: Collection[str],
     on_batch: Callable[[], None],
-) -> Unreadable | None:
+) -> ReadFailures | None:
     """None if that settles nothing: a failure depends on draws or on state, or too many fail."""
     first, began = question.use, time.monotonic()
     start, count = first.address, handle.count(first.address)
@@ -31,7 +31,7 @@ def read_alone(
         return None
     if signature[0] != question.kind:
         return None
-    found, good = Unreadable([], [], {}), 0
+    found, good = ReadFailures([], [], {}), 0
     ranks = sorted(range(start.world_size), key=lambda rank: rank != start.rank)
     for number, rank in itertools.product(range(start.batch, count), ranks):
         limit = question.most_seconds if found.uses[1:] else question.seconds

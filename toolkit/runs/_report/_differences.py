@@ -39,7 +39,7 @@ _OF_THE_MACHINE = re.compile(
 _MOST_NAMES = 4
 
 
-class Difference(NamedTuple):
+class RunDifference(NamedTuple):
     """`a` or `b` is None where that run lacks the thing. `step` is where the runs part."""
 
     kind: str
@@ -54,10 +54,10 @@ class Uncompared(NamedTuple):
     text: str
 
 
-Findings = Iterator[Difference | Uncompared]
+Findings = Iterator[RunDifference | Uncompared]
 
 
-class SourceFile(NamedTuple):
+class KeptSource(NamedTuple):
     """`digests` has each version that ran, and `copy` is of the last."""
 
     digests: tuple[str, ...]
@@ -93,15 +93,15 @@ class Inputs:
         return None if self.record.observed else str(self.record.seed)
 
     @functools.cached_property
-    def code(self) -> dict[str, SourceFile]:
+    def code(self) -> dict[str, KeptSource]:
         """By their paths from the program's own file, so that two checkouts compare."""
-        files: dict[str, SourceFile] = {}
+        files: dict[str, KeptSource] = {}
         for attempt in self._attempts:
             kept = kept_sources(self.folder, self.record, attempt)
             for entry, copy in kept:
                 name = os.path.relpath(entry.path, os.path.dirname(kept[0][0].path))
                 earlier = files[name].digests if name in files else ()
-                files[name] = SourceFile(tuple(dict.fromkeys([*earlier, entry.digest])), copy)
+                files[name] = KeptSource(tuple(dict.fromkeys([*earlier, entry.digest])), copy)
         return files
 
     @property
@@ -161,12 +161,12 @@ class Inputs:
         return range(max(starts, default=1), len(attempts) + 1)
 
 
-def compare_runs(a: RunSummary, b: RunSummary) -> tuple[list[Difference], list[str]]:
+def compare_runs(a: RunSummary, b: RunSummary) -> tuple[list[RunDifference], list[str]]:
     """Return the differences, and what could not be compared."""
     sides = Inputs(a), Inputs(b)
     found = [finding for compare in _COMPARISONS for finding in compare(*sides)]
     return (
-        [one for one in found if isinstance(one, Difference)],
+        [one for one in found if isinstance(one, RunDifference)],
         list(dict.fromkeys(one.text for one in found if isinstance(one, Uncompared))),
     )
 
@@ -176,14 +176,14 @@ def why_not_alike(a: Inputs, b: Inputs, *, by_sample: bool) -> str | None:
     comparisons = [_code, _files, _facts, *([_loaders] if by_sample else [])]
     comparisons += [] if a.lists_code and b.lists_code else [_commit]
     found = (one for compare in comparisons for one in compare(a, b))
-    return next((f"{one.kind}: {one.key}" for one in found if isinstance(one, Difference)), None)
+    return next((f"{one.kind}: {one.key}" for one in found if isinstance(one, RunDifference)), None)
 
 
 def doubts(a: Inputs, b: Inputs) -> Iterator[str]:
     """Yield what a reader of their mean should know."""
     if a.record.latest.versions != b.record.latest.versions:
         yield "their packages' versions differ"
-    if any(isinstance(one, Difference) for one in _loaders(a, b)):
+    if any(isinstance(one, RunDifference) for one in _loaders(a, b)):
         yield "their data differs, as it does where the seed makes or splits it"
     if any(one.kind == "data" for one in _files(a, b)):
         yield "their data files may differ"
@@ -195,21 +195,21 @@ def doubts(a: Inputs, b: Inputs) -> Iterator[str]:
 
 def _differing(
     kind: str, a: Mapping[str, str | None], b: Mapping[str, str | None]
-) -> Iterator[Difference]:
+) -> Iterator[RunDifference]:
     for key in {**a, **b}:
         if a.get(key) != b.get(key):
             shown = told_apart([a.get(key) or "", b.get(key) or ""])
-            yield Difference(kind, key, shown[0] or None, shown[1] or None)
+            yield RunDifference(kind, key, shown[0] or None, shown[1] or None)
 
 
 def _seed(a: Inputs, b: Inputs) -> Findings:
     own = a.data.torch_seed, b.data.torch_seed
     if a.seed != b.seed:
         if not all(side.seed_setting and not side.record.seed_given for side in (a, b)):
-            yield Difference("seed", "seed", a.seed or "not set", b.seed or "not set")
+            yield RunDifference("seed", "seed", a.seed or "not set", b.seed or "not set")
     elif None not in own and own[0] != own[1]:
         texts = [f"{seed}{' (not set)' * ((seed or 0) >= _LONG_SEED)}" for seed in own]
-        yield Difference("seed", "PyTorch's seed", texts[0], texts[1])
+        yield RunDifference("seed", "PyTorch's seed", texts[0], texts[1])
     elif a.seed is None:
         yield Uncompared("seed", "the seed, which only the program knows")
 
@@ -227,15 +227,15 @@ def _code(a: Inputs, b: Inputs) -> Findings:
     for name in {**a.code, **b.code}:
         one, other = a.code.get(name), b.code.get(name)
         if one and other and one.digests != other.digests:
-            yield Difference("code", name, *_describe_edit(one, other))
+            yield RunDifference("code", name, *_describe_edit(one, other))
         elif not (one and other) and (b if one else a).lists_code:
-            yield Difference("code", name, one and "used", other and "used")
+            yield RunDifference("code", name, one and "used", other and "used")
     for side in (a, b):
         if not side.lists_code:
             yield Uncompared("code", f"the modules of {side.folder}, which it has not listed")
 
 
-def _describe_edit(a: SourceFile, b: SourceFile) -> tuple[str, str]:
+def _describe_edit(a: KeptSource, b: KeptSource) -> tuple[str, str]:
     """Show the first line that differs, if both runs have a copy."""
     with contextlib.suppress(OSError):
         old, new = (one.copy.read_text("utf-8", "replace").splitlines() for one in (a, b))
@@ -276,7 +276,7 @@ def _files(a: Inputs, b: Inputs) -> Findings:
             yield Uncompared("secret", f"{name}, which holds a credential")
         elif one.size != other.size or (one.digest != other.digest and is_read_alike):
             texts = [f"{file.size:,} bytes, digest {file.digest:.8}" for file in (one, other)]
-            yield Difference("data", name, texts[0], texts[1])
+            yield RunDifference("data", name, texts[0], texts[1])
         elif one != other:
             yield Uncompared("data", f"most of {name}, which is large and may have been written to")
     if max(len(files), len(others)) >= MOST_FILES:
@@ -290,16 +290,16 @@ def _loaders(a: Inputs, b: Inputs) -> Findings:
         one, other, key = a.loaders[name], b.loaders[name], f"loader {name!r}"
         size = min(sample_size(one.sample), sample_size(other.sample))
         if one.rows != other.rows and None not in (one.rows, other.rows):
-            yield Difference("data", key, f"{one.rows:,} sequences", f"{other.rows:,} sequences")
+            yield RunDifference("data", key, f"{one.rows:,} sequences", f"{other.rows:,} sequences")
         elif changed := differing_rows(one.sample, other.sample):
             count, keys = len({*itertools.chain(*changed.values())}), _some(map(repr, changed))
-            yield Difference("data", key, f"a sample of {size}", f"{count} differ, in {keys}")
+            yield RunDifference("data", key, f"a sample of {size}", f"{count} differ, in {keys}")
         elif size and one.sample.keys() != other.sample.keys():
-            yield Difference(
+            yield RunDifference(
                 "data", key, f"keys {_some(one.sample)}", f"keys {_some(other.sample)}"
             )
         elif one.tags != other.tags and one.tags and other.tags:
-            yield Difference("data", key, "its tags and lengths", "others")
+            yield RunDifference("data", key, "its tags and lengths", "others")
         elif not (one.is_whole and other.is_whole):
             extent = f"beyond a sample of {size}" if size else "of which there is no sample"
             yield Uncompared("data", f"the data of the {key}, {extent}")
@@ -321,7 +321,7 @@ def _batches(a: Inputs, b: Inputs) -> Findings:
         step = next((step for step, reached in rows if reached >= (epoch, number)), None)
         key = "part after the last row" if step is None else f"part at step {step}"
         where = describe_batch(loader, BatchAddress(epoch, number, 0, 1))
-        yield Difference("batches", key, where, "other sequences, or another order", step)
+        yield RunDifference("batches", key, where, "other sequences, or another order", step)
     elif not shared:
         yield Uncompared("batches", "the batches, of which the runs have noted none in common")
     elif lone := len(batches) + len(others) - 2 * len(shared):
@@ -345,7 +345,7 @@ def _metrics(a: Inputs, b: Inputs) -> Findings:
         texts = [format_number(float(value)) for value in values]
         texts = [repr(float(value)) for value in values] if texts[0] == texts[1] else texts
         first, second = (f"{name}={text}" for text in texts)
-        yield Difference("metrics", f"part at step {step}", first, second, step)
+        yield RunDifference("metrics", f"part at step {step}", first, second, step)
     if unmatched := unmatched + sorted(columns.keys() ^ others.keys()):
         yield Uncompared("metrics", f"metrics with no step in common: {_some(unmatched)}")
 

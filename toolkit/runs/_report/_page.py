@@ -9,10 +9,10 @@ from toolkit import ToolkitError
 from toolkit.diagnostics._api import page, render_fragment
 from toolkit.runs._report import _chart, _report
 from toolkit.runs._report._curves import Curve, read_curves
-from toolkit.runs._report._report import Section
+from toolkit.runs._report._report import ReportPart
 from toolkit.runs._report._summary import RunSummary
 from toolkit.runs._report._table import (
-    Entry,
+    ListedRun,
     Pool,
     RunTable,
     cells,
@@ -80,7 +80,7 @@ def _page(title: str, body: Sequence[str], runs: int) -> str:
     return page(title, content, _STYLE + _chart.STYLE + "".join(rules))
 
 
-def _section(section: Section) -> str:
+def _section(section: ReportPart) -> str:
     text = f'<pre class="words">{escape(section.text)}</pre>' if section.text else ""
     crash = render_fragment(section.report) if section.report else ""
     return f"<h2>{escape(section.title)}</h2>{_table(section.rows)}{text}{crash}"
@@ -135,7 +135,7 @@ def _wide(headers: Sequence[str], rows: Sequence[str]) -> str:
     return f'<div class="wide"><table class="rows">{head}{"".join(rows)}</table></div>'
 
 
-def _values_and_settings(source: Entry | Pool, metrics: Sequence[str]) -> str:
+def _values_and_settings(source: ListedRun | Pool, metrics: Sequence[str]) -> str:
     shown, values = most_telling(source.settings, _MOST_SETTINGS), values_of(source)
     settings = " ".join(f"<span>{escape(item.short)}</span>" for item in shown)
     if more := len(source.settings) - len(shown):

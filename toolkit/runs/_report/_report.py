@@ -35,7 +35,7 @@ _DEATHS = {
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportPart:
     """A title over aligned rows, a block of text, or a crash report."""
 
     title: str
@@ -64,7 +64,7 @@ def title(summary: RunSummary) -> str:
     return words
 
 
-def sections(summary: RunSummary, live: LiveRanks | None) -> list[Section]:
+def sections(summary: RunSummary, live: LiveRanks | None) -> list[ReportPart]:
     """Return them for a terminal: the failure goes last, where the eye lands."""
     return [
         *background(summary),
@@ -73,19 +73,19 @@ def sections(summary: RunSummary, live: LiveRanks | None) -> list[Section]:
     ]
 
 
-def background(summary: RunSummary) -> Iterator[Section]:
+def background(summary: RunSummary) -> Iterator[ReportPart]:
     """Yield what the run was, and how far it came."""
-    yield Section("Run", list(_facts(summary)))
+    yield ReportPart("Run", list(_facts(summary)))
     changed = [(k, s.text, s.where) for k, s in summary.settings.items() if not s.is_default]
     # A program's own config object has no defaults that we know of.
     has_defaults = summary.record.config or len(changed) < len(summary.settings)
     heading = "Settings that differ from the defaults" if has_defaults else "Settings"
-    yield Section(heading, changed, "" if changed else "None.")
+    yield ReportPart(heading, changed, "" if changed else "None.")
     if summary.metrics:
         rows = [(name, _metrics.format_number(value)) for name, value in summary.metrics.items()]
-        yield Section("Last metrics", rows)
+        yield ReportPart("Last metrics", rows)
     if speed := "\n".join(_speed(summary)):
-        yield Section("Speed", text=speed)
+        yield ReportPart("Speed", text=speed)
 
 
 def _speed(summary: RunSummary) -> Iterator[str]:
@@ -98,32 +98,32 @@ def _speed(summary: RunSummary) -> Iterator[str]:
             yield "The loader is the bottleneck. Raise its num_workers, or cache what it computes."
 
 
-def failure(summary: RunSummary, spikes: Sequence[Spike]) -> Iterator[Section]:
+def failure(summary: RunSummary, spikes: Sequence[Spike]) -> Iterator[ReportPart]:
     """Yield how the run failed, and what to do next. Yields nothing if all went well."""
     if findings := summary.findings:
-        yield Section("Found in the first updates", text="\n".join(findings))
+        yield ReportPart("Found in the first updates", text="\n".join(findings))
     if spikes:
         rest = [f"and {len(spikes) - _MOST_SPIKES} smaller"] * (len(spikes) > _MOST_SPIKES)
-        yield Section("Spikes", text="\n".join([*map(str, spikes[:_MOST_SPIKES]), *rest]))
+        yield ReportPart("Spikes", text="\n".join([*map(str, spikes[:_MOST_SPIKES]), *rest]))
     if (nan := summary.nan) is not None:
         batch = nan.position.batch
-        yield Section("Not finite", text=f"{nan}\n{_tags(batch)}" if batch else str(nan))
+        yield ReportPart("Not finite", text=f"{nan}\n{_tags(batch)}" if batch else str(nan))
     if summary.endings:
         yield from _ending_sections(summary)
     if steps := _next_steps(summary, spikes):
-        yield Section("Next", steps)
+        yield ReportPart("Next", steps)
 
 
-def _live_sections(live: LiveRanks) -> Iterator[Section]:
+def _live_sections(live: LiveRanks) -> Iterator[ReportPart]:
     """Yield where the ranks of a running run are."""
-    yield Section("Progress", list(progress_rows(live)))
+    yield ReportPart("Progress", list(progress_rows(live)))
     if live.hang is not None:
-        yield Section("Waiting", text=_explain_hang(live.hang, "are"))
+        yield ReportPart("Waiting", text=_explain_hang(live.hang, "are"))
     samples = {rank: one.sample for rank, one in live.ranks.items()}
-    yield Section("Stacks", text=grouped_stacks(samples, live.laggards))
+    yield ReportPart("Stacks", text=grouped_stacks(samples, live.laggards))
     shown = live.laggards[0] if live.laggards else 0
     if batch := live.ranks[shown].position.batch:
-        yield Section("Batch", text=f"{batch}\n{_tags(batch)}")
+        yield ReportPart("Batch", text=f"{batch}\n{_tags(batch)}")
 
 
 def as_json(
@@ -164,24 +164,26 @@ def as_json(
     return facts
 
 
-def _ending_sections(summary: RunSummary) -> Iterator[Section]:
+def _ending_sections(summary: RunSummary) -> Iterator[ReportPart]:
     first, *others = summary.endings
     hang = summary.hang
     if hang is not None:
-        yield Section("Hang", text=_explain_hang(hang, "were"))
+        yield ReportPart("Hang", text=_explain_hang(hang, "were"))
         samples = {ending.rank: ending.sample for ending in summary.endings}
-        yield Section("Stacks", text=grouped_stacks(samples, hang.awaited))
+        yield ReportPart("Stacks", text=grouped_stacks(samples, hang.awaited))
     of_rank = f" of rank {first.rank}" if _has_ranks(summary) else ""
     if first.report is not None:
-        yield Section(f"Crash{of_rank}", report=first.report)
+        yield ReportPart(f"Crash{of_rank}", report=first.report)
     elif hang is None:
-        yield Section(f"{'Stop' if first.was_stopped else 'Death'}{of_rank}", text=_explain(first))
+        yield ReportPart(
+            f"{'Stop' if first.was_stopped else 'Death'}{of_rank}", text=_explain(first)
+        )
     # Beside a crash in the program, it would only be news of a lost connection.
     unshown = [first, *others] if first.report is None else others if hang else []
     if messages := native_messages(unshown):
-        yield Section("Last message from native code", text=messages)
+        yield ReportPart("Last message from native code", text=messages)
     if others and hang is None:
-        yield Section("Other ranks", list(_other_ranks(others, summary)))
+        yield ReportPart("Other ranks", list(_other_ranks(others, summary)))
     # Where no rank stands out, or a NaN began earlier, the last batch would look guilty.
     is_telling = (hang is None or first.is_awaited) and not summary.has_ended_on_nan
     if (batch := first.position.batch) and is_telling:
@@ -190,7 +192,7 @@ def _ending_sections(summary: RunSummary) -> Iterator[Section]:
         # A trainer that fetches several batches at once notes which one it was at.
         if in_use := first.report and context_of(first.report).get("tags_in_use"):
             text = f"The trainer had fetched up to {batch}\ntags in use: {in_use}"
-        yield Section("Batch", text=text)
+        yield ReportPart("Batch", text=text)
 
 
 def _has_ranks(summary: RunSummary) -> bool:

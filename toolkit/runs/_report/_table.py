@@ -42,7 +42,7 @@ class Item(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
+class ListedRun:
     name: str
     inputs: Inputs
     settings: list[Item]
@@ -75,7 +75,7 @@ class Spread(NamedTuple):
 class Pool(NamedTuple):
     """Finished runs that differ in their seed alone, and the last metrics that all of them have."""
 
-    entries: list[Entry]
+    entries: list[ListedRun]
     metrics: dict[str, Spread]
     doubts: list[str]
 
@@ -103,11 +103,11 @@ class RunTable:
         self.root, self._sort = root, sort
         inputs = [Inputs(summary) for summary in summaries]
         self.entries = [
-            Entry(_name(one.summary, root), one, settings)
+            ListedRun(_name(one.summary, root), one, settings)
             for one, settings in zip(inputs, _telling_settings(inputs), strict=True)
         ]
         self.pools: list[Pool] = []
-        self.left_out: dict[Entry, str] = {}
+        self.left_out: dict[ListedRun, str] = {}
         families = defaultdict(list)
         for entry in self.entries:
             families[_experiment(entry.inputs)].append(entry)
@@ -119,7 +119,7 @@ class RunTable:
         elif self.entries:
             self._sort_by(sort, reverse=reverse)
 
-    def _pool(self, family: list[Entry]) -> None:
+    def _pool(self, family: list[ListedRun]) -> None:
         self.left_out |= {e: e.summary.status for e in family if e.summary.status != "done"}
         done = [entry for entry in family if entry.summary.status == "done"]
         # A seed may make or split the data. Where two seeds had the same, it does not.
@@ -127,10 +127,10 @@ class RunTable:
         pairs = itertools.combinations(list(by_seed.values())[:_SEEDS_COMPARED], 2)
         is_fixed = any(not why_not_alike(*pair, by_sample=True) for pair in pairs)
 
-        def why_apart(one: Entry, other: Entry) -> str | None:
+        def why_apart(one: ListedRun, other: ListedRun) -> str | None:
             return why_not_alike(one.inputs, other.inputs, by_sample=is_fixed)
 
-        groups: list[list[Entry]] = []
+        groups: list[list[ListedRun]] = []
         for entry in sorted(done, key=lambda one: -one.summary.record.latest.started):
             group = next((group for group in groups if not why_apart(group[0], entry)), None)
             if group is None:
@@ -174,7 +174,7 @@ class RunTable:
     def rank(self, metric: str) -> int:
         return [metric == self._sort, is_high_good(metric) is not None, True].index(True)
 
-    def metrics(self, source: Entry | Pool) -> list[Item]:
+    def metrics(self, source: ListedRun | Pool) -> list[Item]:
         texts = {name: f"{name}={value}" for name, value in values_of(source).items()}
         return [Item(text, text, self.rank(name)) for name, text in texts.items()]
 
@@ -224,15 +224,15 @@ class RunTable:
         return "\n\n".join(parts)
 
 
-def cells(entry: Entry) -> list[str]:
+def cells(entry: ListedRun) -> list[str]:
     """Return its status, seed and duration."""
     summary, nan = entry.summary, entry.summary.nan
     status = summary.status + (f" ({nan.value} at step {nan.step})" if nan else "")
     return [status, entry.inputs.seed or "-", format_duration(summary.seconds)]
 
 
-def values_of(source: Entry | Pool) -> dict[str, str]:
-    if isinstance(source, Entry):
+def values_of(source: ListedRun | Pool) -> dict[str, str]:
+    if isinstance(source, ListedRun):
         return {name: format_number(value) for name, value in source.metrics.items()}
     spreads = source.metrics.items()
     return {name: f"{mean:.5g}" + f"±{std:.2g}" * (std > 0) for name, (mean, std) in spreads}
@@ -346,7 +346,7 @@ def _short_key(key: str, settings: dict[str, str]) -> str:
     return next((e for e in endings if sum(k.endswith(f".{e}") for k in others) == 1), key)
 
 
-def _spreads(entries: Sequence[Entry]) -> dict[str, Spread]:
+def _spreads(entries: Sequence[ListedRun]) -> dict[str, Spread]:
     rows = [entry.metrics for entry in entries]
     columns = {k: [row[k] for row in rows] for k in rows[0] if all(k in row for row in rows)}
     return {
