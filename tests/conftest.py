@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from toolkit import diagnostics
+from toolkit.diagnostics._context import open_layers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -68,6 +69,7 @@ def hide_the_heap():
 def _no_loops_left_open(_small_heap):
     """An earlier test's unfinished loop would show in this one's crash reports."""
     gc.collect()
+    open_layers.clear()  # A library may hold on to it.
 
 
 @pytest.fixture(autouse=True)

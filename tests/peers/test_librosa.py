@@ -1,4 +1,4 @@
-"""Spectral features. Outside the default suite, since importing librosa first compiles it."""
+"""Spectral features, beside those of librosa."""
 
 import zipfile
 

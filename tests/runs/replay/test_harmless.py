@@ -88,10 +88,13 @@ _playable = {}
 
 
 @pytest.fixture
-def machine(request, tmp_path_factory):
+def machine(request):
     if os.geteuid() != 0 and not request.param.startswith("user"):
         pytest.skip("needs root")
-    machine = Machine(request.param, tmp_path_factory.mktemp("m"))  # Short, for sockets.
+    # Short, for sockets, and not beside the other tests' folders, which are too many to rebuild.
+    top = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    request.addfinalizer(top.cleanup)
+    machine = Machine(request.param, Path(top.name))
     if request.param not in _playable:
         _playable[request.param] = not machine.python("-Sc", "pass").returncode
     if not _playable[request.param]:
