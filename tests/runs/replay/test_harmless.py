@@ -88,13 +88,17 @@ _playable = {}
 
 
 @pytest.fixture
-def machine(request):
+def top():
+    """Short, for sockets, and not beside the other tests' folders, too many for an overlay."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def machine(request, top):
     if os.geteuid() != 0 and not request.param.startswith("user"):
         pytest.skip("needs root")
-    # Short, for sockets, and not beside the other tests' folders, which are too many to rebuild.
-    top = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    request.addfinalizer(top.cleanup)
-    machine = Machine(request.param, Path(top.name))
+    machine = Machine(request.param, top)
     if request.param not in _playable:
         _playable[request.param] = not machine.python("-Sc", "pass").returncode
     if not _playable[request.param]:
