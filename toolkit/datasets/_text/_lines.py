@@ -262,6 +262,13 @@ def _count_words(block: bytes, starts: Indices, sizes: Indices) -> Indices:
     return np.searchsorted(words, starts + sizes) - np.searchsorted(words, starts)
 
 
+def find_words(block: bytes) -> tuple[Indices, Indices]:
+    """Return where each word of a block starts and ends."""
+    is_space = _spaces(b" " + block + b" ")
+    edges = np.flatnonzero(is_space[1:] != is_space[:-1])
+    return edges[::2], edges[1::2]
+
+
 def _spaces(block: bytes) -> Array:
     codes = np.frombuffer(block, np.uint8)
     is_space = codes <= _SPACE

@@ -4,8 +4,7 @@ import array
 import dataclasses
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,11 @@ from toolkit.datasets._core._rows import (
     Padded,
     digest,
     measure,
-    pad_frames,
     tags_fingerprint,
 )
 from toolkit.datasets._core._tags import decode_tags, told_apart
 from toolkit.datasets._text._drawing import DrawingRows
-from toolkit.datasets._text._lines import TextLines
+from toolkit.datasets._text._lines import TextLines, find_words
 from toolkit.datasets._text._vocabulary import (
     AdoptedVocabulary,
     CharacterTargets,
@@ -40,6 +38,9 @@ from toolkit.datasets._text._vocabulary import (
 # Gives some lines' ids end to end, with -1 for a token without one, and how many each line has.
 _BulkEncoder = Callable[[list[str]], tuple[Array, Indices]]
 
+_KEY_BYTES = 15  # With its size in one more byte, such a word is two 64-bit numbers.
+_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 _FEWEST_FOR_BULK = 8
 
 
@@ -69,6 +70,7 @@ class TextColumn:
         return self.vocabulary._sample(self.clean(text) if self.clean else text, rng)
 
     def count(self, text: str) -> int:
+        """Return how many ids `encode` gives."""
         vocabulary = self.vocabulary
         text = self.clean(text) if self.clean else text
         if type(vocabulary) is Utf8ByteTargets:
@@ -103,7 +105,7 @@ class TextColumn:
         vocabulary = self.vocabulary
         unknown = -1 if vocabulary.unknown_label_id is None else vocabulary.unknown_label_id
         if self._has_plain_words:
-            return functools.partial(_encode_words, vocabulary._ids, unknown)
+            return _WordTable(vocabulary._ids, unknown)
         if type(vocabulary) is CharacterTargets:
             return _CharacterTable(vocabulary._ids, unknown)
         return _encode_bytes if type(vocabulary) is Utf8ByteTargets else None
@@ -169,7 +171,10 @@ class TextRows(DrawingRows):
             texts = texts_of[column.lines]
             found = column.encode_all(texts)
             ids, lengths = found or end_to_end(self._encode(texts, indices.tolist(), key))
-            padded[key] = pad_frames(ids.astype(self.spec[key].dtype), lengths, pad_values[key])
+            filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
+            values = np.full(filled.shape, pad_values[key], self.spec[key].dtype)
+            values[filled] = ids
+            padded[key] = Padded(values, lengths)
         return padded
 
     def tags(self, indices: Indices) -> list[str]:
@@ -265,11 +270,48 @@ class _CharacterTable:
         return self._ids.take(points, mode="clip"), _sizes(texts)
 
 
-def _encode_words(ids: Mapping[str, int], unknown: int, texts: list[str]) -> tuple[Array, Indices]:
-    lines = list(map(str.split, texts))
-    found = map(ids.get, itertools.chain.from_iterable(lines), itertools.repeat(unknown))
-    return np.fromiter(found, np.int32), _sizes(lines)
+class _WordTable:
+    """A hash table of short words, one to a slot. Whatever it misses is looked up in the dict."""
+
+    def __init__(self, ids: Mapping[str, int], unknown: int) -> None:
+        self._dict, self._unknown = ids, unknown
+        labels = [label.encode(errors="surrogatepass") for label in ids]
+        sizes = _sizes(labels)
+        self._keys = _keys(b"".join(labels), sizes.cumsum() - sizes, sizes)
+        self._ids = np.fromiter(ids.values(), np.int32, len(ids))
+        bits = (8 * len(ids)).bit_length()
+        self._shift = np.uint64(64 - bits)
+        self._entries = np.zeros(1 << bits, np.int32)
+        # Backwards, so that a slot goes to the earlier label, which is usually the commoner.
+        self._entries[self._slots(*self._keys)[::-1]] = np.arange(len(ids))[::-1]
+
+    def __call__(self, texts: list[str]) -> tuple[Array, Indices]:
+        lines = list(map(str.encode, texts))
+        block = b" ".join(lines)
+        starts, ends = find_words(block)
+        head, tail = _keys(block, starts, ends - starts)
+        entries = self._entries.take(self._slots(head, tail))
+        ids = self._ids.take(entries)
+        differ = (self._keys[0].take(entries) != head) | (self._keys[1].take(entries) != tail)
+        missed = np.flatnonzero(differ | (ends - starts > _KEY_BYTES))
+        spans = zip(starts[missed].tolist(), ends[missed].tolist(), strict=True)
+        ids[missed] = [self._dict.get(block[a:b].decode(), self._unknown) for a, b in spans]
+        return ids, np.diff(starts.searchsorted((_sizes(lines) + 1).cumsum()), prepend=0)
+
+    def _slots(self, head: Array, tail: Array) -> Indices:
+        mixed: Array = (head + tail * _MIXERS[1]) * _MIXERS[0]
+        return (mixed >> self._shift).astype(np.int64)
 
 
-def _sizes(items: Sequence[Sized]) -> Indices:
+def _keys(block: bytes, starts: Indices, sizes: Indices) -> tuple[Array, Array]:
+    """Return each word's first 8 bytes, and its next 7 with its size."""
+    # Items that overlap: item `i` is the 8 bytes from offset `i` on.
+    items: Array = np.ndarray((len(block) + 9,), "<u8", block + bytes(16), strides=(1,))
+    sizes = sizes.clip(max=_KEY_BYTES + 1)
+    head = items[starts] & _MASKS.take(sizes, mode="clip")
+    tail = items[starts + 8] & _MASKS[:-1].take(sizes - 8, mode="clip")
+    return head, tail | sizes.astype(np.uint64) << np.uint64(56)
+
+
+def _sizes(items: list[str] | list[bytes]) -> Indices:
     return np.fromiter(map(len, items), np.int64, len(items))
