@@ -391,7 +391,7 @@ def test_a_trainer_resumes_exactly(library, saved_at, python, cli, observe, writ
     assert [row["step"] for row in rows()] == [*range(1, 13)]
 
 
-UNSEEDED = """
+BAD_BY_CHANCE = """
     import random, threading, numpy as np, torch
     from rich.console import Console  # It draws as it loads.
 
@@ -411,14 +411,14 @@ def test_every_trial_has_the_runs_draws_after_a_librarys_and_from_a_new_generato
     # With a thread, no trial is forked from the running program.
     choice = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
     choice += "; bad = random.randrange(100) + np.random.default_rng().integers(100)"
-    bad = observe(write("train.py", UNSEEDED.format(choice=choice))).stdout.strip()
+    bad = observe(write("train.py", BAD_BY_CHANCE.format(choice=choice))).stdout.strip()
     verdict, said = verdict_of(cli, "--isolate")
     assert verdict["tags"] == [f"seq-{bad}"], said
 
 
 def test_data_that_lies_elsewhere_at_each_start_gets_no_tag_blamed(cli, observe, write):
     choice = "import os, time; bad = int(os.getenv('BAD') or time.time_ns() // 1000 % 190)"
-    observe(write("train.py", UNSEEDED.format(choice=choice)), env={"BAD": "199"})
+    observe(write("train.py", BAD_BY_CHANCE.format(choice=choice)), env={"BAD": "199"})
     verdict, said = verdict_of(cli, "--isolate")
     assert (verdict["verdict"], verdict["tags"]) == ("undecided", []), said
     assert "another batch each time" in verdict["message"]
