@@ -20,6 +20,7 @@ from toolkit.datasets._core._rows import (
     Padded,
     digest,
     measure,
+    pad_frames,
     tags_fingerprint,
 )
 from toolkit.datasets._core._tags import decode_tags, told_apart
@@ -171,10 +172,7 @@ class TextRows(DrawingRows):
             texts = texts_of[column.lines]
             found = column.encode_all(texts)
             ids, lengths = found or end_to_end(self._encode(texts, indices.tolist(), key))
-            filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
-            values = np.full(filled.shape, pad_values[key], self.spec[key].dtype)
-            values[filled] = ids
-            padded[key] = Padded(values, lengths)
+            padded[key] = pad_frames(ids.astype(self.spec[key].dtype), lengths, pad_values[key])
         return padded
 
     def tags(self, indices: Indices) -> list[str]:

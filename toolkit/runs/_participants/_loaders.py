@@ -159,7 +159,7 @@ class Loaders(Participant):
         if stage != "fetching" and self._positions:
             self._positions.waited(handle.waited, stage)
             handle.waited = 0.0
-        event = BatchEvent(name, address, stage, tags, not handle.fixed_epoch)
+        event = BatchEvent(name, address, stage, tags, handle.resumes)
         for hear in self._listeners:
             hear(event)
 

@@ -256,7 +256,7 @@ class Positions(Participant):
                 found = tags() if last.tags == [] else last.tags
             else:
                 found = tags() if self._can_afford_tags(name) else None
-            self._file.put(LoaderPosition(name, address, stage, found), self.attempt.step)
+            self._put(LoaderPosition(name, address, stage, found))
             if found and stage == "in use":
                 self._log.add(name, address, found)
         elif last is not None:  # Its address may be that of a peek which failed inside the loop.

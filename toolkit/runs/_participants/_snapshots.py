@@ -168,8 +168,7 @@ class Snapshots(_Objects):
         self._optimizers = set(map(id, self._observer.living("optimizer")))
 
     def _before_update(self, optimizer: Any) -> None:
-        if not self._has_begun:
-            self._begin_once()
+        super()._before_update(optimizer)
         # A trial could not be put into a later phase or fold: it would be building the first.
         self._is_possible &= id(optimizer) in self._optimizers
 

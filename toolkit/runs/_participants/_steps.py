@@ -108,7 +108,7 @@ class Steps(Participant):
             finally:
                 self._is_in_backward = False
             with shielded:
-                self._add_loss(tensors if isinstance(tensors, (list, tuple)) else [tensors])
+                self._add_loss(tensors if isinstance(tensors, Sequence) else [tensors])
             return None
 
         @functools.wraps(scale)
