@@ -1,4 +1,5 @@
 import ast
+import contextlib
 import json
 import multiprocessing
 import os
@@ -472,6 +473,34 @@ def reported_tags(folder, dataset, before_each_epoch=lambda: None):
     with pytest.raises(Crash), runs.start({}, dir=folder) as run:
         loop(run.attach(data.DataLoader(dataset, 4, collate_fn=numbers)))
     return ast.literal_eval(re.search(r"tags = (\[.*?])", (folder / "crash.txt").read_text())[1])
+
+
+def test_a_report_has_no_batch_of_a_failure_that_the_program_got_over(tmp_path):
+    def train(loader):
+        for _ in loader:
+            raise Crash
+
+    def try_each(run):
+        for name in "abcdef":
+            with contextlib.suppress(Crash):
+                train(run.attach(data.DataLoader(rows([name]), collate_fn=numbers)))
+        train(run.attach(data.DataLoader(rows(["last"]), collate_fn=numbers)))
+
+    with pytest.raises(Crash), runs.start({}, dir=tmp_path) as run:
+        try_each(run)
+    assert re.findall(r"tags = (.*)", (tmp_path / "crash.txt").read_text()) == ["['last']"]
+
+
+def test_a_report_has_no_batch_of_a_loop_that_was_left(tmp_path):
+    def train(loader):
+        batches = iter(loader)
+        for _ in batches:
+            break
+        raise Crash
+
+    with pytest.raises(Crash), runs.start({}, dir=tmp_path) as run:
+        train(run.attach(data.DataLoader(rows("ab"), collate_fn=numbers)))
+    assert "tags = " not in (tmp_path / "crash.txt").read_text()
 
 
 PLACES = ["seq-0", "seq-1", "seq-2"]

@@ -13,6 +13,7 @@ import sys
 import time
 
 from toolkit._errors import attributes_of, warn
+from toolkit._libraries import library_of
 from toolkit.diagnostics._source import (
     LiveFrame,
     SourceChanged,
@@ -92,7 +93,7 @@ class LoopLayer(Layer):
     def __enter__(self) -> None:
         _check_rules()
         self.process = os.getpid()
-        self.started_by = _consumers(sys._getframe(1))
+        self.started_by = _consumers(sys._getframe(1), through_toolkit=True)
         self.closed_by: list[Mark] = []
         self._already_handling = id(sys.exception())
         # When a loop runs again, what became of its last run no longer matters.
@@ -135,14 +136,20 @@ def loop_context(describe: Describe) -> LoopLayer:
     return LoopLayer(describe)
 
 
-def _consumers(generator: FrameType) -> list[Mark]:
-    """Mark the frames that drive a generator: those that wrap it, up to the first that does not."""
+def _consumers(generator: FrameType, *, through_toolkit: bool = False) -> list[Mark]:
+    """Mark the frames that drive a generator: those that wrap it, up to the first that does not.
+
+    Args:
+        through_toolkit: A function of ours that calls `next` only hands the item on.
+    """
     marks = []
     frame = generator.f_back
     while frame:
         code = frame.f_code
-        marks.append(Mark(frame))
-        if not (code.co_flags & _CO_GENERATOR or code.co_name in ("__next__", "__del__")):
+        marks.append(mark := Mark(frame))
+        wraps = code.co_flags & _CO_GENERATOR or code.co_name in ("__next__", "__del__")
+        is_ours = through_toolkit and library_of(code.co_filename) == "toolkit"
+        if not wraps and (not is_ours or mark.takes_next_item()):
             break
         frame = frame.f_back
     return marks
