@@ -49,11 +49,13 @@ from toolkit.datasets._loading._content import (
     differing_rows,
     digests,
     has_unlike_rows,
+    is_in_same_order,
     is_stored,
     leaves_of,
     require_same,
     sample_size,
     spread_over,
+    stored_columns,
     take_sample,
 )
 from toolkit.datasets._loading._handle import NO_MORE, LoaderHandle

@@ -268,6 +268,7 @@ class Trace:
         given: The batches, by number and rank.
         symptom: How it failed, if it did.
         has_ended: The program came to its own end, before the horizon.
+        has_runs_data: By loader, whether a sample shows its rows to lie where the run had them.
         refusal: Why the run could not be rebuilt, or a loader not put back where it was.
         losses: By step, the oracle's metric, or else the loss.
         rates: By batch, the highest learning rate of the update that followed it.
@@ -279,6 +280,7 @@ class Trace:
     symptom: Symptom | None = None
     has_loaders: bool = False
     has_ended: bool = False
+    has_runs_data: dict[str, bool] = field(default_factory=dict)
     refusal: str | None = None
     losses: dict[int, float] = field(default_factory=dict)
     rates: dict[int, float] = field(default_factory=dict)

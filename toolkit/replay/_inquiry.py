@@ -1,6 +1,7 @@
 """Making a failure happen again, by ever more faithful routes, until there is a verdict."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -12,10 +13,11 @@ from toolkit.replay._verdicts import ON_ANY_ROUTE, ON_THE_WIDEST_ROUTE, Verdict,
 _QUICK_SECONDS = 10
 _LEAST_SWEEP_SECONDS = 3
 _MOVING_DATA = (
-    "Cannot decide: the failure comes in another batch each time that the program starts, so a tag "
-    "may not name what it did in the run. If the data is shuffled or split by the clock or without "
-    "a seed, give that a fixed seed and start a new run."
+    "Cannot decide: other sequences fail each time that the program starts, so a tag does not name "
+    "what it did in the run. If the data is shuffled or split by the clock, or loaded in no fixed "
+    "order, mend that and start a new run."
 )
+_PLACE = re.compile(r"(^|/)seq-")
 
 
 @dataclass
@@ -57,6 +59,25 @@ class Inquiry:
             self._passed[route] = trace
             self.say(f"  {_instead(trace)}")
         return self._not_reproduced()
+
+    def confirmed(self, verdict: Verdict) -> Verdict:
+        """Withdraw it if the program puts its data elsewhere each time, and tags name places.
+
+        Most trials are forks of one start, so they agree with each other in any case.
+        """
+        evidence = self.evidence
+        if not (verdict.conclusive and self.failed and evidence):
+            return verdict
+        is_contrasted = "suspects" in vars(evidence) and evidence.comes_with_suspects()
+        found = evidence.suspects if is_contrasted else None
+        uses = verdict.guilty or (found.group if found else ())
+        loaders = {use.loader for use in uses if _PLACE.search(use.tag)}
+        if all(map(self.failed[1].has_runs_data.get, loaders)):
+            return verdict
+        self.say("Starting the program again, to see that the same sequences fail.")
+        if evidence.holds_in_a_new_program(verdict.guilty):
+            return verdict
+        return Verdict("undecided", _MOVING_DATA, conclusive=False)
 
     def _tries(self) -> Iterator[tuple[Experiment, int]]:
         case = self.case
@@ -193,9 +214,12 @@ class Inquiry:
                 if passed.symptom or not oracle.is_met_by(lab.run(old).symptom):
                     continue
                 # A failure by chance would otherwise pass for mended one time in four.
-                again = range(1, 5 if lab.is_quick else 3)
-                still = all(oracle.is_met_by(lab.run(old, attempt).symptom) for attempt in again)
-                return still and not any(lab.run(route, attempt).symptom for attempt in again)
+                # A seed from the clock is the same in all forks of one start.
+                anew = () if any(passed.has_runs_data.values()) else (Anew(),)
+                again = [(anew * (n < 3), n) for n in range(1, 5 if lab.is_quick else 3)]
+                then = (lab.run(old.plus(*how), n).symptom for how, n in again)
+                now = (lab.run(route.plus(*how), n).symptom for how, n in again)
+                return all(map(oracle.is_met_by, then)) and not any(now)
         return False
 
     def _too_costly(self, so_far: str) -> Verdict:

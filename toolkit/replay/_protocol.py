@@ -24,7 +24,7 @@ class TrialRequest(NamedTuple):
         loss: The metric that the trace records.
         lengths: What earlier trials have measured.
         fork_at: The batch before which the trial stays, as the server for later ones.
-        imports_along: Whether it pays for a server to import the libraries that this trial does.
+        are_many: More trials follow, so it pays for a server to import what this one does.
     """
 
     experiment: Experiment
@@ -32,7 +32,7 @@ class TrialRequest(NamedTuple):
     loss: str | None
     world_size: int
     lengths: Lengths
-    imports_along: bool
+    are_many: bool
     fork_at: int | None = None
 
     def save(self, workspace: Path) -> None:

@@ -105,6 +105,7 @@ def replay(
             with contextlib.suppress(OutOfBudget):
                 verdict = replace(verdict, shares=_shares(inquiry.evidence, verdict.guilty))
         lab.allow(math.inf)
+        verdict = inquiry.confirmed(verdict)
         if inquiry.failed is not None and not options.pdb:
             route, trace = inquiry.failed
             if inquiry.evidence is not None:

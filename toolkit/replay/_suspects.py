@@ -1,12 +1,14 @@
 """The facts about sequences: which a failure comes with, and whether chance brought them there."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from toolkit.replay._experiment import (
     SOON,
+    Anew,
     Drop,
     Experiment,
     Lab,
@@ -17,6 +19,7 @@ from toolkit.replay._experiment import (
     Start,
     Swap,
     Trace,
+    Use,
 )
 from toolkit.replay._oracles import OUT_OF_MEMORY, Spikes
 from toolkit.replay._routes import Case
@@ -30,6 +33,7 @@ _LASTING, _LASTING_IF_PASSED = 2, 4
 _SECONDS_FOR_LATER_WEIGHTS = 60
 # Under noise, one that fails by itself passes now and then, and its neighbour would seem needed.
 _TRIES_WITHOUT_ONE = 10
+_UNTRIED = -1  # An attempt that the lab cannot answer from memory.
 
 
 class Suspects(NamedTuple):
@@ -191,6 +195,22 @@ class SequenceEvidence:
         unused = {*range(control.since, max(numbers))} - numbers
         between = Drop(frozenset(use for use in self.baseline.uses if use.number in unused))
         return len(numbers) == 1 or bool(self.search.fails(control, keeping(group), between))
+
+    def holds_in_a_new_program(self, guilty: Sequence[Use]) -> bool:
+        """The suspects fail there too. Where many do, that may be luck, but the cure would not."""
+        search, tag = self.search, self.symptom.being_read
+        if tag is not None:
+            symptoms = (search.trial(Anew(), attempt=number).symptom for number in (0, 1))
+            comes = any(one and one.being_read == tag for one in symptoms)
+        elif (found := self.suspects) is not None and found.control is not None:
+            comes = bool(search.fails(found.control, keeping(found.group), Anew()))
+        else:
+            return False
+        if not (comes and guilty):
+            return comes
+        skip = Skip(frozenset((use.loader, use.tag) for use in guilty))
+        without = search.trial(skip, attempt=_UNTRIED)
+        return not search.result(without) or without.end > self.baseline.end
 
     def suspects_need_no_training(self) -> bool:
         """A spike speaks for itself: the others' losses, with the same weights, are as usual."""

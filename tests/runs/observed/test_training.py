@@ -416,9 +416,52 @@ def test_every_trial_has_the_runs_draws_after_a_librarys_and_from_a_new_generato
     assert verdict["tags"] == [f"seq-{bad}"], said
 
 
+SHUFFLED = """
+    import os, random, torch
+
+    labels = [7 * (row % 16 == 0) for row in range(96)]
+    random.Random({seed}).shuffle(labels)
+    print(*(f"seq-{{row}}" for row, label in enumerate(labels) if label))
+
+    class Rows:
+        def __init__(self):
+            {keeping}
+
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, row):
+            return torch.ones(1), labels[row]
+
+    model = torch.nn.Linear(1, 2)
+    for x, y in torch.utils.data.DataLoader(Rows(), 48):
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("seed", "keeping", "starts_again"),
+    [("0", "self.labels = labels", False), ("0", "pass", True)],
+)
+def test_a_place_is_blamed_once_it_is_shown_to_hold_the_same_row(
+    cli, observe, write, seed, keeping, starts_again
+):
+    bad = observe(write("train.py", SHUFFLED.format(seed=seed, keeping=keeping))).stdout.split()
+    verdict, said = verdict_of(cli, "--isolate")
+    assert sorted(verdict["tags"]) == sorted(bad), said
+    assert ("Starting the program again" in said) == starts_again
+
+
+@pytest.mark.parametrize("keeping", ["self.labels = labels", "pass"])
+def test_no_place_is_blamed_in_data_that_each_start_shuffles_anew(cli, observe, write, keeping):
+    observe(write("train.py", SHUFFLED.format(seed="os.urandom(8)", keeping=keeping)))
+    verdict, said = verdict_of(cli, "--isolate")
+    assert (verdict["conclusive"], verdict["tags"]) == (False, []), said
+
+
 def test_data_that_lies_elsewhere_at_each_start_gets_no_tag_blamed(cli, observe, write):
     choice = "import os, time; bad = int(os.getenv('BAD') or time.time_ns() // 1000 % 190)"
     observe(write("train.py", BAD_BY_CHANCE.format(choice=choice)), env={"BAD": "199"})
     verdict, said = verdict_of(cli, "--isolate")
     assert (verdict["verdict"], verdict["tags"]) == ("undecided", []), said
-    assert "another batch each time" in verdict["message"]
+    assert "each time that the program starts" in verdict["message"]

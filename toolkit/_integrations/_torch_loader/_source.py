@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from toolkit._errors import ResumeRefusedError, contextmanager
+from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import (
     Assignments,
     Omissions,
@@ -44,6 +45,7 @@ from toolkit.datasets._api import (
     require_same,
     sample_size,
     spread_over,
+    stored_columns,
     take_sample,
 )
 from toolkit.runs import Run
@@ -180,9 +182,15 @@ class TorchSource(BatchSource):
         return self._samples.content(self.loader.dataset, position.step > 0)
 
     def stored_sample(self) -> tuple[Sample, bool]:
-        dataset = self.loader.dataset
-        sample = _take_stored(dataset, None, 0) if is_stored(dataset) else {}
-        return sample, sample_size(sample) == self._size
+        if is_stored(dataset := self.loader.dataset):
+            sample = _take_stored(dataset, None, 0)
+            return sample, sample_size(sample) == self._size
+        rows = [] if self._is_stream else spread_over(self._size or 0)
+        while isinstance(dataset, Subset):
+            dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
+        with OwnGenerators(0):  # It may draw to tell its length.
+            columns = stored_columns(dataset) if rows else {}
+        return take_sample(lambda row: {n: one[row] for n, one in columns.items()}, rows), False
 
     def expect_content(self, saved: Mapping[str, Any], *, lenient: bool) -> None:
         self._samples.expect(saved, lenient=lenient)

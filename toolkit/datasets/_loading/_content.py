@@ -4,6 +4,7 @@ A sample has a digest for each key of each row. So a row that was damaged, a key
 random and a file's folder can each be left out of the comparison.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -114,6 +115,17 @@ def is_stored(data: Any) -> bool:
     return type(data) in (list, tuple, range, np.ndarray, np.memmap)
 
 
+def stored_columns(dataset: Any) -> dict[str, Any]:
+    """Find the arrays and lists in which a user's dataset keeps a value for each of its items."""
+    columns = {}
+    for name, column in getattr(dataset, "__dict__", {}).items():
+        is_tensor = type(column).__name__ == "Tensor"
+        with contextlib.suppress(TypeError):  # One of the two has no length.
+            if (is_tensor or isinstance(column, list | np.ndarray)) and len(column) == len(dataset):
+                columns[name] = column
+    return columns
+
+
 def differing_rows(one: Sample, other: Sample) -> dict[str, list[int]]:
     """Return, by key, the rows that are known in both samples and are not the same."""
     found = {}
@@ -130,6 +142,12 @@ def is_reordered(one: Sample, other: Sample) -> bool:
     return bool(changed) and not has_unlike_rows(
         one, ignored={*changed, *one.keys() - other.keys()}
     )
+
+
+def is_in_same_order(one: Sample, other: Sample) -> bool:
+    """Tell whether they agree, and in something that tells one row from another."""
+    shared = {key: one[key][: len(other[key])] for key in one.keys() & other.keys()}
+    return has_unlike_rows(shared, ignored=()) and not differing_rows(one, other)
 
 
 def has_unlike_rows(sample: Sample, *, ignored: Collection[str]) -> bool:

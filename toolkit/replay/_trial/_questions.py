@@ -34,6 +34,7 @@ from toolkit.datasets._api import (
     Viewer,
     find_problems,
     leaves_of,
+    stored_columns,
 )
 from toolkit.replay._experiment import Experiment, Probe
 from toolkit.replay._protocol import Notes
@@ -336,11 +337,10 @@ def _check_loader(
 def _stored_item(dataset: Any, index: int) -> dict[str, Any]:
     """Take an item from a dataset's arrays and lists, as it is before any augmentation."""
     stored = {}
-    for name, column in getattr(dataset, "__dict__", {}).items():
-        is_tensor = type(column).__name__ == "Tensor"
+    for name, column in stored_columns(dataset).items():
         with contextlib.suppress(TypeError, RuntimeError):
-            if (is_tensor or isinstance(column, list | np.ndarray)) and len(column) == len(dataset):
-                stored[name] = column[index].numpy() if is_tensor else column[index]
+            value = column[index]
+            stored[name] = value.numpy() if type(column).__name__ == "Tensor" else value
     return stored
 
 

@@ -58,11 +58,11 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
     for descriptor in pipes:
         os.set_inheritable(descriptor, False)
     workspace = first or _next_request(requests)
-    if first is None and TrialRequest.load(workspace).imports_along:
+    if first is None and TrialRequest.load(workspace).are_many:
         with OwnGenerators(0), _silenced(), contextlib.suppress(Exception):
             _import_ahead(Path(sys.argv[0]))
     while can_fork():
-        imports_along = TrialRequest.load(workspace).imports_along
+        are_many = TrialRequest.load(workspace).are_many
         # A collection in the trial would copy every page that the libraries fill.
         freeze_heap() if first else gc.freeze()
         for stream in (sys.stdout, sys.stderr):
@@ -72,12 +72,12 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
             os.close(heard)
             if first is None:
                 _draw_as_imports_would()
-            if imports_along and child == 0:
+            if are_many and child == 0:
                 sys.meta_path.insert(0, _ImportTeller(told))
             break
         os.close(told)
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # It may be meant for a debugger.
-        if imports_along:
+        if are_many:
             with OwnGenerators(0):
                 _warm_up_reports()
                 _import_along(heard)

@@ -52,6 +52,7 @@ from toolkit.runs._api import (
     as_trial,
     behind_exit,
     headline,
+    is_as_in_run,
     is_clean_exit,
     is_learning_rate,
     receive,
@@ -120,6 +121,7 @@ class _Trial(TrialParticipant):
         self._handles: dict[str, LoaderHandle] = {}
         self._skipped: dict[str, set[str]] = {}
         self._latest: dict[str, Given] = {}
+        self._compared: set[str] = set()
         self._count = 0
         self._around_loop: set[_looking.Call] = set()
         self._real_rates: list[tuple[dict[str, Any], Any]] = []
@@ -208,6 +210,11 @@ class _Trial(TrialParticipant):
             self._jump(loader, handle)
 
     def iteration_starts(self, loader: str, handle: LoaderHandle) -> None:
+        if self._echo and self.request.are_many and loader not in self._compared:
+            self._compared.add(loader)
+            self.notes.put(
+                "has_runs_data", loader, is_as_in_run(self.attempt.folder, loader, handle)
+            )
         if self._fork_at == 0:
             self._become_server()
         if not handle.resumes:

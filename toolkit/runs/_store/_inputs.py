@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.datasets._api import BatchAddress, Sample
+from toolkit.datasets._api import BatchAddress, LoaderHandle, Sample, is_in_same_order
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._metrics import LineFile
 
@@ -67,6 +67,16 @@ def read_data(folder: RunFolder) -> Data:
         next((note["torch_seed"] for note in notes if "torch_seed" in note), None),
         variables,
     )
+
+
+def is_as_in_run(folder: RunFolder, loader: str, handle: LoaderHandle) -> bool:
+    """Tell whether a loader's rows are shown to lie where the run's sample of them did."""
+    if (then := read_data(folder).loaders.get(loader)) is None or not then.sample:
+        return False
+    try:
+        return is_in_same_order(then.sample, handle.source.stored_sample()[0])
+    except Exception:  # Bad data fails in its turn, with its tag.
+        return False
 
 
 class BatchLog:
