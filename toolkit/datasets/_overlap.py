@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit._chance import is_beyond_luck
 from toolkit.datasets._base._spec import TEXT_KINDS, Array, Seq
 from toolkit.datasets._core._rows import Rows, Stream
 from toolkit.datasets._core._tags import Strings
@@ -41,7 +42,6 @@ _SAMPLED_LETTERS = 128
 _FEW_LETTERS = 0.3  # Where so many names agree, the letter is part of a suffix or a folder.
 _NEARLY_INDEPENDENT = 1.2
 _FEW_REPEATS, _SOME_REPEATS = 0.02, 0.1
-_LUCK = 1e-6
 _NEARLY_ALL = 0.97  # A loader may drop its last batch.
 
 
@@ -284,19 +284,13 @@ def _matches(held: Contents, trained: Contents) -> tuple[dict[int, int], float, 
             needed = math.log2(len(ours) * len(theirs)) + _SPARE_BITS
         is_sure = np.array(own.sizes) * other.bits_per_value() >= needed
         is_sure |= other.bits_of_names()[np.array(own.letters)] >= needed
-        # A source's small rows may be mere numbers, by which a function finds the real data.
-        is_much = view == "whole" and _is_beyond(chance, is_shared)
+        # A source's small rows may be mere numbers, by which a function finds the real data. And
+        # where repeats are common, their rate differs between healthy parts.
+        share = float(is_shared.mean())
+        is_much = view == "whole" and chance <= _SOME_REPEATS and share > 5 * chance
+        is_much = is_much and is_beyond_luck(share, len(ours), chance)
         if view == "place":  # One file may hold many items.
             is_sure = np.isin(ours, known[counts == 1])
         for at in np.flatnonzero(is_shared & (is_sure | is_much)).tolist():
             matches.setdefault(at, firsts.item(known.searchsorted(ours[at])))
     return matches, float(in_training.mean()), float(in_held.mean())
-
-
-def _is_beyond(chance: float, happened: Array) -> bool:
-    """By Chernoff's bound. Where repeats are common, their rate differs between healthy parts."""
-    share = float(happened.mean())
-    if chance > _SOME_REPEATS or share <= 5 * chance:
-        return False
-    parts = (share, chance), (1 - share, 1 - chance)
-    return len(happened) * sum(p * math.log(p / q) for p, q in parts if p) > -math.log(_LUCK)

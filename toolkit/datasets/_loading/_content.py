@@ -119,7 +119,7 @@ def stored_columns(dataset: Any) -> dict[str, Any]:
     """Find the arrays and lists in which a user's dataset keeps a value for each of its items."""
     columns = {}
     for name, column in getattr(dataset, "__dict__", {}).items():
-        is_tensor = type(column).__name__ == "Tensor"
+        is_tensor = (torch := sys.modules.get("torch")) and isinstance(column, torch.Tensor)
         with contextlib.suppress(TypeError):  # One of the two has no length.
             if (is_tensor or isinstance(column, list | np.ndarray)) and len(column) == len(dataset):
                 columns[name] = column

@@ -339,8 +339,8 @@ def _stored_item(dataset: Any, index: int) -> dict[str, Any]:
     stored = {}
     for name, column in stored_columns(dataset).items():
         with contextlib.suppress(TypeError, RuntimeError):
-            value = column[index]
-            stored[name] = value.numpy() if type(column).__name__ == "Tensor" else value
+            is_tensor = not isinstance(column, list | np.ndarray)
+            stored[name] = column[index].numpy() if is_tensor else column[index]
     return stored
 
 

@@ -59,7 +59,7 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
         os.set_inheritable(descriptor, False)
     workspace = first or _next_request(requests)
     if first is None and TrialRequest.load(workspace).are_many:
-        with OwnGenerators(0), _silenced(), contextlib.suppress(Exception):
+        with OwnGenerators(0), _silenced(), uncollected(), contextlib.suppress(Exception):
             _import_ahead(Path(sys.argv[0]))
     while can_fork():
         are_many = TrialRequest.load(workspace).are_many
@@ -78,7 +78,7 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
         os.close(told)
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # It may be meant for a debugger.
         if are_many:
-            with OwnGenerators(0):
+            with OwnGenerators(0), uncollected():
                 _warm_up_reports()
                 _import_along(heard)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -309,6 +309,18 @@ def _import_along(heard: int) -> None:
                     _import_noting_draws(name)
     os.environ.clear()
     os.environ.update(environment)
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Importing PyTorch spends a sixth of its time in searches for garbage, and makes little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ from toolkit.replay._trial._offline import CHANGING, refuse_requests, silence_tr
 from toolkit.replay._trial._questions import Answers
 from toolkit.replay._trial._reading import read_alone
 from toolkit.replay._trial._rows import RowFinder
-from toolkit.replay._trial._server import can_fork, close_streams, exit_at_once, serve
+from toolkit.replay._trial._server import can_fork, close_streams, exit_at_once, serve, uncollected
 from toolkit.runs import Run
 from toolkit.runs._api import (
     BatchEvent,
@@ -76,7 +76,8 @@ def serve_config() -> None:
     if handover is None or handover.pipes is None:
         raise SystemExit("This process is started by `toolkit replay`.")
     try:
-        tree = saved_tree(RunFolder(handover.folder), handover.overrides)
+        with uncollected():
+            tree = saved_tree(RunFolder(handover.folder), handover.overrides)
     except ToolkitError as error:
         if not handover.pipes:
             raise

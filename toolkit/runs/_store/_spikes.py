@@ -24,6 +24,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from toolkit import ToolkitError, __version__
+from toolkit._chance import is_beyond_luck
 from toolkit._run_record import read_json, write_json
 from toolkit.runs._store._folder import RunFolder
 from toolkit.runs._store._metrics import format_number, losses_among
@@ -402,10 +403,7 @@ def _once_an_epoch(kind: _Kind, values: _Values, levels: _Values) -> NDArray[np.
         each = round(length / gap)
         chance = math.comb(length, each) * (1 / gap) ** each * (1 - 1 / gap) ** (length - each)
         share = float(np.mean(counts == each))
-        # Chernoff's bound on the chance of so many epochs with that number.
-        surprise = share * math.log(max(share, 1e-9) / chance)
-        surprise += (1 - share) * math.log(max(1 - share, 1e-9) / (1 - chance))
-        if share >= 0.7 and len(counts) * surprise > math.log(odds):
+        if share >= 0.7 and is_beyond_luck(share, len(counts), chance, 1 / odds):
             return rows
     return np.empty(0, np.intp)
 

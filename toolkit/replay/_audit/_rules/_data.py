@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit._chance import is_beyond_luck
 from toolkit._generators import OwnGenerators
 from toolkit._split_names import role_by_name
+from toolkit.datasets._api import stored_columns
 from toolkit.replay._audit._events import Call, Check, Feed, Rule
 from toolkit.replay._audit._values import Where, as_array, digest, is_tensor, leaves
 
 _SECONDS_TO_READ = 5
 _MOST_ITEMS = 1_000_000
 _OVER_ALL_ITEMS = ("RandomSampler", "SequentialSampler", "DistributedSampler", "BatchSamplerShard")
-_LUCK = 1e-6
 _LEAST_VALUES = 4
 _LEAST_ROWS, _MOST_ROWS = 8, 256
 # Augmentation changes a row's spread by less than the first. A short row's own says little.
@@ -112,8 +113,10 @@ class DataRule(Rule):
             shared = sum(key in counts for key in held)
             twins = sum(count for count in counts.values() if count > 1)
             # Where there are few possible items, some are in both by chance.
-            chance = 0 if keys is _places else (twins + 1) / (len(trained) + 1)
-            if shared and _is_beyond_chance(shared, len(held), chance):
+            chance = (twins + 1) / (len(trained) + 1)
+            if shared and (
+                keys is _places or is_beyond_luck(shared / len(held), len(held), chance)
+            ):
                 by_default = is_only and len(held) < len(trained)
                 if shared == len(held) and not _is_called_held_out(loader, at, by_default):
                     reason = "all that was evaluated is training data, and not named as held out"
@@ -177,12 +180,10 @@ def _stored(items: _Items, other: _Items) -> list[Any]:
 
 
 def _columns(dataset: Any) -> dict[str, Any]:
-    def is_column(value: Any) -> bool:
-        is_array = (isinstance(value, np.ndarray) or is_tensor(value)) and value.ndim > 0
-        has_rows = (is_array or isinstance(value, list)) and len(value) == len(dataset) > 0
-        return has_rows and any(map(_is_content, leaves(value[0])))
-
-    return {name: one for name, one in getattr(dataset, "__dict__", {}).items() if is_column(one)}
+    columns = stored_columns(dataset).items()
+    return {
+        name: one for name, one in columns if len(one) and any(map(_is_content, leaves(one[0])))
+    }
 
 
 def _is_content(value: Any) -> bool:
@@ -204,15 +205,6 @@ def _key(item: Any) -> bytes:
 def _in_time(keys: Iterable[bytes]) -> list[bytes]:
     deadline = time.monotonic() + _SECONDS_TO_READ
     return [*itertools.takewhile(lambda _: time.monotonic() < deadline, keys)]
-
-
-def _is_beyond_chance(count: int, total: int, chance: float) -> bool:
-    """By Chernoff's bound on the binomial tail."""
-    share = count / total
-    if not chance or share <= chance:
-        return not chance
-    parts = (share, chance), (1 - share, 1 - chance)
-    return total * sum(p * math.log(p / q) for p, q in parts if p) > -math.log(_LUCK)
 
 
 def _is_called_held_out(loader: Any, made_at: Where | None, by_default: bool) -> bool:
