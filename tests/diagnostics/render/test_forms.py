@@ -2,6 +2,7 @@ import html.parser
 import io
 import json
 import logging
+import os
 import re
 import sys
 import threading
@@ -161,6 +162,17 @@ def test_pythons_own_traceback_stands_in_if_capture_fails(error, monkeypatch):
     text = diagnostics.capture(error).text()
     assert "Python's own report" in text
     assert ", in outer" in text
+
+
+def test_the_traceback_that_stands_in_hides_a_credential(monkeypatch):
+    monkeypatch.setattr(sys.modules["toolkit.diagnostics._stacks"], "source_of", None)
+    monkeypatch.setenv("SERVICE_TOKEN", "made-up-9f8e7d6c")
+    with pytest.raises(PermissionError) as caught:
+        raise PermissionError(f"{os.environ['SERVICE_TOKEN']} was refused")
+    text = diagnostics.capture(caught.value).text()
+    assert "Python's own report" in text
+    assert "was refused" in text
+    assert "9f8e7d6c" not in text
 
 
 @pytest.mark.parametrize(
