@@ -277,7 +277,8 @@ def _matches(held: Contents, trained: Contents) -> tuple[dict[int, int], float, 
         in_held |= np.isin(theirs, ours) & (theirs > 0)
         # As often as a training item has a twin, a new one has one too.
         repeats = int(counts[(counts > 1) & (known > 0)].sum())
-        total, chance = np.count_nonzero(theirs), (repeats + 1) / (np.count_nonzero(theirs) + 1)
+        total = int(np.count_nonzero(theirs))
+        chance = (repeats + 1) / (total + 1)
         needed: float = _BITS_BEYOND_DOUBT
         # Repeats that the held-out data does not share are copies, as from oversampling.
         if repeats <= _FEW_REPEATS * total or 4 * is_shared.mean() < chance > _SOME_REPEATS:
