@@ -94,6 +94,7 @@ class LoopLayer(Layer):
         _check_rules()
         self.process = os.getpid()
         self.started_by = _consumers(sys._getframe(1), through_toolkit=True)
+        self._callers = {mark.frame_id: mark for mark in _callers(sys._getframe(1))}
         self.closed_by: list[Mark] = []
         self._already_handling = id(sys.exception())
         # When a loop runs again, what became of its last run no longer matters.
@@ -115,8 +116,16 @@ class LoopLayer(Layer):
             self._attach(handled)  # Closed by a `finally` or a `with` on the exception's way.
             return
         self.closed_by = _consumers(sys._getframe(1))
-        if self.closed_by and not self.closed_by[-1].leaves_loop():
+        if self.closed_by and self._may_have_failed_at(self.closed_by[-1]):
             closed_loops[:] = [*closed_loops[1 - _MOST_CLOSED_LOOPS :], self]
+
+    def _may_have_failed_at(self, closer: Mark) -> bool:
+        """Rule out a `break`, the garbage collector, and the return of a function that held it."""
+        at_start = self._callers.get(closer.frame_id)
+        if at_start is None or at_start.code is not closer.code or closer.leaves_loop():
+            return False
+        drove_it = any(mark.frame_id == closer.frame_id for mark in self.started_by)
+        return drove_it or at_start.instruction != closer.instruction
 
     def _site(self) -> list[tuple[int, CodeType, int]]:
         return [(mark.frame_id, mark.code, mark.line) for mark in self.started_by[-1:]]
@@ -136,6 +145,13 @@ def loop_context(describe: Describe) -> LoopLayer:
     return LoopLayer(describe)
 
 
+def _callers(generator: FrameType) -> Iterator[Mark]:
+    frame = generator.f_back
+    while frame:
+        yield Mark(frame)
+        frame = frame.f_back
+
+
 def _consumers(generator: FrameType, *, through_toolkit: bool = False) -> list[Mark]:
     """Mark the frames that drive a generator: those that wrap it, up to the first that does not.
 
@@ -143,15 +159,13 @@ def _consumers(generator: FrameType, *, through_toolkit: bool = False) -> list[M
         through_toolkit: A function of ours that calls `next` only hands the item on.
     """
     marks = []
-    frame = generator.f_back
-    while frame:
-        code = frame.f_code
-        marks.append(mark := Mark(frame))
+    for mark in _callers(generator):
+        code = mark.code
+        marks.append(mark)
         wraps = code.co_flags & _CO_GENERATOR or code.co_name in ("__next__", "__del__")
         is_ours = through_toolkit and library_of(code.co_filename) == "toolkit"
         if not wraps and (not is_ours or mark.takes_next_item()):
             break
-        frame = frame.f_back
     return marks
 
 

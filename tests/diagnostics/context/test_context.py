@@ -104,6 +104,9 @@ def loop_failure(failure):
         "held = wrapped(batches())\nfor b in held: step(b)",
         "held = batches()\nwhile True: step(next(held))",
         "held = batches()\nfor b in itertools.islice(held, 1): pass\nfor b in held: step(b)",
+        "def primed(items): return itertools.chain([next(items)], items)\n"
+        "for b in primed(batches()): step(b)",
+        "list(map(step, batches()))",
         "[step(b) for b in batches()]",
         "sum(step(b) for b in batches())",
         "for b in batches():\n    with contextlib.nullcontext(): step(b)",
@@ -140,6 +143,7 @@ def test_a_crash_in_a_loop_shows_its_batch(loop_failure, body):
         "def first():\n    for b in batches(): return b\nstep(first() + 2)",
         "try:\n    for b in batches(): step(b)\nexcept Exception: pass\nstep(2)",
         "for f in (batches, lambda: [2]):\n    for b in f():\n        step(b)\n        break",
+        "def look(b):\n    step(b)\n    held = batches()\n    next(held)\nfor b in (1, 2): look(b)",
     ],
 )
 def test_a_crash_after_the_loop_does_not(loop_failure, body):
