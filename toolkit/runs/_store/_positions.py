@@ -7,6 +7,7 @@ import contextlib
 import enum
 import json
 import os
+import threading
 import time
 import weakref
 import zlib
@@ -97,27 +98,30 @@ class PositionFile:
         self._descriptor = os.open(_path(folder, rank), flags, 0o666)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._width, self._is_closed = 0, False
+        self._lock = threading.RLock()  # A signal's handler may end the run inside `put`.
         self.timing = "null"
 
     def put(self, position: LoaderPosition, step: int) -> None:
         """Note where a loader is. One with a batch in hand becomes the latest."""
         key, address, stage, tags = position
-        last = self.loaders.get(key)
-        if last is not None and last.address is address and last.tags is tags:
-            head, _, tail = self._encoded[key]
-        else:
-            head = f'[{_quoted(key)},{_as_json(address)},"'
-            tail = '",null]' if tags is None else f'",[{",".join(map(_quoted, tags))}]]'
-        if last is not None and position.is_open:
-            del self.loaders[key], self._encoded[key]
-        self.loaders[key], self._encoded[key] = position, (head, stage, tail)
-        if not self._is_closed:
-            self._write("null", step)
+        with self._lock:
+            last = self.loaders.get(key)
+            if last is not None and last.address is address and last.tags is tags:
+                head, _, tail = self._encoded[key]
+            else:
+                head = f'[{_quoted(key)},{_as_json(address)},"'
+                tail = '",null]' if tags is None else f'",[{",".join(map(_quoted, tags))}]]'
+            if last is not None and position.is_open:
+                del self.loaders[key], self._encoded[key]
+            self.loaders[key], self._encoded[key] = position, (head, stage, tail)
+            if not self._is_closed:
+                self._write("null", step)
 
     def close(self, step: int, *, ended: bool) -> None:
-        was_closed, self._is_closed = self._is_closed, True
-        if not was_closed:
-            self._write(repr(time.time()) if ended else "null", step)
+        with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
+            if not was_closed:
+                self._write(repr(time.time()) if ended else "null", step)
 
     def _write(self, ended: str, step: int) -> None:
         loaders = ",".join(map("".join, self._encoded.values()))
