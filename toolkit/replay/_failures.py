@@ -121,8 +121,11 @@ def _case_of_ending(summary: RunSummary, ending: Ending) -> Case:
     if re.search(_WORKER_DIED, ending.headline):
         oracle, ahead = Oracle(ANY_DEATH), _WORKERS_AHEAD
     times = {one.path.name: one.time for one in resumable_checkpoints(summary.folder)}
-    starts = _starts(summary, times, ending.position.ended or summary.last_sign_of_life)
-    case = _case(summary, oracle, ending.headline, ending.position, starts, ending.rank)
+    position = ending.position
+    if not position.loaders and position.step is None:  # Killed, and no loader had noted a step.
+        position = position._replace(step=int(summary.metrics.get("step", 0)))
+    starts = _starts(summary, times, position.ended or summary.last_sign_of_life)
+    case = _case(summary, oracle, ending.headline, position, starts, ending.rank)
     is_saved = saved_at_failure(summary.folder, ending.rank) is not None
     return replace(case, batches_ahead=ahead, has_saved_state=is_saved)
 

@@ -249,3 +249,18 @@ def test_reading_that_fails_from_some_time_on_blames_no_sequence(cli, python, wr
     closed = UNREADABLE.replace("index in (21, 22, 390)", "run.step >= 5")
     python(write("train.py", closed.replace("400", "64")))
     assert json.loads(cli("replay", "run", "--isolate", "--json").stdout)["tags"] == []
+
+
+def test_a_run_without_a_loader_is_replayed_up_to_where_a_signal_killed_it(cli, python, write):
+    script = """
+        import os, signal
+        from toolkit import runs
+
+        with runs.start({}, dir="run") as run:
+            for step in range(90):
+                run.log(loss=1 / (step + 1))
+                if step == 50:
+                    os.kill(os.getpid(), signal.SIGSEGV)
+    """
+    assert python(write("train.py", script)).returncode < 0
+    assert "The same failure came back" in cli("replay", "run").stdout
