@@ -16,7 +16,7 @@ Status = Literal["running", "done", "crashed", "interrupted", "stopped", "died"]
 _Record = TypeVar("_Record", "RunRecord", "AttemptRecord", "GitState", "Command")
 
 # The file lacks these keys, and does not have them as null, while their values are unknown.
-_OPTIONAL_KEYS = ("dir", "step", "ended", "observed")
+_OPTIONAL_KEYS = ("dir", "step", "ended", "observed", "part")
 
 
 @dataclass
@@ -33,14 +33,19 @@ class Command:
     Attributes:
         added: What the last resume has put after the `words`.
         id: Is the same in all the programs that one such command starts.
+        is_direct: It is Python or a launcher of ranks, and no script that may start many programs.
         variables: Those that the command has set for the program, as a shell script may.
+        part: Who had the run last, if the program spawns ranks: `spawn1` for those of its first
+            call, and `after-spawn1` for the program itself once they have ended without a step.
     """
 
     words: list[str]
     added: list[str]
     cwd: str
     id: str
+    is_direct: bool = False
     variables: dict[str, str] = field(default_factory=dict)
+    part: str | None = None
 
 
 @dataclass

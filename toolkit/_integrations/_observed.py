@@ -33,10 +33,10 @@ Method = Callable[..., Any]
 _MOST_ACCUMULATED = 4096
 
 
-def observe(run: Run) -> None:
+def observe(run: Run, settings_only: bool) -> None:
     libraries = _Libraries(run)
     attempt_of(run).join(libraries)
-    libraries.start()
+    libraries.follow(settings_only)
 
 
 class _Libraries(Participant):
@@ -50,16 +50,19 @@ class _Libraries(Participant):
         self._last_in_use: object = None
         self._handed_out: deque[list[str]] | None = None  # The tags of batches yet to be used.
 
-    def start(self) -> None:
+    def follow(self, settings_only: bool) -> None:
         joins: dict[str, Callable[[Any], None]] = {
             "argparse": self._join_argparse,
             "hydra.core.hydra_config": self._join_hydra,
             "tyro": self._join_tyro,
-            "torch": self._join_torch,
-            "transformers.trainer": self._join_transformers,
-            "lightning.pytorch.trainer.trainer": self._join_lightning,
-            "pytorch_lightning.trainer.trainer": self._join_lightning,
         }
+        if not settings_only:
+            joins |= {
+                "torch": self._join_torch,
+                "transformers.trainer": self._join_transformers,
+                "lightning.pytorch.trainer.trainer": self._join_lightning,
+                "pytorch_lightning.trainer.trainer": self._join_lightning,
+            }
 
         def join(module: ModuleType) -> None:
             with shielded:

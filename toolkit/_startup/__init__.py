@@ -31,11 +31,12 @@ def environment_with_hook(
     """Add the variables that make each Python call `wait_for_program`.
 
     `orders` are JSON values. Of them it reads `process`, the command's own, or 0 for any; `owner`,
-    the process and local rank that has the run; and `script`, the only one that may have it.
+    the process and local rank that has the run; `is_driver`, that the owner has trained nothing
+    so far; and `script`, the only one that may have the run.
     With `audit`, the file of a trial's orders, each Python below `process` joins that trial.
     """
     paths = os.pathsep.join(filter(None, [SITE, environment.get("PYTHONPATH")]))
-    defaults = {"process": None, "owner": None, "script": None}
+    defaults = {"process": None, "owner": None, "is_driver": False, "script": None}
     return {**environment, VARIABLE: json.dumps({**defaults, **orders}), "PYTHONPATH": paths}
 
 
@@ -45,7 +46,7 @@ def read_orders() -> dict[str, Any] | None:
 
 
 def take_ownership(**changes: object) -> None:
-    """From now on, this process's children are left alone."""
+    """From now on this process's children are left alone, unless it `is_driver`."""
     if orders := read_orders():
         orders |= {"owner": [os.getpid(), os.getenv("LOCAL_RANK", "0")], **changes}
         os.environ[VARIABLE] = json.dumps(orders)
@@ -62,10 +63,19 @@ def wait_for_program() -> None:
     is_child = owner is not None and owner[0] != os.getpid()
     # Lightning starts the other ranks from inside the first.
     is_rank = is_child and owner[0] == os.getppid() and owner[1] != local_rank
-    if is_child and not is_rank:
+    is_sure, is_script = orders["process"] in (0, os.getpid()), sys.argv[0] not in ("-c", "-", "")
+    if not is_child or is_rank:
+        if is_sure or is_script:
+            _Waiting(orders, is_sure=is_sure or is_rank)
+    # Of ranks that a driver starts by hand, all but the first would be taken for Lightning's.
+    elif orders["is_driver"] and is_script and (owner[0] != os.getppid() or _is_alone()):
+        _Waiting(orders, is_sure=False, is_child=True)
+    else:
         Patches().on_import(["torch"], _warn_if_it_trains)
-    elif (is_sure := orders["process"] in (0, os.getpid())) or sys.argv[0] not in ("-c", "-", ""):
-        _Waiting(orders, is_sure=is_sure or is_rank)
+
+
+def _is_alone() -> bool:
+    return os.getenv("WORLD_SIZE", "1") == "1"
 
 
 def _join_audit(orders: dict[str, Any]) -> None:
@@ -91,13 +101,17 @@ def _is_launcher() -> bool:
 class _Waiting:
     """Begins the run before the program's first line, if `is_sure` that this is the program.
 
-    Another, as in a shell script, must first import NumPy or PyTorch, or fail.
+    Another, as in a shell script, must first import NumPy or PyTorch, or fail. For one that
+    `is_child` of a program with a run, only PyTorch counts.
     """
 
-    def __init__(self, orders: dict[str, Any], *, is_sure: bool) -> None:
+    def __init__(self, orders: dict[str, Any], *, is_sure: bool, is_child: bool = False) -> None:
         self._orders, self._is_sure, self._patches = orders, is_sure, Patches()
-        self._process = os.getpid()
-        self._patches.replace(sys, "excepthook", functools.partial(self._failed, sys.excepthook))
+        self._process, self._is_child = os.getpid(), is_child
+        if not is_child:
+            self._patches.replace(
+                sys, "excepthook", functools.partial(self._failed, sys.excepthook)
+            )
         # Only from then on are `__main__` and `sys.path` the program's.
         sys.setprofile(self._called)
 
@@ -112,7 +126,7 @@ class _Waiting:
         elif self._is_sure and not any(str(c).endswith("_NUM_THREADS") for c in code.co_consts):
             self._begin()
         else:
-            is_users = self._is_sure or not library_of(code.co_filename)
+            is_users = self._is_sure or not (self._is_child or library_of(code.co_filename))
             self._patches.on_import(["numpy", "torch"] if is_users else ["torch"], self._imported)
 
     def _imported(self, module: Any) -> None:
@@ -143,10 +157,12 @@ def _warn_if_it_trains(torch: Any) -> None:
     def warn(*_: object) -> None:
         if not (torch.compiler.is_compiling() or said):
             said.append(True)
+            if (read_orders() or {}).get("owner", [0])[0] == os.getpid():  # It is a spawned rank.
+                return
             print(
                 "warning: This process trains, but it is a child of the program that the run "
                 "follows, so its steps and batches are not recorded. Put `toolkit run --` before "
-                "the command that trains, and start several ranks with torchrun.",
+                "a command that makes this training alone.",
                 file=sys.stderr,
             )
 

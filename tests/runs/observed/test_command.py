@@ -139,3 +139,60 @@ def test_a_skip_holds_for_a_later_loader_over_the_same_dataset(cli, write):
     """
     cli("run", "--dir=run", "--", "python", write("train.py", program))
     assert "scored 23" in cli("resume", "run", "--skip=seq-5").stdout
+
+
+SEEDED = """
+import os, sys, torch
+seed = int(sys.argv[1] if sys.argv[1:] else os.environ["SEED"])
+torch.manual_seed(seed)
+weight = torch.randn(1, requires_grad=True)
+for index in torch.utils.data.DataLoader(range(4)):
+    assert (seed, index) != (2, 3)
+    (weight * 0 + seed).sum().backward()
+print("trained", seed)
+"""
+
+
+@pytest.fixture
+def seeds_by_folder(write, metrics, tmp_path):
+    pytest.importorskip("torch")
+    write("train.py", SEEDED)
+    return lambda: {
+        path.parent.name: {row["loss"] for row in metrics(path.parent.name)}
+        for path in tmp_path.glob("*/run.json")
+    }
+
+
+@pytest.mark.parametrize("call", ["python train.py $seed", "SEED=$seed python train.py"])
+def test_one_of_a_scripts_trainings_resumes_by_itself(call, cli, write, seeds_by_folder):
+    write("all.sh", f"for seed in 1 2; do {call}; done")
+    cli("run", "--dir", "r", "--", "sh", "all.sh")
+    assert cli("resume", "r-2", "--skip=seq-3").stdout == "trained 2\n"
+    assert seeds_by_folder() == {"r": {1}, "r-2": {2}}
+
+
+def test_a_resumed_script_gives_each_training_its_own_folder(cli, write, seeds_by_folder):
+    write("all.sh", "set -e; for seed in $SEEDS; do python train.py $seed; done")
+    cli("run", "--dir", "r", "--", "sh", "all.sh", env={"SEEDS": "2 1"})
+    assert cli("resume", "r", "--skip=seq-3", env={"SEEDS": "2 1"}).returncode == 0
+    assert seeds_by_folder() == {"r": {2}, "r-2": {1}}
+    cli("run", "--dir", "r", "--resume", "--", "sh", "all.sh", env={"SEEDS": "1"})
+    assert seeds_by_folder() == {"r": {2}, "r-2": {1}}
+
+
+def test_programs_that_start_at_once_get_a_folder_each(cli, write, tmp_path):
+    write("fail.py", "import numpy, sys\nprint(sys.argv[1])\nraise ValueError")
+    write("idle.py", "import numpy")
+    write("all.sh", "python idle.py; for n in 1 2 3 4; do python fail.py $n & done; wait")
+    done = cli("run", "--dir", "r", "--", "sh", "all.sh")
+    assert sorted(done.stdout.replace("\n", "")) == list("1234"), done.stderr
+    folders = sorted(path for path in tmp_path.iterdir() if path.is_dir())
+    assert [folder.name for folder in folders] == ["r", "r-2", "r-3", "r-4"]
+    assert sorted(record_of(folder)["command"][-1] for folder in folders) == list("1234")
+
+
+def test_a_training_that_a_python_driver_starts_is_a_run(cli, write, seeds_by_folder):
+    write("all.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py', '2'])")
+    assert "toolkit replay r-2" in cli("run", "--dir", "r", "--", "python", "all.py").stderr
+    assert json.loads(cli("replay", "r-2", "--json").stdout)["verdict"] == "reproduced"
+    assert seeds_by_folder() == {"r": set(), "r-2": {2}}

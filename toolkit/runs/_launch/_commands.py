@@ -21,7 +21,7 @@ from toolkit.diagnostics._api import printable
 from toolkit.params._api import check, split_config
 from toolkit.runs._launch._observing import resume_command
 from toolkit.runs._live import _ranks
-from toolkit.runs._live._lifecycle import is_clean_exit, print_crash, recording
+from toolkit.runs._live._lifecycle import is_clean_exit, print_crash, recording, taking_part
 from toolkit.runs._live._opening import RunRequest, Skipping, changes_from_saved
 from toolkit.runs._live._run import attempt_of
 from toolkit.runs._participants._participant import Attempt
@@ -140,7 +140,7 @@ def _news(overrides: tuple[str, ...], record: RunRecord) -> tuple[str, ...]:
 def _execute(tree: params.Params, request: RunRequest) -> int:
     attempt = None
     try:
-        with recording(tree, request, fatal=True) as run:
+        with recording(tree, request, functools.partial(taking_part, fatal=True)) as run:
             attempt = attempt_of(run)
             if attempt.rank == 0:
                 print(_greeting(attempt))

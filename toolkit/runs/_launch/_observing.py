@@ -5,9 +5,9 @@ hook then calls `begin` in the Python that runs the program.
 """
 
 import contextlib
-import importlib
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -20,11 +20,13 @@ from typing import Any, NoReturn
 
 from toolkit import _startup
 from toolkit._errors import ToolkitError, ToolkitFileNotFoundError, ToolkitValueError
+from toolkit._logging import log
 from toolkit._run_record import Command
 from toolkit._secrets import MaskedArguments, in_variable
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import tree_of
 from toolkit.runs import _resume
+from toolkit.runs._launch._spawning import lending, observe, observe_in_trial
 from toolkit.runs._launch._start import last_to_the_end, trial_server
 from toolkit.runs._live._lifecycle import recording
 from toolkit.runs._live._opening import RunRequest, Skipping, own_script
@@ -41,27 +43,36 @@ def run_command(command: Sequence[str], request: RunRequest) -> NoReturn:
         raise ToolkitValueError(
             "--seed would change the program's numbers. Give the program its own flag, after --."
         )
-    script = None
-    if request.resume and request.dir and (folder := RunFolder(request.dir)).holds_run():
-        if (record := folder.read()).observed is None:
-            raise ToolkitValueError(f"{folder} is no run of a command: {folder.command('resume')}")
-        script = record.script and folder.locate(record.script)
-    _become(command, [], request, script)
+    is_resume = request.resume and request.dir and (folder := RunFolder(request.dir)).holds_run()
+    if is_resume and folder.read().observed is None:
+        raise ToolkitValueError(f"{folder} is no run of a command: {folder.command('resume')}")
+    _become(command, [], request, {})
 
 
 def resume_command(folder: RunFolder, first: Command, request: RunRequest) -> NoReturn:
     """Start the command again. What the user adds to it is the program's own way to resume."""
-    command, added = _resume.with_secrets(folder, first.words, request.overrides)
+    record = folder.read()
+    words, cwd, variables = first.words, first.cwd, {}
+    if folder.one_of_several.exists():  # The whole command would train the others again too.
+        last = record.latest
+        if last.launch or (last.distributed and last.world_size > 1 and not first.part):
+            raise ToolkitValueError(
+                f"{folder} is one of several runs that its command has made, and a launcher "
+                f"started its ranks. Give that launcher's own command: toolkit run --dir "
+                f"{shlex.quote(str(folder))} --resume -- COMMAND"
+            )
+        log.info("Its command has made other runs too, so only this run's program is started.")
+        words, cwd, variables = record.command, record.cwd, first.variables
+    command, added = _resume.with_secrets(folder, words, request.overrides)
     if added:
         tags = request.skipping.tags if request.skipping else {}
         request = replace(request, skipping=Skipping(tags, None))
-    script = folder.read().script
-    os.chdir(folder.locate(first.cwd) or os.curdir)
-    _become(command, added, request, script and folder.locate(script))
+    os.chdir(folder.locate(cwd) or os.curdir)
+    _become(command, added, request, variables)
 
 
 def _become(
-    words: Sequence[str], added: Sequence[str], request: RunRequest, script: Path | str | None
+    words: Sequence[str], added: Sequence[str], request: RunRequest, variables: dict[str, str]
 ) -> NoReturn:
     command = [*words, *added]
     if (program := shutil.which(command[0])) is None:
@@ -70,6 +81,7 @@ def _become(
     flags = next((at for at, word in enumerate(command[1:], 1) if word[:1] != "-"), None)
     if is_python and any(re.match(r"-[a-zA-Z]*[IES]", word) for word in command[1:flags]):
         raise ToolkitValueError("With -I, -E or -S, Python ignores the hook that begins the run.")
+    is_direct = bool(is_python) or os.path.basename(program) in _startup.LAUNCHERS
     identity = os.urandom(8).hex()
     title = next((Path(word).stem for word in command if word.endswith((".py", ".sh"))), "run")
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{title}-{identity[:4]}"
@@ -77,18 +89,18 @@ def _become(
     shown = [MaskedArguments(some).shown for some in (words, added)]
     orders = {
         "process": os.getpid(),
-        "script": script and os.path.realpath(script),
         "dir": str(folder.path),
         "is_named": request.dir is not None,
         "options": request.options,
-        "command": [*shown, os.getcwd(), identity],
+        "command": [*shown, os.getcwd(), identity, is_direct],
         "known": [_digest(*variable) for variable in os.environ.items()],
     }
+    os.environ.update(variables)
     # A set of strings would have another order in each attempt and trial.
     earlier = folder.read().observed if folder.holds_run() else None
     accident = earlier and earlier.variables.get(_HASH_SEED)
     os.environ.setdefault(_HASH_SEED, accident or str(int(identity[-8:], 16)))
-    if not (is_python or os.path.basename(program) in _startup.LAUNCHERS):
+    if not is_direct:
         _tell_if_no_run_is_made(folder)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has had them ignored.
         signal.signal(number, signal.SIG_DFL)
@@ -119,7 +131,7 @@ def _tell_if_no_run_is_made(folder: RunFolder) -> None:
 
 def begin(orders: dict[str, Any]) -> None:
     """Make this process's program a run, or a trial of one, until it ends."""
-    _startup.take_ownership()
+    _startup.take_ownership(is_driver="command" in orders)  # A trial has no command.
     if _starts_its_own_run():
         return
     try:
@@ -127,13 +139,16 @@ def begin(orders: dict[str, Any]) -> None:
             trial_server().find_run_again(handover)
             session = trial_server().serving_trials(handover)
         else:
-            session = recording(tree_of({}), _request(orders))
+            session = recording(tree_of({}), _request(orders), lending)
         run = session.__enter__()
     except ToolkitError as error:  # Nothing has been trained yet, so end as a command does.
         print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
         os._exit(2)
     last_to_the_end(session, run)
-    importlib.import_module("toolkit._integrations._observed").observe(run)
+    if run.replaying and (observed := run._attempt.record.observed) and observed.part:
+        observe_in_trial(run, observed.part)
+    else:
+        observe(run)
     if run.rank == 0 and not run.replaying and str(run.dir) == orders["dir"]:
         print(_greeting(run._attempt.folder), file=sys.stderr)
 

@@ -25,9 +25,10 @@ from toolkit.params._api import tree_of, write_back
 from toolkit.runs import _resume
 from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._lifecycle import UnseenExit, print_crash, recording
-from toolkit.runs._live._opening import RunRequest, discard_if_idle, own_script
+from toolkit.runs._live._opening import RunRequest, own_script
 from toolkit.runs._live._output import protect_secrets
 from toolkit.runs._live._run import Run
+from toolkit.runs._live._siblings import discard_if_idle
 from toolkit.runs._participants._participant import Attempt
 
 _BAD_INPUT = 2
@@ -104,7 +105,7 @@ def _under_command(request: RunRequest) -> RunRequest:
     orders = _startup.read_orders()
     if not (orders and "options" in orders and (orders["owner"] or [0])[0] in (0, os.getpid())):
         return request
-    _startup.take_ownership(dir=None)  # It is for one run.
+    _startup.take_ownership(dir=None, is_driver=False)  # It is for one run.
     dir = request.dir or (orders["dir"] if orders["is_named"] else None)
     return replace(request, dir=dir).with_options(orders["options"])
 
@@ -174,7 +175,7 @@ class _Lifetime:
 
     def __init__(self, session: contextlib.AbstractContextManager[Run, bool], run: Run) -> None:
         self._session: contextlib.AbstractContextManager[Run, bool] | None = session
-        self.attempt = run._attempt
+        self._run = run
         self._earlier_error = getattr(sys, "last_value", None)
         if self.attempt.record.observed:  # The run may have begun only for that error.
             self._earlier_error = None
@@ -195,6 +196,10 @@ class _Lifetime:
             watching.on_undo(Finalize(None, self._at_exit, exitpriority=100).cancel)
         _without_block.append(self)
         watching.on_undo(lambda: _without_block.remove(self))
+
+    @property
+    def attempt(self) -> Attempt:
+        return self._run._attempt
 
     @property
     def process(self) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from toolkit import diagnostics
 from toolkit._errors import ResumeRefusedError, add_note, contextmanager
@@ -15,13 +15,14 @@ from toolkit.datasets._api import (
     set_run_seed,
     supervised_by,
 )
-from toolkit.diagnostics._api import capture_fatal, is_installed, print_report
+from toolkit.diagnostics._api import capture_fatal, is_installed, mark_progress, print_report
 from toolkit.params import Params
 from toolkit.runs._live._current import as_current
 from toolkit.runs._live._metrics_queue import MetricsQueue
 from toolkit.runs._live._opening import RunRequest, opened, ranks_that_joined
 from toolkit.runs._live._output import recorded_output
 from toolkit.runs._live._run import Parts, Run, finish_checkpoints
+from toolkit.runs._live._siblings import has_living_sibling
 from toolkit.runs._live._watchdog import PATIENCE_VARIABLE, RunWatchdog
 from toolkit.runs._participants._comparison import Comparison
 from toolkit.runs._participants._continuity import Continuity, Seeding
@@ -53,6 +54,8 @@ from toolkit.runs._store._metrics import last_values, size_of
 from toolkit.runs._store._notices import RankLostError
 from toolkit.runs._store._positions import read_position
 from toolkit.runs._store._spikes import BYTES_WORTH_A_NOTE, spikes_in
+
+Session = Callable[[RunFolder, int, int], contextlib.AbstractContextManager[Run, bool]]
 
 
 class CrashReport(Participant):
@@ -133,7 +136,7 @@ def _observed_run(attempt: Attempt) -> tuple[Run, Stopping]:
     stopping, snapshots = Stopping(attempt, Updates(attempt)), Snapshots(attempt, steps)
     timer = StepTimer(attempt, steps.models)
     attempt.join(
-        FirstDraws(attempt),
+        FirstDraws(attempt, attempt.part),
         steps,
         EarlyChecks(attempt, steps.observer),
         loaders,
@@ -166,24 +169,32 @@ class UnseenExit(SystemExit):
 
 
 @contextmanager
-def recording(tree: Params, request: RunRequest, *, fatal: bool = False) -> Iterator[Run]:
-    """Open the folder, run the block in it, and record how the block ended.
-
-    `fatal` says that an exception in the block will end the process.
-    """
+def recording(tree: Params, request: RunRequest, session: Session | None = None) -> Iterator[Run]:
+    """Open the folder, and run the block in it: in `session`, or else by `taking_part`."""
     check_trackers(request.trackers)
     seconds_from_environment(PATIENCE_VARIABLE)
     rank, world_size = rank_from_environment()
     with (
         opened(tree, request, rank, world_size) as folder,
-        _undone_if_refused(folder, rank, world_size),
-        recorded_output(folder.output(rank)),
+        (session or taking_part)(folder, rank, world_size) as run,
     ):
+        yield run
+
+
+@contextmanager
+def taking_part(
+    folder: RunFolder, rank: int, world_size: int, *, fatal: bool = False, part: str = ""
+) -> Iterator[Run]:
+    """Run the block in a folder that is open, and record how the block ended.
+
+    `fatal` says that an exception in the block will end the process.
+    """
+    with _undone_if_refused(folder, rank, world_size), recorded_output(folder.output(rank)):
         record = folder.read()
         # Rank 0 chose it, and may be writing the next one by now.
         title = record.latest.checkpoint
         checkpoint = read_checkpoint(folder.checkpoints / title) if title else None
-        attempt = Attempt(folder, record, checkpoint, rank, world_size)
+        attempt = Attempt(folder, record, checkpoint, rank, world_size, part=part)
         run, stopping = (_observed_run if record.observed else _live_run)(attempt)
 
         def come_to_end() -> None:
@@ -226,6 +237,9 @@ def _ended_on_exit(run: Run, stopping: Stopping, *, fatal: bool) -> Iterator[Non
     def on_tick() -> None:
         heartbeat()
         _count_ranks(run)
+        may_be_driver = attempt.record.observed and pace.limit and not attempt.step
+        if may_be_driver and has_living_sibling(attempt.folder):  # That has its own limit.
+            mark_progress()
 
     watchdog = RunWatchdog(attempt, pace, stopping, functools.partial(finish, run), on_tick)
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from toolkit import _startup, params
 from toolkit._errors import (
@@ -26,7 +26,6 @@ from toolkit._errors import (
 )
 from toolkit._files import write_atomically
 from toolkit._libraries import library_of
-from toolkit._logging import log
 from toolkit._run_record import AttemptRecord, Command, RunRecord
 from toolkit._secrets import MaskedArguments, redact_file, remember, withheld
 from toolkit.params import Params
@@ -37,7 +36,7 @@ from toolkit.params._api import (
     secrets_of,
     tree_of,
 )
-from toolkit.runs._live import _arguments, _ranks
+from toolkit.runs._live import _arguments, _ranks, _siblings
 from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._output import protect_secrets
 from toolkit.runs._participants._provenance import git_state, package_versions, uncommitted_diff
@@ -48,7 +47,6 @@ from toolkit.runs._store._checkpoints import (
     latest_checkpoint,
     read_checkpoint,
     recover,
-    remove_if_empty,
 )
 from toolkit.runs._store._folder import (
     RUNS,
@@ -157,7 +155,11 @@ def opened(tree: Params, request: RunRequest, rank: int, world_size: int) -> Ite
         afterwards = stack.enter_context(contextlib.ExitStack())  # Once the lock is free.
         try:
             restarted = _restarted_run(request, place, world_size)
-            folder = _open(tree, request, request.config or script, restarted, world_size, stack)
+            source = request.config or script
+            if wanted and request.observed and not restarted:
+                folder = _open_for_program(tree, request, wanted, source, world_size, stack)
+            else:
+                folder = _open(tree, request, source, restarted, world_size, stack)
             _ranks.note_agent(folder)
         except ToolkitError as error:
             if world_size > 1:
@@ -168,8 +170,8 @@ def opened(tree: Params, request: RunRequest, rank: int, world_size: int) -> Ite
             answer = {"path": str(folder.path), "environment": environment}
             stack.enter_context(_ranks.answering(place, answer, world_size))
             os.environ.update(environment)
-        if request.observed and folder.path != wanted and world_size == 1:
-            afterwards.callback(_keep_if_worthwhile, folder)
+        if request.observed and wanted and folder.path != wanted and world_size == 1:
+            afterwards.callback(_siblings.keep_if_worthwhile, folder, wanted, request.observed)
         stack.callback(folder.reserve.unlink, missing_ok=True)
         with contextlib.suppress(OSError):
             write_atomically(folder.reserve, os.urandom(_RESERVE_BYTES))
@@ -196,33 +198,27 @@ def fresh_folder(title: str) -> Path:
     return path
 
 
-def _folder_of_program(wanted: Path, command: Command) -> RunFolder:
-    """One command may start several programs, such as one to prepare the data and one to train."""
-    for number in itertools.count(1):
-        folder = RunFolder(wanted if number == 1 else f"{wanted}-{number}")
-        other = folder.read().observed if folder.holds_run() else None
-        is_own = other is not None and other.id == command.id
-        if discard_if_idle(folder) if is_own else number == 1 or not folder.path.exists():
-            break
+def _open_for_program(
+    tree: Params,
+    request: RunRequest,
+    wanted: Path,
+    script: Path | None,
+    world_size: int,
+    stack: contextlib.ExitStack,
+) -> RunFolder:
+    command = _masked(cast(Command, request.observed))
+    with _siblings.taking_turn(wanted, command):
+        folder, has_sibling = _siblings.folder_of_program(
+            wanted, command, script, _own_command(), resumes=request.resume
+        )
+        skipping = request.skipping if folder.path == wanted else None
+        own = replace(request, dir=folder.path, skipping=skipping)
+        _open(tree, own, script, None, world_size, stack)
+        if has_sibling:
+            folder.one_of_several.touch()
+        elif command.is_direct:
+            discard(folder.one_of_several)
     return folder
-
-
-def _keep_if_worthwhile(folder: RunFolder) -> None:
-    if not discard_if_idle(folder):
-        log.info("This program has a run of its own: %s", folder)
-
-
-def discard_if_idle(folder: RunFolder) -> bool:
-    """Take an observed run away that has ended well without a step. The user's files stay."""
-    record = folder.read()
-    if record.status != "done" or len(record.attempts) > 1 or folder.metrics.stat().st_size:
-        return False
-    ours = [*folder.params, folder.config_copy, folder.git_diff, folder.metrics, folder.tensorboard]
-    logs = map(folder.output, range(record.latest.world_size))
-    for path in (folder.record, *ours, *logs, folder.state):
-        discard(path)
-    remove_if_empty(folder.checkpoints, folder.path)
-    return True
 
 
 def _open(
@@ -237,8 +233,6 @@ def _open(
         folder = restarted or RunFolder(
             request.dir or fresh_folder(source.stem if source else "run")
         )
-        if request.observed and not (restarted or request.resume):
-            folder = _folder_of_program(folder.path, request.observed)
         may_resume = request.resume or restarted is not None
         _check_free(folder, may_resume)
         stack.enter_context(locked(folder, is_restart=restarted is not None))

@@ -89,6 +89,7 @@ class Attempt:
         folder: The run's real folder.
         record: Its `run.json`, as it was at the start.
         resumed_from: The checkpoint that this attempt began at.
+        part: As in `Command`, if an earlier part of the program has begun the attempt.
         step: The last logged step.
         watched: The objects of `run.watch`, by name.
         positions: Where each loader is, the most recently moved last.
@@ -103,6 +104,7 @@ class Attempt:
     rank: int = 0
     world_size: int = 1
     process: int = field(default_factory=os.getpid)
+    part: str = ""
 
     def __post_init__(self) -> None:
         self.step = self.resumed_from.step if self.resumed_from else 0

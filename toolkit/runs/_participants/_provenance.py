@@ -180,7 +180,7 @@ class DataKeeper(Participant):
         if self.attempt.rank > 0:
             return
         folder = self.attempt.folder
-        if self.attempt.resumed_from is None:
+        if self.attempt.resumed_from is None and not self.attempt.part:
             folder.batches.unlink(missing_ok=True)
             folder.data.write_bytes(b"")
         self._ours = tuple(f"{path}{os.sep}" for path in (folder.path, cache_root()))

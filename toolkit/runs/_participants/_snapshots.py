@@ -56,8 +56,16 @@ _BYTES_A_SECOND = 500e6  # Until a snapshot has been timed.
 class FirstDraws(Participant):
     """Notes the generators as they are at the start, and puts them back in each later attempt.
 
-    So a program that sets no seed can be repeated, and none is ever seeded by us.
+    So a program that sets no seed can be repeated, and none is ever seeded by us. Each `part` of a
+    program that spawns its ranks has a start of its own.
     """
+
+    def __init__(self, attempt: Attempt, part: str = "") -> None:
+        super().__init__(attempt)
+        observed = attempt.record.observed
+        # In a trial, each rank runs what only the first process did.
+        is_before_spawn = observed and observed.part and not part
+        self._stem = f"rank{0 if is_before_spawn else attempt.rank}{part and '.'}{part}"
 
     def start(self) -> None:
         self._patches = Patches()
@@ -91,13 +99,14 @@ class FirstDraws(Participant):
             if os.getpid() != self.attempt.process:  # Forked workers must not draw alike.
                 return int(fresh(bits))
             caller = sys._getframe(1)
-            calls[place := f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"] += 1
+            owner = str(caller.f_globals.get("__name__")).replace("__mp_main__", "__main__")
+            calls[place := f"{owner}.{caller.f_code.co_qualname}"] += 1
             return random.Random(f"{entropy} {place} {calls[place]}").getrandbits(bits)
 
         self._patches.replace(module, "randbits", randbits)
 
     def _path(self, name: str) -> Path:
-        return self.attempt.folder.state / "seeds" / f"rank{self.attempt.rank}.{name}.json"
+        return self.attempt.folder.state / "seeds" / f"{self._stem}.{name}.json"
 
     def _meet(self, name: str, kinds: tuple[str, ...]) -> None:
         path = self._path(name)

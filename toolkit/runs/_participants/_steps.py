@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from toolkit import _startup
 from toolkit._errors import ResumeRefusedError
 from toolkit._libraries import Patches
 from toolkit._logging import log as logger
@@ -135,6 +136,8 @@ class Steps(Participant):
 
     def _made(self, thing: Any) -> None:
         if hasattr(thing, "param_groups"):
+            if self._newest is None and os.getpid() == self.attempt.process:
+                _startup.take_ownership(is_driver=False)
             self._newest = weakref.ref(thing)
 
     def _give_place(self, optimizer: Any) -> None:

@@ -68,6 +68,7 @@ class RunFolder:
         self.undo = self.state / "undo"
         self.nan_notes = self.state / "nan"
         self.findings = self.state / "findings.json"
+        self.one_of_several = self.state / "one-of-several"  # Its command has made other runs too.
         self.at_failure = self.state / "failure"
 
     @classmethod
