@@ -122,6 +122,8 @@ class _Waiting:
         code = frame.f_code
         if self._orders["script"] not in (None, os.path.realpath(code.co_filename)):
             self._patches.undo()
+        elif self._is_child and library_of(code.co_filename):  # A worker, as joblib's or Ray's.
+            self._patches.on_import(["torch"], _warn_if_it_trains)
         # NumPy reads these when it is imported, and a run imports it.
         elif self._is_sure and not any(str(c).endswith("_NUM_THREADS") for c in code.co_consts):
             self._begin()
@@ -152,18 +154,19 @@ class _Waiting:
 
 
 def _warn_if_it_trains(torch: Any) -> None:
-    said: list[bool] = []
+    def hear(*_: object) -> None:
+        if not torch.compiler.is_compiling():
+            warn_of_unrecorded_training(os.getpid())
 
-    def warn(*_: object) -> None:
-        if not (torch.compiler.is_compiling() or said):
-            said.append(True)
-            if (read_orders() or {}).get("owner", [0])[0] == os.getpid():  # It is a spawned rank.
-                return
-            print(
-                "warning: This process trains, but it is a child of the program that the run "
-                "follows, so its steps and batches are not recorded. Put `toolkit run --` before "
-                "a command that makes this training alone.",
-                file=sys.stderr,
-            )
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(hear)
 
-    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(warn)
+
+@functools.cache
+def warn_of_unrecorded_training(process: int) -> None:
+    if (read_orders() or {}).get("owner", [0])[0] != process:  # Or else it is a spawned rank.
+        print(
+            "warning: This process trains, but it is a child of the program that the run "
+            "follows, so its steps and batches are not recorded. Put `toolkit run --` before "
+            "a command that makes this training alone.",
+            file=sys.stderr,
+        )

@@ -201,16 +201,14 @@ def layers_of_thread(thread: int, frames: list[LiveFrame]) -> list[Layer]:
 
 
 def _loops(thread: int, frames: list[LiveFrame]) -> list[LoopLayer]:
-    loops = [
-        layer
-        for layer in [*closed_loops, *open_layers.values()]
-        if isinstance(layer, LoopLayer) and (layer.thread, layer.process) == (thread, os.getpid())
-    ]
-    return [
-        loop
-        for loop in loops
-        if (_closed_by_failure(loop, frames) if loop.closed_by else _in_use(loop, frames))
-    ]
+    def belongs(loop: LoopLayer) -> bool:
+        if loop.closed_by:  # Perhaps in another thread, whose exception a future raises again.
+            return _closed_by_failure(loop, frames)
+        return loop.thread == thread and _in_use(loop, frames)
+
+    layers = [*closed_loops, *open_layers.values()]
+    loops = (one for one in layers if isinstance(one, LoopLayer) and one.process == os.getpid())
+    return list(filter(belongs, loops))
 
 
 def _find(mark: Mark, frames: list[LiveFrame]) -> list[LiveFrame]:

@@ -13,25 +13,24 @@ import os
 import random
 import sys
 import time
-import traceback
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 from torch.utils.data._utils import worker as torch_worker
 
 from toolkit._errors import ToolkitValueError
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem, TorchBatches
 from toolkit._integrations._torch_loader._indexed import Indexed, index_sampler, length_of
+from toolkit._integrations._torch_loader._lineages import Lineages
 from toolkit._integrations._torch_loader._orders import IndexOrder
-from toolkit._integrations._torch_loader._source import Preparation, TorchSource
+from toolkit._integrations._torch_loader._source import Preparation, TorchSource, through_subsets
 from toolkit._integrations._torch_loader._tags import Tags, id_tags
 from toolkit._libraries import Patches
 from toolkit.datasets._api import (
@@ -56,46 +55,24 @@ _LISTS_OF_KEYS = (list, tuple, range, np.ndarray, torch.Tensor)
 # Where a trainer knows the user's rows better than the dataset that it has made of them.
 tags_of_dataset: "weakref.WeakKeyDictionary[Any, Sequence[str]]" = weakref.WeakKeyDictionary()
 
-
-@dataclass(eq=False)
-class _Lineage:
-    """A loader, and those that the program makes in its place, as for each epoch."""
-
-    name: str
-    dataset: int  # The id of the latest one's.
-    source: "_ObservedSource | None" = None
+# By its id: each whole dataset, past any subset, and the indices that some loader leaves out.
+_Skipped = dict[int, tuple[Any, set[int]]]
 
 
 def follow_loaders(run: Run, patches: Patches) -> None:
-    lineages: weakref.WeakKeyDictionary[Any, _Lineage] = weakref.WeakKeyDictionary()
-    by_origin: dict[object, _Lineage] = {}
-    numbers, attempt = itertools.count(1), attempt_of(run)
+    lineages, attempt, skipped = Lineages(), attempt_of(run), _Skipped()
     construct, iterate, sampler_of = (
         DataLoader.__init__,
         DataLoader.__iter__,
         DataLoader._index_sampler,
     )
 
-    def find_lineage(loader: DataLoader[Any]) -> _Lineage:
-        frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
-        origin = tuple(frames), length_of(loader.dataset)
-        earlier = by_origin.get(origin)
-        if any(code.co_name == "skip_first_batches" for code, _ in frames):  # Accelerate's resume.
-            alike = (one for one in by_origin.values() if one.dataset == id(loader.dataset))
-            earlier = next(reversed([*alike]), None)
-        elif earlier is not None and earlier.source is None:  # It is made beside it.
-            earlier = None
-        found = earlier or _Lineage(f"loader#{next(numbers)}", 0)
-        found.dataset = id(loader.dataset)
-        by_origin[origin] = lineages[loader] = found
-        return found
-
     @functools.wraps(construct)
     def observed_init(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
         construct(loader, *args, **kwargs)
         with shielded:
             if _is_followable(loader):
-                find_lineage(loader)
+                lineages.find(loader)
 
     @functools.wraps(iterate)
     def observed_iter(loader: DataLoader[Any]) -> Any:
@@ -105,8 +82,9 @@ def follow_loaders(run: Run, patches: Patches) -> None:
         with shielded:
             is_own = os.getpid() == attempt.process and attempt.end is None
             if is_own and _is_followable(loader) and caller != "DataLoaderDispatcher":
-                lineage = lineages.get(loader) or find_lineage(loader)
-                lineage.source = lineage.source or _ObservedSource(run, loader, lineage.name)
+                lineage = lineages.of_loader.get(loader) or lineages.find(loader)
+                if lineage.source is None:
+                    lineage.source = _ObservedSource(run, loader, lineage.name, skipped)
                 lineage.source.prepare(loader, is_fetched_ahead=caller == "DataLoaderShard")
                 source = lineage.source
         if source is None:
@@ -123,7 +101,7 @@ def follow_loaders(run: Run, patches: Patches) -> None:
     def tapped_sampler(loader: DataLoader[Any]) -> Any:
         sampler, source = sampler_of.fget(loader), None
         with contextlib.suppress(TypeError):  # A subclass may be unhashable.
-            source = (lineage := lineages.get(loader)) and lineage.source
+            source = (lineage := lineages.of_loader.get(loader)) and lineage.source
         return _TappedSampler(sampler, source) if source and source.is_starting else sampler
 
     patches.replace(DataLoader, "__init__", observed_init)
@@ -140,8 +118,8 @@ def _is_followable(loader: DataLoader[Any]) -> bool:
 class _ObservedSource(TorchSource):
     """A run holds the loader weakly, so that its dataset and workers go when they would alone."""
 
-    def __init__(self, run: Run, loader: DataLoader[Any], name: str) -> None:
-        self.is_starting = False
+    def __init__(self, run: Run, loader: DataLoader[Any], name: str, skipped: _Skipped) -> None:
+        self.is_starting, self._skipped = False, skipped
         self.live: _LiveReading | None = None
         self.open_iterator: weakref.ref[_Iterator] | None = None
         self.workers: list[_WorkerStandIn] = []
@@ -195,6 +173,22 @@ class _ObservedSource(TorchSource):
 
     def content(self, position: Position, share: Share, used: Position) -> dict[str, Any]:
         return {}
+
+    def leave_out(self, tags: Collection[str]) -> None:
+        super().leave_out(tags)
+        with contextlib.suppress(IndexError):  # A sampler's mistake has no item.
+            for index in (one for one in map(self.names.index, tags) if one is not None):
+                whole, place = through_subsets(self.loader.dataset, index)
+                self._skipped.setdefault(id(whole), (whole, set()))[1].add(place)
+
+    def left_out_elsewhere(self) -> list[str]:
+        def places_in(dataset: Any) -> list[int]:
+            if not isinstance(dataset, Subset):
+                return sorted(self._skipped.get(id(dataset), (None, ()))[1])
+            wanted = places_in(dataset.dataset)
+            return np.flatnonzero(np.isin(dataset.indices, wanted)).tolist() if wanted else []
+
+        return self.names.of_all(places_in(self.loader.dataset))
 
     def log_path(self, epoch: int, rank: int) -> Path:
         """One line of facts, and then one with each batch's indices."""

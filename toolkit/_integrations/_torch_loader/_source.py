@@ -212,10 +212,7 @@ class TorchSource(BatchSource):
 
     def origin(self, sequence: SequenceAddress) -> tuple[Any, Any]:
         member = (self._batches.planned(sequence.batch) or [])[sequence.number]
-        whole, index = self.loader.dataset, member.key
-        while isinstance(whole, Subset):  # As from `random_split`.
-            whole, index = whole.dataset, int(whole.indices[index])
-        return whole, index
+        return through_subsets(self.loader.dataset, member.key)
 
     def items(self, tag: str) -> list[Any]:
         return self._new_batches(frozenset()).items(tag)
@@ -269,6 +266,12 @@ class TorchSource(BatchSource):
                 f"The loader {self.label!r} finds its place by reading the epoch's batches again, "
                 f"so it would repeat or miss items. Finish this epoch with {', '.join(changes)}."
             )
+
+
+def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
+    while isinstance(dataset, Subset):  # As from `random_split`.
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    return dataset, index
 
 
 def _as_array(value: Any) -> Any:

@@ -177,6 +177,10 @@ class BatchSource(ABC):
         """Return another library's dataset that has the sequence, past any subset, and its key."""
         return None
 
+    def left_out_elsewhere(self) -> list[str]:
+        """Return the tags of items that an earlier loader leaves out, as in another fold."""
+        return []
+
     @abstractmethod
     def items(self, tag: str) -> list[Any]: ...
 

@@ -9,7 +9,9 @@ import functools
 import importlib
 import multiprocessing
 import os
+import shutil
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -17,8 +19,8 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from toolkit import _startup
-from toolkit._errors import ToolkitError, add_note, contextmanager
-from toolkit._libraries import Patches
+from toolkit._errors import ResumeRefusedError, ToolkitError, add_note, contextmanager
+from toolkit._libraries import Patches, library_of
 from toolkit.datasets._api import rank_from_environment
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import tree_of, write_back
@@ -188,6 +190,9 @@ class _Lifetime:
         for owner, name in _EXITS:
             if original := getattr(owner, name, None):
                 watching.replace(owner, name, functools.partial(self._on_exit_call, original))
+        self._thread_error: tuple[BaseException, int] | None = None  # With the step that it was at.
+        if self.attempt.record.observed:
+            self._watch_other_ends()
         atexit.register(self._at_exit)
         watching.on_undo(lambda: atexit.unregister(self._at_exit))
         if multiprocessing.parent_process() is not None:  # It runs no `atexit` functions.
@@ -196,6 +201,16 @@ class _Lifetime:
             watching.on_undo(Finalize(None, self._at_exit, exitpriority=100).cancel)
         _without_block.append(self)
         watching.on_undo(lambda: _without_block.remove(self))
+
+    def _watch_other_ends(self) -> None:
+        hooks: list[tuple[object, str, Callable[..., None]]] = [
+            (os, "_exit", self._on_hard_exit),
+            (os, "execv", self._on_exec),
+            (os, "execve", self._on_exec),
+            (threading, "excepthook", self._on_thread_error),
+        ]
+        for owner, name, hook in hooks:
+            self._watching.replace(owner, name, functools.partial(hook, getattr(owner, name)))
 
     @property
     def attempt(self) -> Attempt:
@@ -211,7 +226,7 @@ class _Lifetime:
 
     def __exit__(self, kind: object, error: BaseException | None, tb: TracebackType | None) -> bool:
         self._watching.undo()
-        self._last_exit = None
+        self._last_exit = self._thread_error = None
         session, self._session = self._session, None
         kind = None if error is None else type(error)
         return session is not None and session.__exit__(kind, error, tb)
@@ -227,6 +242,37 @@ class _Lifetime:
         except SystemExit as leaving:
             self._last_exit = leaving
             raise
+
+    @property
+    def _may_end_here(self) -> bool:
+        """Another thread leaves because the main one hangs, and to end the run might hang too."""
+        return self.process == os.getpid() and threading.current_thread() is threading.main_thread()
+
+    def _on_hard_exit(self, original: Callable[[int], object], status: int) -> None:
+        """Programs end so where some library's thread would keep them from exiting."""
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("toolkit.")
+        try:
+            if self._may_end_here and not is_ours and (status == 0 or sys.exception()):
+                self._end(sys.exception() if status else None)
+        finally:
+            original(status)
+
+    def _on_exec(self, original: Callable[..., object], path: Any, *args: Any, **kw: Any) -> None:
+        """A program may start itself again, with other variables. That one then has the run."""
+        if self._may_end_here and not self._run.replaying and shutil.which(str(path)):
+            is_idle_resume = len(self.attempt.record.attempts) > 1 and not self.attempt.step
+            undoing = ResumeRefusedError("The program has been replaced by another.")
+            self.__exit__(None, undoing if is_idle_resume else None, None)
+        original(path, *args, **kw)
+
+    def _on_thread_error(self, original: Callable[..., object], failure: Any) -> None:
+        """It is the run's failure if that thread trained, and no other takes over."""
+        error, attempt = failure.exc_value, self.attempt
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(failure.exc_traceback))
+        may_train = attempt.thread in (None, threading.get_ident())
+        if may_train and isinstance(error, Exception) and not all(map(library_of, files)):
+            self._thread_error = error, attempt.step
+        original(failure)
 
     def _on_uncaught(self, original: Callable[..., object], *details: Any) -> None:
         is_end = self.uncaught() is details[1] and not hasattr(sys, "ps1")
@@ -244,6 +290,8 @@ class _Lifetime:
         is_child = multiprocessing.parent_process() is not None
         if error is None and not (has_returned or is_child):
             error = self._last_exit or UnseenExit()
+        if error is None and self._thread_error and self._thread_error[1] == self.attempt.step:
+            error = self._thread_error[0]
         self._end(error)
 
     def _end(self, error: BaseException | None) -> bool:

@@ -71,7 +71,6 @@ class Loaders(Participant):
             attempt.resumed_from.state["loaders"] if attempt.resumed_from else {}
         )
         self._just_restored: set[str] = set()
-        self._skipped_items: list[tuple[str, object]] = []  # Each tag, and its dataset.
 
     def start(self) -> None:
         self._loops = Loops(self.attempt, self._continuity, self._variables)
@@ -112,14 +111,8 @@ class Loaders(Participant):
             handle.leave_out(tags)
 
     def skipped(self, name: str, handle: LoaderHandle, *, records: bool) -> list[str]:
-        """An unchanged program may make another loader over the same dataset, to score it."""
-        tags = still_skipped(self.attempt, name, handle, records=records)
-        dataset = getattr(getattr(handle.source, "loader", None), "dataset", None)
-        if dataset is not None and self.attempt.record.observed:
-            known = [tag for tag, own in self._skipped_items if own is dataset]
-            self._skipped_items += [(tag, dataset) for tag in tags if tag not in known]
-            tags += [tag for tag in known if tag not in tags]
-        return tags
+        own = still_skipped(self.attempt, name, handle, records=records)
+        return list(dict.fromkeys([*own, *handle.source.left_out_elsewhere()]))
 
     def follow(self, handle: LoaderHandle, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         self.adopt(handle)

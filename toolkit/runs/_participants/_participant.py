@@ -91,6 +91,7 @@ class Attempt:
         resumed_from: The checkpoint that this attempt began at.
         part: As in `Command`, if an earlier part of the program has begun the attempt.
         step: The last logged step.
+        thread: The one that took it, in an observed program.
         watched: The objects of `run.watch`, by name.
         positions: Where each loader is, the most recently moved last.
         reads_checkpoints: Whether the program has read `run.last_checkpoint`.
@@ -108,6 +109,7 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.step = self.resumed_from.step if self.resumed_from else 0
+        self.thread: int | None = None
         self.watched: dict[str, Any] = {}
         self.positions: dict[str, LoaderPosition] = {}
         self.reads_checkpoints = self.has_trainer = False

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -197,6 +198,8 @@ class Steps(Participant):
         if os.getpid() == self.attempt.process:
             with shielded:
                 self._log_row(self._place_of(optimizer), self._rate)
+        else:
+            _startup.warn_of_unrecorded_training(os.getpid())
 
     def _place_of(self, optimizer: Any) -> int:
         for place, held in enumerate(self._places):
@@ -208,7 +211,7 @@ class Steps(Participant):
         self, place: int, rate: Any, loaders: Sequence[LoaderPosition] | None = None
     ) -> None:
         loss, self._loss, step = self._loss, None, self.attempt.step
-        values = {}
+        values, self.attempt.thread = {}, threading.get_ident()
         if loss is not None:
             values[f"loss_{place + 1}" if place else "loss"] = loss
         if rate is not None:

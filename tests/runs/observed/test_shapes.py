@@ -1,0 +1,160 @@
+"""Programs under `toolkit run --` that are not one loop in the main thread, or end oddly."""
+
+import json
+import re
+import sys
+import textwrap
+
+import pytest
+
+pytest.importorskip("torch")
+
+HEAD = """
+import os, sys, threading, torch
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+def data(bad=None):
+    labels = torch.arange(48) % 3
+    if bad is not None:
+        labels[bad] = 7
+    return TensorDataset(torch.arange(48.0)[:, None] / 48, labels)
+
+def train(dataset):
+    model, seen = torch.nn.Linear(1, 3), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in DataLoader(dataset, 4, shuffle=True):
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        seen += (x[:, 0] * 48).round().int().tolist()
+    print(sorted(seen), flush=True)
+"""
+
+
+@pytest.fixture
+def observe(cli, write):
+    def observe(program):
+        write("train.py", HEAD + textwrap.dedent(program))
+        return cli("run", "--dir", "r", "--", sys.executable, "train.py")
+
+    return observe
+
+
+@pytest.fixture
+def statuses(cli):
+    return lambda: [run["status"] for run in json.loads(cli("runs", ".", "--json").stdout)]
+
+
+def guilty(cli):
+    return json.loads(cli("replay", "r", "--isolate", "--json").stdout)["tags"]
+
+
+def test_an_item_is_found_in_its_fold_and_left_out_of_the_later_ones(observe, cli):
+    observe(
+        """
+        whole = data(bad=5)
+        for fold in range(3):
+            kept = [i for i in range(48) if i // 16 != fold]
+            train(Subset(whole, kept[::-1] if fold == 2 else kept))
+        """
+    )
+    assert guilty(cli) == ["seq-5"]
+    folds = list(map(json.loads, cli("resume", "r", "--skip=seq-5").stdout.splitlines()))
+    assert folds == [[i for i in range(48) if i // 16 != fold and i != 5] for fold in range(3)]
+
+
+def test_loaders_from_one_line_are_one_only_over_the_same_data(observe, tmp_path):
+    pytest.importorskip("pandas")
+    done = observe(
+        """
+        import numpy as np, pandas as pd
+
+        class Own:
+            def __init__(self, **held):
+                vars(self).update(held)
+
+            def __len__(self):
+                return 600
+
+            def __getitem__(self, index):
+                return index
+
+        numbers = lambda start: np.arange(start, start + 600)
+        kinds = [
+            lambda n, epoch: TensorDataset(torch.tensor(numbers(n))),
+            lambda n, epoch: Subset(range(900), numbers(n)),
+            lambda n, epoch: [{"x": x} for x in numbers(n)],
+            lambda n, epoch: Own(files=[f"{x}.png" for x in numbers(n)], epoch=epoch),
+            lambda n, epoch: Own(table=pd.DataFrame({"x": numbers(n)})),
+            lambda n, epoch: Own(path=f"shard{n}.bin"),
+            lambda n, epoch: Own(shard=n),
+            lambda n, epoch: Own(values=torch.zeros(3, device="meta"), shard=n),
+        ]
+        for make in kinds:
+            for epoch, n in enumerate([0, 9, 0, 9]):
+                list(DataLoader(make(n + 10 * kinds.index(make), epoch), 600))
+        """
+    )
+    assert "warning" not in done.stderr
+    orders = sorted((tmp_path / "r/.state/orders").glob("*/rank0"))
+    assert [len(list(folder.iterdir())) for folder in orders] == [2] * 16
+
+
+def test_data_that_is_new_each_time_makes_a_bounded_number_of_loaders(observe, tmp_path):
+    observe("for _ in range(80): list(DataLoader(torch.rand(4), 4))")
+    assert len(list((tmp_path / "r/.state/orders").iterdir())) == 64
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "threading.Thread(target=train, args=[data(9)]).start()",
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "ThreadPoolExecutor().submit(train, data(9)).result()",
+    ],
+)
+def test_a_failure_of_the_thread_that_trains_is_the_runs(start, observe, statuses, tmp_path):
+    assert "toolkit replay r --isolate" in observe(start).stderr
+    assert statuses() == ["crashed"]
+    assert re.search(r"tags = \[.*'seq-9'", (tmp_path / "r/crash.txt").read_text())
+
+
+def test_a_failure_of_another_thread_is_not(observe, statuses):
+    observe("train(data())\nthreading.Thread(target=lambda: 1 / 0).start()")
+    assert statuses() == ["done"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "code", "status"), [(None, 0, "done"), (9, 3, "crashed")], ids=["done", "crashed"]
+)
+def test_a_hard_exit_is_an_end(bad, code, status, observe, statuses):
+    done = observe(
+        f"try:\n    train(data({bad}))\nexcept IndexError:\n    os._exit(3)\nos._exit(0)"
+    )
+    assert (done.returncode, statuses()) == (code, [status])
+
+
+def test_a_program_that_starts_itself_again_is_one_run(observe, cli, statuses):
+    observe(
+        """
+        if "AGAIN" not in os.environ:
+            os.execve(sys.executable, [sys.executable, *sys.argv], {**os.environ, "AGAIN": "1"})
+        train(data(9))
+        """
+    )
+    assert statuses() == ["crashed"]
+    assert cli("resume", "r", "--skip=seq-9").returncode == 0
+    assert statuses() == ["done"]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import multiprocessing\nmultiprocessing.get_context('fork').Pool(1).map(train, [data()])",
+        "import joblib\njoblib.Parallel(2)([joblib.delayed(train)(data())])",
+    ],
+    ids=["fork", "joblib"],
+)
+def test_a_pools_worker_that_trains_says_so_and_makes_no_run(start, observe, statuses):
+    pytest.importorskip("joblib")
+    assert observe(start).stderr.count("are not recorded") == 1
+    assert statuses() == ["done"]
