@@ -93,6 +93,9 @@ is no failure.
 - Trials are forks of a process that has built the model. What follows a use of CUDA, a thread pool,
   a child process, a database or a writable memory map is done anew in each, which is slower. With
   all ranks at once, only the libraries' imports are shared.
+- Under `toolkit run --` it does not find what the run has made: a checkpoint that the program would
+  go on from, or its output folder. It does find what has changed since the run, and a cache: a
+  file, or a folder of over 1 MB, that was complete before the first step.
 - A loader reads in that process, with the random draws that its workers made.
 - A rank that runs alone is rank 0 of 1. `CUDA_LAUNCH_BLOCKING=1` is set.
 - A run that was killed replays too, since each loader notes its batch on disk. It notes the tags

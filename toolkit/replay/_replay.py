@@ -43,6 +43,7 @@ from toolkit.runs._api import (
     format_number,
     summarize,
     tell_of_changed_variables,
+    tell_of_replaced_inputs,
 )
 
 Say = Callable[[str], None]
@@ -83,6 +84,7 @@ def replay(
     summary = summarize(folder)
     case = replace(required_case(summary, options.step), has_no_limit=options.all)
     tell_of_changed_variables(folder)
+    tell_of_replaced_inputs(folder)
     are_many = options.isolate or bool(case.is_edited)
     shown: list[Section] = []
     with ProcessLab(

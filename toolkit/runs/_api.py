@@ -17,6 +17,7 @@ from toolkit.runs._participants._observer import (
     unwrapped,
     weights_of,
 )
+from toolkit.runs._participants._outputs import tell_of_replaced_inputs
 from toolkit.runs._participants._participant import (
     Attempt,
     BatchEvent,

@@ -158,3 +158,69 @@ def test_a_pools_worker_that_trains_says_so_and_makes_no_run(start, observe, sta
     pytest.importorskip("joblib")
     assert observe(start).stderr.count("are not recorded") == 1
     assert statuses() == ["done"]
+
+
+RESUMING = """
+os.makedirs("out")
+model = torch.nn.Linear(1, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+dataset = data()
+dataset.tensors[0][9] = torch.nan
+for epoch in range(torch.load("last.pt") if os.path.exists("last.pt") else 0, 2):
+    for x, y in DataLoader(dataset, 4):
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    torch.save(epoch + 1, "draft.pt")
+    os.replace("draft.pt", "last.pt")
+    with open("out/log.txt", "a") as log:
+        print(epoch, file=log)
+"""
+
+
+@pytest.mark.parametrize("more", [{}, {"TOOLKIT_CONFINEMENT": "redirect"}], ids=str)
+def test_a_replay_does_not_find_what_the_run_has_made_and_leaves_it(more, observe, cli, tmp_path):
+    observe(RESUMING)
+    checkpoint = (tmp_path / "last.pt").read_bytes()
+    done = cli("replay", "r", "--isolate", "--json", env=more)
+    assert json.loads(done.stdout)["tags"] == ["seq-9"], done.stderr
+    assert (tmp_path / "last.pt").read_bytes() == checkpoint
+    assert (tmp_path / "out/log.txt").read_text() == "0\n1\n"
+
+
+def test_a_replay_names_a_checkpoint_that_the_run_began_at_and_replaced(observe, cli, tmp_path):
+    sys.modules["torch"].save(0, tmp_path / "last.pt")
+    observe(RESUMING)
+    assert re.search(r"begin with the later \S+last.pt", cli("replay", "r").stderr)
+
+
+def test_a_replay_finds_the_runs_caches(observe, cli):
+    observe(
+        """
+        if not os.path.exists("cache"):
+            print("building")
+            os.mkdir("cache")
+            torch.save(torch.zeros(1 << 19), "cache/tokens.pt")
+            torch.save(3, "sizes.pt")
+        torch.load("sizes.pt")
+        train(data(47))
+        """
+    )
+    done = cli("replay", "r")
+    assert "The same failure came back" in done.stderr + done.stdout
+    assert "building" not in done.stderr + done.stdout
+
+
+@pytest.mark.parametrize(("wrapper", "fact"), [("ahead", "tags_if_prefetched"), ("same", "tags")])
+def test_a_report_has_the_batch_that_a_prefetcher_held_back(wrapper, fact, observe, tmp_path):
+    observe(
+        f"""
+        import itertools
+        ahead = lambda loader: (held for held, _ in itertools.pairwise(loader))
+        same = lambda loader: (batch for batch in loader)
+        model = torch.nn.Linear(1, 3)
+        for x, y in {wrapper}(DataLoader(data(21), 2)):
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+        """
+    )
+    facts = re.findall(r"(tags\w*) = (\[.*?\])", (tmp_path / "r/crash.txt").read_text())
+    assert facts[-1] == (fact, "['seq-20', 'seq-21']")

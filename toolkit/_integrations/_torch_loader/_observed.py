@@ -5,7 +5,9 @@ reads those indices in its own process, with the draws that the iterator and its
 """
 
 import contextlib
+import dis
 import functools
+import inspect
 import itertools
 import json
 import operator
@@ -16,7 +18,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -32,7 +36,7 @@ from toolkit._integrations._torch_loader._lineages import Lineages
 from toolkit._integrations._torch_loader._orders import IndexOrder
 from toolkit._integrations._torch_loader._source import Preparation, TorchSource, through_subsets
 from toolkit._integrations._torch_loader._tags import Tags, id_tags
-from toolkit._libraries import Patches
+from toolkit._libraries import Patches, library_of
 from toolkit.datasets._api import (
     NO_MORE,
     BatchAddress,
@@ -50,6 +54,8 @@ _VERSION = 1
 _MOST_BYTES = 256 << 20  # Of one loader's orders, for all ranks together.
 _LEAST_EPOCHS, _MOST_EPOCHS = 4, 1000
 _REMEMBERED_BATCHES = 4096
+# These hold no batch back, or we know which.
+_KNOWN_WRAPPERS = ("tqdm", "rich", "accelerate", "transformers", "lightning", "pytorch_lightning")
 _LISTS_OF_KEYS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 # Where a trainer knows the user's rows better than the dataset that it has made of them.
@@ -121,6 +127,7 @@ class _ObservedSource(TorchSource):
     def __init__(self, run: Run, loader: DataLoader[Any], name: str, skipped: _Skipped) -> None:
         self.is_starting, self._skipped = False, skipped
         self.live: _LiveReading | None = None
+        self.wrapped: _WrappedPass | None = None
         self.open_iterator: weakref.ref[_Iterator] | None = None
         self.workers: list[_WorkerStandIn] = []
         self._log_sizes: deque[tuple[Path, int]] = deque()
@@ -173,6 +180,13 @@ class _ObservedSource(TorchSource):
 
     def content(self, position: Position, share: Share, used: Position) -> dict[str, Any]:
         return {}
+
+    def more_facts(self) -> dict[str, object]:
+        """A prefetcher works on the batch before, but looks just like a loop that skips one."""
+        if (wrapped := self.wrapped) is None or len(wrapped.tags) < 2:
+            return {}
+        unused = wrapped.batches - (self._attempt.backward_passes - wrapped.passes_before)
+        return {"tags_if_prefetched": wrapped.tags[0]} if unused > 1 else {}
 
     def leave_out(self, tags: Collection[str]) -> None:
         super().leave_out(tags)
@@ -370,6 +384,23 @@ class _LiveReading(EpochReading):
         return self.held.pop()  # The handle keeps `fetched`, which must not keep the batch alive.
 
 
+@dataclass
+class _WrappedPass:
+    """A pass whose batches go through other code, which may hold one back from the loop."""
+
+    passes_before: int  # The program's backward passes.
+    batches: int = 0
+    tags: deque[list[str]] = field(default_factory=lambda: deque(maxlen=2))
+
+    @classmethod
+    def taken_by(cls, frame: FrameType, backward_passes: int) -> "_WrappedPass | None":
+        code = frame.f_code
+        is_for = dis.opname[code.co_code[frame.f_lasti]] == "FOR_ITER"
+        is_the_loop = is_for and not code.co_flags & inspect.CO_GENERATOR
+        is_known = library_of(code.co_filename) in _KNOWN_WRAPPERS
+        return None if is_the_loop or is_known else cls(backward_passes)
+
+
 class _LiveIterator(_Iterator):
     def __init__(self, source: _ObservedSource, loader: DataLoader[Any], iterator: Any) -> None:
         super().__init__(source, loader)
@@ -395,6 +426,8 @@ class _LiveIterator(_Iterator):
                 if self._goes_on_at is not None:
                     handle.go_to(self._goes_on_at)
                 self._source.live, self._batches = reading, handle.iterate()
+                passes = attempt_of(self._source.run).backward_passes
+                self._source.wrapped = _WrappedPass.taken_by(sys._getframe(1), passes)
             batch = next(self._batches, NO_MORE)
         except BaseException as error:
             self._batches, is_programs, reading.error = None, error is reading.error, None
@@ -409,6 +442,9 @@ class _LiveIterator(_Iterator):
             self._is_over = True
             handle.use_held_batch()
             raise StopIteration
+        if wrapped := self._source.wrapped:
+            wrapped.batches += 1
+            wrapped.tags.append(handle.last_tags)
         return batch
 
     def _unfollowed(self) -> Any:

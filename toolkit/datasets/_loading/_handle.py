@@ -71,7 +71,8 @@ class _Iteration:
 
     def facts(self) -> dict[str, object]:
         epoch, batch, *_ = self.address
-        return {"loader": self.source.label, "epoch": epoch, "batch": batch, "tags": self.tags()}
+        place = {"loader": self.source.label, "epoch": epoch, "batch": batch}
+        return {**place, "tags": self.tags(), **self.source.more_facts()}
 
 
 @dataclass(eq=False)

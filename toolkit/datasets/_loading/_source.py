@@ -143,6 +143,10 @@ class BatchSource(ABC):
         """Name a batch as it is given, if that needs no reading. It never raises."""
         return []
 
+    def more_facts(self) -> dict[str, object]:
+        """What else a crash report says of the batch that was handed out last."""
+        return {}
+
     @abstractmethod
     def state(self, position: Position, share: Share) -> dict[str, Any]: ...
 

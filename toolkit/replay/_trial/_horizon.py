@@ -28,6 +28,7 @@ class HorizonCheck:
         self._least_logs = int(self._jumps and oracle is not None and oracle.metric is not None)
         self._step = position.step or 0
         self._marks = {loader.loader: loader.address[:2] for loader in position.loaders}
+        self._unmet = set(self._marks)
         target = position.batch or next(reversed(position.loaders), None)
         self._target = target.loader if target else None
         self._is_at_mark: dict[str, bool] = {self._target: False} if self._target else {}
@@ -52,6 +53,9 @@ class HorizonCheck:
     ) -> bool:
         """Count a batch that is asked for, and tell whether the trial ends before it."""
         self._is_threaded |= threading.current_thread() is not threading.main_thread()
+        if loader in self._unmet and not self.reached:  # It is on its way, as through the folds.
+            self._unmet.remove(loader)
+            self._others = 0
         if loader == self._target:
             self.beyond += self.reached
         else:

@@ -194,6 +194,7 @@ def _greeting(folder: RunFolder) -> str:
             "to the program; the run counts its steps from 1."
         )
     return (
-        f"Starting the program of {folder} again from the beginning. If it has a flag to resume "
-        f"with, give that: {folder.command('resume', '-- FLAG')}"
+        f"Starting the program of {folder} again from the beginning. If it looks for its own "
+        "checkpoint, it goes on from that. If it has a flag to resume with, give that: "
+        f"{folder.command('resume', '-- FLAG')}"
     )

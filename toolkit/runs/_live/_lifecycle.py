@@ -32,6 +32,7 @@ from toolkit.runs._participants._loaders import Loaders
 from toolkit.runs._participants._loops._variables import LoopVariables
 from toolkit.runs._participants._metrics import MetricsFile, NanWatch, NotFiniteError
 from toolkit.runs._participants._observer import Updates
+from toolkit.runs._participants._outputs import Outputs
 from toolkit.runs._participants._participant import Attempt, EndEvent, Participant
 from toolkit.runs._participants._progress import Positions, ProgressBar, StepTimer
 from toolkit.runs._participants._provenance import DataKeeper, SourceKeeper
@@ -150,6 +151,7 @@ def _observed_run(attempt: Attempt) -> tuple[Run, Stopping]:
         FinalStatus(attempt),
         Comparison(attempt),
         data,
+        Outputs(attempt),
         environment := Environment(attempt),
         SourceKeeper(attempt, environment.search),
         Trackers(attempt),

@@ -13,6 +13,7 @@ from toolkit.runs._live._run import Parts, Run
 from toolkit.runs._participants._continuity import Continuity, Seeding
 from toolkit.runs._participants._loaders import Loaders
 from toolkit.runs._participants._observer import Updates
+from toolkit.runs._participants._outputs import hide_outputs
 from toolkit.runs._participants._participant import Attempt, Participant
 from toolkit.runs._participants._progress import StepTimer
 from toolkit.runs._participants._snapshots import FirstDraws, FromSnapshot
@@ -85,6 +86,8 @@ def as_trial(
     loaders = _SteeredLoaders(attempt, continuity, probes, world_size)
     metrics = MetricsQueue(attempt, waits=True)
     if record.observed:
+        if start is None or "file" not in start.state:  # That is a Trainer's own checkpoint.
+            hide_outputs(folder)
         steps = Steps(attempt, metrics.add)
         timer = StepTimer(attempt, steps.models)
         attempt.join(FirstDraws(attempt), steps, FromSnapshot(attempt, steps))

@@ -92,6 +92,7 @@ class Attempt:
         part: As in `Command`, if an earlier part of the program has begun the attempt.
         step: The last logged step.
         thread: The one that took it, in an observed program.
+        backward_passes: How many such a program has made.
         watched: The objects of `run.watch`, by name.
         positions: Where each loader is, the most recently moved last.
         reads_checkpoints: Whether the program has read `run.last_checkpoint`.
@@ -110,6 +111,7 @@ class Attempt:
     def __post_init__(self) -> None:
         self.step = self.resumed_from.step if self.resumed_from else 0
         self.thread: int | None = None
+        self.backward_passes = 0
         self.watched: dict[str, Any] = {}
         self.positions: dict[str, LoaderPosition] = {}
         self.reads_checkpoints = self.has_trainer = False

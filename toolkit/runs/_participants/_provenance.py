@@ -45,7 +45,7 @@ _MAX_CREDENTIAL_FILE_BYTES = 4096
 _CODE_SUFFIXES = (".py", ".pyc", *EXTENSION_SUFFIXES)
 _INPUT_SETTING = re.compile(r"(?!.*(out|log|save)).*(data|file|path|input|corpus|train|val|test)")
 # The system's files, and hidden ones, which hold caches and credentials.
-_NO_DATA = re.compile(r"^/(proc|sys|dev(?!/shm)|etc|run|usr/(lib|share))/|(^|/)(\.|torchinductor_)")
+NO_DATA = re.compile(r"^/(proc|sys|dev(?!/shm)|etc|run|usr/(lib|share))/|(^|/)(\.|torchinductor_)")
 
 
 class ChangedSource(NamedTuple):
@@ -171,7 +171,7 @@ class DataKeeper(Participant):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._notes = LineFile(attempt.folder.data)
+        self._notes, self._patches = LineFile(attempt.folder.data), Patches()
         self._loaders: set[str] = set()
         self._paths: set[str] = set()
         self._files_left, self._bytes_left = MOST_FILES, _MAX_DATA_BYTES
@@ -184,8 +184,7 @@ class DataKeeper(Participant):
             folder.batches.unlink(missing_ok=True)
             folder.data.write_bytes(b"")
         self._ours = tuple(f"{path}{os.sep}" for path in (folder.path, cache_root()))
-        _hear_of_opened_files()
-        _data_keepers.append(self)
+        hear_of_files(self._hear, self._patches)
         if self.attempt.record.config or self.attempt.record.observed:
             return
         with contextlib.suppress(ToolkitError):  # A script may have read its data before the run.
@@ -196,8 +195,7 @@ class DataKeeper(Participant):
                             self.opened(file)
 
     def close(self) -> None:
-        if self in _data_keepers:
-            _data_keepers.remove(self)
+        self._patches.undo()
 
     def sample(self, name: str, handle: LoaderHandle) -> None:
         if self.attempt.rank > 0 or name in self._loaders:
@@ -222,12 +220,16 @@ class DataKeeper(Participant):
             with contextlib.suppress(OSError):
                 self._notes.append({"torch_seed": torch.initial_seed()})
 
+    def _hear(self, file: str, is_written: bool) -> None:
+        if not is_written:
+            self.opened(file)
+
     def opened(self, file: str) -> None:
         if not self._files_left or file.endswith(_CODE_SUFFIXES) or library_of(file):
             return
         record, path = self.attempt.record, os.path.abspath(file)
         name = path.removeprefix(record.cwd + os.sep)
-        is_other = path.startswith(self._ours) or path == record.source or _NO_DATA.search(name)
+        is_other = path.startswith(self._ours) or path == record.source or NO_DATA.search(name)
         if is_other or path in self._paths or not stat.S_ISREG((status := os.stat(path)).st_mode):
             return
         self._paths.add(path)
@@ -251,20 +253,31 @@ class DataKeeper(Participant):
         return DataFile(size, _digest(blocks), status.st_mtime_ns)
 
 
-_data_keepers: list[DataKeeper] = []
+_file_listeners: set[Callable[[str, bool], object]] = set()
+# Which of an audit event's details is the path.
+_PATH_IN_EVENT = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.symlink": 1, "os.link": 1}
+
+
+def hear_of_files(listener: Callable[[str, bool], object], patches: Patches) -> None:
+    """Until `patches` are undone, tell of each path and whether this process is about to write."""
+    _add_audit_hook()
+    _file_listeners.add(listener)
+    patches.on_undo(lambda: _file_listeners.discard(listener))
 
 
 @functools.cache
-def _hear_of_opened_files() -> None:
+def _add_audit_hook() -> None:
     """Python's audit hook sees every way to open a file, but cannot be removed, so there is one."""
 
     def hear(event: str, details: tuple[Any, ...]) -> None:
-        if event == "open" and _data_keepers and not details[2] & (os.O_WRONLY | os.O_CREAT):
-            with contextlib.suppress(Exception):  # The program's own call reports what is wrong.
-                _data_keepers[-1].opened(os.fsdecode(details[0]))
+        if event in _PATH_IN_EVENT:
+            is_written = event != "open" or bool(details[2] & (os.O_WRONLY | os.O_CREAT))
+            for listener in list(_file_listeners):
+                with contextlib.suppress(Exception):  # The program's own call says what is wrong.
+                    listener(os.fsdecode(details[_PATH_IN_EVENT[event]]), is_written)
 
     sys.addaudithook(hear)
-    os.register_at_fork(after_in_child=_data_keepers.clear)
+    os.register_at_fork(after_in_child=_file_listeners.clear)
 
 
 def has_sources(folder: RunFolder, attempt: int | None = None) -> bool:

@@ -161,6 +161,7 @@ class Steps(Participant):
         if self._has_closure_run or os.getpid() != self.attempt.process:
             return
         self._has_closure_run = self._stepping is not None
+        self.attempt.backward_passes += 1
         if self._unheard is not None:
             self._log_if_weights_moved()
         for loss in losses:

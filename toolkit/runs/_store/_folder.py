@@ -64,6 +64,7 @@ class RunFolder:
         self.tails = self.state / "tails.jsonl"
         self.batches = self.state / "batches.jsonl"
         self.data = self.state / "data.jsonl"
+        self.outputs = self.state / "outputs"
         self.code = self.state / "code"
         self.undo = self.state / "undo"
         self.nan_notes = self.state / "nan"

@@ -56,7 +56,7 @@ class Data(NamedTuple):
 
 
 def read_data(folder: RunFolder) -> Data:
-    notes = list(_lines(folder.data))
+    notes = list(json_lines(folder.data))
     variables: dict[str, list[str | None]] = {}
     for note in (note for note in notes if "variable" in note):
         values = variables.setdefault(note["variable"], [])
@@ -106,11 +106,11 @@ class BatchLog:
 
 def read_batches(folder: RunFolder) -> dict[tuple[str, int, int], int]:
     """Return each batch's checksum by loader, epoch and number, in the order of their first use."""
-    batches = (batch for line in _lines(folder.batches) for batch in line)
+    batches = (batch for line in json_lines(folder.batches) for batch in line)
     return {(loader, epoch, number): checksum for loader, epoch, number, checksum in batches}
 
 
-def _lines(path: Path) -> Iterator[Any]:
+def json_lines(path: Path) -> Iterator[Any]:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
             with contextlib.suppress(ValueError):  # A power failure has cut it.
