@@ -226,23 +226,29 @@ class Evidence(SequenceEvidence):
 
     @cached_property
     def rate_jump(self) -> tuple[Given, float, float] | None:
-        """A batch whose update had a far higher rate than those before, and both rates."""
+        """A batch whose update had a far higher rate than those before, and both rates.
+
+        Holding the rate from an earlier jump on cures a later one too, so the latest is preferred.
+        """
         numbers, rates = [*self.baseline.rates], [*self.baseline.rates.values()]
+        jumps, last = [], -math.inf
         for at in range(max(_UPDATES_BEFORE_A_JUMP, len(rates) - SOON), len(rates)):
             usual = max(rates[at - _UPDATES_BEFORE_A_JUMP : at])
             batch = next((b for b in self.baseline.batches if b.number == numbers[at]), None)
             if batch is not None and rates[at] >= _RATE_JUMP * usual > 0:
-                return batch, usual, rates[at]
-        return None
+                if at - last > _UPDATES_BEFORE_A_JUMP:  # Or else it is still the same rise.
+                    jumps.append((batch, usual, rates[at]))
+                last = at
+        curing = (jump for jump in reversed(jumps[1:]) if self._is_cured_by_holding(*jump[:2]))
+        return next(curing, jumps[0] if jumps else None)
+
+    def _is_cured_by_holding(self, batch: Given, rate: float) -> bool:
+        return self.search.fails(CapRate(batch.number, rate), further=MARGIN) is False
 
     def is_cured_by_the_usual_rate(self) -> bool:
-        if self.rate_jump is None:
+        if self.rate_jump is None or not self._is_cured_by_holding(*self.rate_jump[:2]):
             return False
-        batch, usual, _ = self.rate_jump
-        held = CapRate(batch.number, usual)
-        if self.search.fails(held, further=MARGIN) is not False:
-            return False
-        swap = self.search.swap(batch.number)
+        swap = self.search.swap(self.rate_jump[0].number)
         return any(self.search.fails(*both, further=MARGIN) for both in self._variants(swap))
 
     @cached_property

@@ -224,3 +224,37 @@ def test_a_report_has_the_batch_that_a_prefetcher_held_back(wrapper, fact, obser
     )
     facts = re.findall(r"(tags\w*) = (\[.*?\])", (tmp_path / "r/crash.txt").read_text())
     assert facts[-1] == (fact, "['seq-20', 'seq-21']")
+
+
+def test_an_exit_with_a_failure_is_reported_at_the_programs_line(observe, tmp_path):
+    done = observe(
+        """
+        def check(labels):
+            if labels.max() > 2:
+                sys.exit(4)
+
+        for x, y in DataLoader(data(9), 2):
+            check(y)
+        """
+    )
+    report = (tmp_path / "r/crash.txt").read_text()
+    assert (done.returncode, "_start.py" in report) == (4, False)
+    assert "sys.exit(4)" in report
+    assert "['seq-8', 'seq-9']" in report
+
+
+def test_of_two_jumps_of_the_rate_the_harmful_one_is_named(observe, cli):
+    observe(
+        """
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        for rate in (0.001, 0.01, 1e20):
+            optimizer.param_groups[0]["lr"] = rate
+            for x, _ in DataLoader(data(), 4):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+        """
+    )
+    done = cli("replay", "r", "--isolate")
+    assert "jumped from 0.01 to 1e+20 after step 24" in done.stdout + done.stderr

@@ -181,7 +181,7 @@ class _Lifetime:
         self._earlier_error = getattr(sys, "last_value", None)
         if self.attempt.record.observed:  # The run may have begun only for that error.
             self._earlier_error = None
-        self._last_exit: SystemExit | None = None
+        self._last_exit: tuple[SystemExit, TracebackType | None] | None = None
         self._frames: list[FrameType] = [frame for frame, _ in traceback.walk_stack(None)][-1:]
         self._watching = watching = Patches()
         # A cycle through the program's globals would keep its files from being flushed at exit.
@@ -236,11 +236,14 @@ class _Lifetime:
         return None if error is self._earlier_error else error
 
     def _on_exit_call(self, original: Callable[..., object], *status: Any, **named: Any) -> None:
-        """Python tells no hook the status with which it exits."""
+        """Python tells no hook the status with which it exits, nor from where."""
         try:
             original(*status, **named)
         except SystemExit as leaving:
-            self._last_exit = leaving
+            way = None
+            for frame, line in traceback.walk_stack(sys._getframe(1)):
+                way = TracebackType(way, frame, frame.f_lasti, line)
+            self._last_exit = leaving, way
             raise
 
     @property
@@ -289,7 +292,8 @@ class _Lifetime:
         has_returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
         is_child = multiprocessing.parent_process() is not None
         if error is None and not (has_returned or is_child):
-            error = self._last_exit or UnseenExit()
+            leaving, way = self._last_exit or (UnseenExit(), None)
+            error = leaving.with_traceback(way)
         if error is None and self._thread_error and self._thread_error[1] == self.attempt.step:
             error = self._thread_error[0]
         self._end(error)
