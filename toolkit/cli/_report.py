@@ -41,8 +41,9 @@ def _without_collections() -> Iterator[None]:
 
 
 def runs(
-    dir: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="Where to look; by default runs/.")
+    dirs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[DIR]...", help="Where to look; by default runs/."),
     ] = None,
     html: Annotated[
         Path | None,
@@ -70,10 +71,11 @@ def runs(
     """
     from toolkit.runs._api import RUNS, RunTable, find_runs, render_comparison, summarize
 
-    if dir is not None and not dir.is_dir():
-        raise ToolkitFileNotFoundError(f"There is no folder {str(dir)!r}.")
-    root, summaries = dir or RUNS, []
-    for folder in find_runs(root):
+    if missing := next((dir for dir in dirs or () if not dir.is_dir()), None):
+        raise ToolkitFileNotFoundError(f"There is no folder {str(missing)!r}.")
+    dirs, summaries = dirs or [RUNS], []
+    root = Path() if dirs[1:] else dirs[0]
+    for folder in {one.path: one for dir in dirs for one in find_runs(dir)}.values():
         try:
             summaries.append(summarize(folder))
         except (ToolkitError, OSError) as error:

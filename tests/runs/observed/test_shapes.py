@@ -258,3 +258,17 @@ def test_of_two_jumps_of_the_rate_the_harmful_one_is_named(observe, cli):
     )
     done = cli("replay", "r", "--isolate")
     assert "jumped from 0.01 to 1e+20 after step 24" in done.stdout + done.stderr
+
+
+def test_a_skipped_item_is_followed_through_a_list_that_each_epoch_shuffles(observe, cli):
+    observe(
+        """
+        import random
+        items = list(data(bad=5))
+        for epoch in range(3):
+            train(items)
+            random.Random(epoch).shuffle(items)
+        """
+    )
+    epochs = list(map(json.loads, cli("resume", "r", "--skip=seq-5").stdout.splitlines()))
+    assert epochs == [[i for i in range(48) if i != 5]] * 3

@@ -81,6 +81,8 @@ def test_unchanged_programs_are_compared_and_pooled_by_their_own_seed(cli, comma
     first, _, third = json.loads(command("runs", "--json").out)
     assert (first["seed"], first["over_seeds"]["runs"]) == (1, ["runs/1", "runs/2"])
     assert (third["over_seeds"], 0 < third["data_wait"] < 1) == (None, True)
+    chosen = json.loads(command("runs", "runs/3", "runs/1", "runs/3", "--json").out)
+    assert sorted(run["seed"] for run in chosen) == [1, 3]
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

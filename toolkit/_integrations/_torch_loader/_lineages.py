@@ -1,4 +1,4 @@
-"""Which of a program's `DataLoader`s are one loader: those that a line makes anew over one data."""
+"""Which of a program's `DataLoader`s are one loader, and which of their items are the same."""
 
 import contextlib
 import itertools
@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._indexed import length_of
+from toolkit._integrations._torch_loader._source import through_subsets
 from toolkit._integrations._torch_loader._tags import id_tags
 from toolkit.datasets._api import stored_columns
 
@@ -73,6 +74,30 @@ class Lineages:
         return found
 
 
+class SkippedItems:
+    """What any loader leaves out, so that a later one over the same items does too."""
+
+    def __init__(self) -> None:
+        # By the id of each whole dataset, past any subset: that, and its items by their keys.
+        self._wholes: dict[int, tuple[Any, dict[int, Any]]] = {}
+
+    def add(self, dataset: Any, index: int) -> None:
+        with contextlib.suppress(IndexError):  # A sampler's mistake has no item.
+            whole, index = through_subsets(dataset, index)
+            _, items = self._wholes.setdefault(id(whole), (whole, {}))
+            # A list may be shuffled, so its item is known by its identity.
+            items |= {id(whole[index]): whole[index]} if type(whole) is list else {index: None}
+
+    def indices_in(self, dataset: Any) -> list[int]:
+        if isinstance(dataset, Subset):
+            wanted = self.indices_in(dataset.dataset)
+            return np.flatnonzero(np.isin(dataset.indices, wanted)).tolist() if wanted else []
+        _, items = self._wholes.get(id(dataset), (None, {}))
+        if items and type(dataset) is list:
+            return [index for index, item in enumerate(dataset) if id(item) in items]
+        return list(items)
+
+
 def _held_by(value: Any, count: int, depth: int) -> Iterator[str]:
     """Yield a sample of the text and numbers in a dataset. No item is read, as that may draw."""
     if isinstance(value, str | bytes | int | float | np.generic | os.PathLike):
@@ -97,9 +122,8 @@ def _sample_of(value: Any, count: int) -> list[Any] | None:
         with contextlib.suppress(Exception):  # It may be sparse, or have no values.
             places = np.unravel_index(spread(math.prod(value.shape)), value.shape)
             return list(value[places].tolist())
-    if (pandas := sys.modules.get("pandas")) and isinstance(
-        value, pandas.DataFrame | pandas.Series
-    ):
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         return list(value.iloc[spread(len(value))].to_numpy().tolist())
     if type(value) in (list, tuple, range):
         return [value[place] for place in spread(len(value))]

@@ -25,16 +25,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
 from toolkit._errors import ToolkitValueError
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem, TorchBatches
 from toolkit._integrations._torch_loader._indexed import Indexed, index_sampler, length_of
-from toolkit._integrations._torch_loader._lineages import Lineages
+from toolkit._integrations._torch_loader._lineages import Lineages, SkippedItems
 from toolkit._integrations._torch_loader._orders import IndexOrder
-from toolkit._integrations._torch_loader._source import Preparation, TorchSource, through_subsets
+from toolkit._integrations._torch_loader._source import Preparation, TorchSource
 from toolkit._integrations._torch_loader._tags import Tags, id_tags
 from toolkit._libraries import Patches, library_of
 from toolkit.datasets._api import (
@@ -61,12 +61,9 @@ _LISTS_OF_KEYS = (list, tuple, range, np.ndarray, torch.Tensor)
 # Where a trainer knows the user's rows better than the dataset that it has made of them.
 tags_of_dataset: "weakref.WeakKeyDictionary[Any, Sequence[str]]" = weakref.WeakKeyDictionary()
 
-# By its id: each whole dataset, past any subset, and the indices that some loader leaves out.
-_Skipped = dict[int, tuple[Any, set[int]]]
-
 
 def follow_loaders(run: Run, patches: Patches) -> None:
-    lineages, attempt, skipped = Lineages(), attempt_of(run), _Skipped()
+    lineages, attempt, skipped = Lineages(), attempt_of(run), SkippedItems()
     construct, iterate, sampler_of = (
         DataLoader.__init__,
         DataLoader.__iter__,
@@ -124,7 +121,7 @@ def _is_followable(loader: DataLoader[Any]) -> bool:
 class _ObservedSource(TorchSource):
     """A run holds the loader weakly, so that its dataset and workers go when they would alone."""
 
-    def __init__(self, run: Run, loader: DataLoader[Any], name: str, skipped: _Skipped) -> None:
+    def __init__(self, run: Run, loader: DataLoader[Any], name: str, skipped: SkippedItems) -> None:
         self.is_starting, self._skipped = False, skipped
         self.live: _LiveReading | None = None
         self.wrapped: _WrappedPass | None = None
@@ -190,19 +187,11 @@ class _ObservedSource(TorchSource):
 
     def leave_out(self, tags: Collection[str]) -> None:
         super().leave_out(tags)
-        with contextlib.suppress(IndexError):  # A sampler's mistake has no item.
-            for index in (one for one in map(self.names.index, tags) if one is not None):
-                whole, place = through_subsets(self.loader.dataset, index)
-                self._skipped.setdefault(id(whole), (whole, set()))[1].add(place)
+        for index in (one for one in map(self.names.index, tags) if one is not None):
+            self._skipped.add(self.loader.dataset, index)
 
     def left_out_elsewhere(self) -> list[str]:
-        def places_in(dataset: Any) -> list[int]:
-            if not isinstance(dataset, Subset):
-                return sorted(self._skipped.get(id(dataset), (None, ()))[1])
-            wanted = places_in(dataset.dataset)
-            return np.flatnonzero(np.isin(dataset.indices, wanted)).tolist() if wanted else []
-
-        return self.names.of_all(places_in(self.loader.dataset))
+        return self.names.of_all(self._skipped.indices_in(self.loader.dataset))
 
     def log_path(self, epoch: int, rank: int) -> Path:
         """One line of facts, and then one with each batch's indices."""
