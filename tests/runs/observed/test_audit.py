@@ -103,6 +103,22 @@ def audit(cli, write):
     return audit
 
 
+def test_a_schedule_is_not_blamed_before_its_fold_has_had_an_epoch(audit):
+    program = """
+import torch
+for fold in range(9):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for x in torch.utils.data.DataLoader(torch.randn(20, 2), 4):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    schedule.step()
+"""
+    assert audit(program)[0] == []
+
+
 def test_a_sound_program_has_no_finding_and_leaves_no_file(audit, tmp_path):
     found, answer = audit(CLASSIFIER)
     assert found == []

@@ -178,8 +178,8 @@ def _nothing_seen(command: Sequence[str], failure: str | None) -> str:
         return f"The program failed before its first step. Its output ended:\n{failure}"
     return (
         f"{command[0]} has ended, and the audit has seen no step of a training: no backward pass "
-        "of PyTorch's, and no run.log. Its Python needs the toolkit, and a script must add to "
-        "PYTHONPATH, not replace it."
+        "of PyTorch's in a main thread, and no run.log. Its Python needs the toolkit, and a script "
+        "must add to PYTHONPATH, not replace it."
     )
 
 

@@ -20,6 +20,8 @@ class SchedulesRule(Rule):
     def begin(self) -> None:
         self._lines: set[Where | None] = set()
         self._stepped: set[int] = set()
+        # The schedules that were in use when another was stepped. None until one is.
+        self._passed_over: list[Any] | None = None
         self._known: set[Any] = set()
         self._last: dict[tuple[int, ...], tuple[Any, bytes]] = {}
         self._times = 0
@@ -29,6 +31,12 @@ class SchedulesRule(Rule):
         if kind_of(thing) != "schedule" or where != self.program.made_at.get(id(thing), where):
             self._stepped.add(id(thing))
             self._lines.add(where)
+            if kind_of(thing) == "schedule":
+                self._passed_over = self._in_use()
+
+    def _in_use(self) -> list[Any]:
+        schedules = self.program.observer.living("schedule")
+        return [one for one in schedules if inner(one.optimizer) in self.program.optimizers]
 
     def before_update(self, optimizer: Any) -> None:
         weights, is_new = weights_of(optimizer), optimizer not in self._known
@@ -56,12 +64,16 @@ class SchedulesRule(Rule):
         program = self.program
         if program.optimizers and (len(program.trained_epochs) > _LEAST_TIMES or program.has_ended):
             self.hold("kept")
-        for schedule in program.observer.living("schedule"):
-            if inner(schedule.optimizer) not in program.optimizers:
-                continue
+        for schedule in self._in_use():
+            # The line that stepped the last fold's schedule has yet to come round for this one.
+            is_newer = self._passed_over is not None and schedule not in self._passed_over
             if id(schedule) in self._stepped or getattr(schedule, "last_epoch", 0) > 0:
                 self.hold("stepped")
-            elif program.has_trainer or self._may_step_later():
+            elif (
+                program.has_trainer
+                or (is_newer and not program.has_ended)
+                or self._may_step_later()
+            ):
                 self.outcome.untested["stepped"] = "one has not been so far, but may be later"
             else:
                 words = f"This {type(schedule).__name__} is never stepped, so the learning rate "
