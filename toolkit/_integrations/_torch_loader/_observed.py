@@ -5,7 +5,6 @@ reads those indices in its own process, with the draws that the iterator and its
 """
 
 import contextlib
-import dis
 import functools
 import inspect
 import itertools
@@ -47,6 +46,7 @@ from toolkit.datasets._api import (
     Purpose,
     Share,
 )
+from toolkit.diagnostics._api import Mark
 from toolkit.runs import Run
 from toolkit.runs._api import LineFile, attempt_of, shielded
 
@@ -384,8 +384,7 @@ class _WrappedPass:
     @classmethod
     def taken_by(cls, frame: FrameType, backward_passes: int) -> "_WrappedPass | None":
         code = frame.f_code
-        is_for = dis.opname[code.co_code[frame.f_lasti]] == "FOR_ITER"
-        is_the_loop = is_for and not code.co_flags & inspect.CO_GENERATOR
+        is_the_loop = Mark(frame).takes_next_item() and not code.co_flags & inspect.CO_GENERATOR
         is_known = library_of(code.co_filename) in _KNOWN_WRAPPERS
         return None if is_the_loop or is_known else cls(backward_passes)
 

@@ -253,7 +253,7 @@ class _Lifetime:
 
     def _on_hard_exit(self, original: Callable[[int], object], status: int) -> None:
         """Programs end so where some library's thread would keep them from exiting."""
-        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("toolkit.")
+        is_ours = library_of(sys._getframe(1).f_code.co_filename) == "toolkit"
         try:
             if self._may_end_here and not is_ours and (status == 0 or sys.exception()):
                 self._end(sys.exception() if status else None)

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -94,11 +95,11 @@ def hide_outputs(folder: RunFolder) -> None:
 
     A cache was complete before the first step, and is a file or a large folder.
     """
-    record = folder.read()
+    record, notes = folder.read(), _read_notes(folder)
     beats = [folder.lock.stat().st_mtime] if folder.lock.exists() else []
     ended = record.latest.ended or max(last_sign_of_life(folder, record), *beats, 0)
-    began = min(_noted(folder, "trains_since"), default=ended)
-    for path in map(Path, _noted(folder, "made")):
+    began = min(notes["trains_since"], default=ended)
+    for path in map(Path, notes["made"]):
         with contextlib.suppress(OSError):
             found = [one.lstat() for one in itertools.islice(_within(path), _MOST_ENTRIES)]
             newest = max(one.st_mtime for one in found)
@@ -110,7 +111,7 @@ def hide_outputs(folder: RunFolder) -> None:
 
 
 def tell_of_replaced_inputs(folder: RunFolder) -> None:
-    if paths := list(dict.fromkeys(_noted(folder, "replaced"))):
+    if paths := list(dict.fromkeys(_read_notes(folder)["replaced"])):
         words = "The run has replaced what it read at its start, so trials begin with the later %s."
         log.info(words, printable(", ".join(paths)))
 
@@ -121,6 +122,10 @@ def _within(path: Path) -> Iterator[Path]:
         yield from path.rglob("*")
 
 
-def _noted(folder: RunFolder, kind: str) -> list[Any]:
-    notes = itertools.chain(*map(json_lines, sorted(folder.outputs.glob("*"))))
-    return [note[kind] for note in notes if kind in note]
+def _read_notes(folder: RunFolder) -> defaultdict[str, list[Any]]:
+    """Return what all ranks have noted, by kind."""
+    notes = defaultdict(list)
+    for note in itertools.chain(*map(json_lines, sorted(folder.outputs.glob("*")))):
+        for kind, value in note.items():
+            notes[kind].append(value)
+    return notes
