@@ -238,7 +238,7 @@ def test_an_exit_with_a_failure_is_reported_at_the_programs_line(observe, tmp_pa
         """
     )
     report = (tmp_path / "r/crash.txt").read_text()
-    assert (done.returncode, "_start.py" in report) == (4, False)
+    assert (done.returncode, "_lifetime.py" in report) == (4, False)
     assert "sys.exit(4)" in report
     assert "['seq-8', 'seq-9']" in report
 

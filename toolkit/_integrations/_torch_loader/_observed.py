@@ -11,12 +11,11 @@ import itertools
 import json
 import operator
 import os
-import random
 import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -25,14 +24,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
-from torch.utils.data._utils import worker as torch_worker
 
-from toolkit._errors import ToolkitValueError
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem, TorchBatches
-from toolkit._integrations._torch_loader._indexed import Indexed, index_sampler, length_of
+from toolkit._integrations._torch_loader._indexed import index_sampler, length_of
 from toolkit._integrations._torch_loader._lineages import Lineages, SkippedItems
-from toolkit._integrations._torch_loader._orders import IndexOrder
+from toolkit._integrations._torch_loader._recorded import (
+    LOG_VERSION,
+    Recorded,
+    WorkerStandIn,
+    cutting_of,
+    read_log,
+)
 from toolkit._integrations._torch_loader._source import Preparation, TorchSource
 from toolkit._integrations._torch_loader._tags import Tags, id_tags
 from toolkit._libraries import Patches, library_of
@@ -41,7 +44,6 @@ from toolkit.datasets._api import (
     BatchAddress,
     EpochReading,
     Fetched,
-    Lookback,
     Position,
     Purpose,
     Share,
@@ -50,10 +52,8 @@ from toolkit.diagnostics._api import Mark
 from toolkit.runs import Run
 from toolkit.runs._api import LineFile, attempt_of, shielded
 
-_VERSION = 1
 _MOST_BYTES = 256 << 20  # Of one loader's orders, for all ranks together.
 _LEAST_EPOCHS, _MOST_EPOCHS = 4, 1000
-_REMEMBERED_BATCHES = 4096
 # These hold no batch back, or we know which.
 _KNOWN_WRAPPERS = ("tqdm", "rich", "accelerate", "transformers", "lightning", "pytorch_lightning")
 _LISTS_OF_KEYS = (list, tuple, range, np.ndarray, torch.Tensor)
@@ -126,7 +126,7 @@ class _ObservedSource(TorchSource):
         self.live: _LiveReading | None = None
         self.wrapped: _WrappedPass | None = None
         self.open_iterator: weakref.ref[_Iterator] | None = None
-        self.workers: list[_WorkerStandIn] = []
+        self.workers: list[WorkerStandIn] = []
         self._log_sizes: deque[tuple[Path, int]] = deque()
         super().__init__(run, loader, name, resumes=True, tags=None)
 
@@ -162,7 +162,7 @@ class _ObservedSource(TorchSource):
 
     @property
     def omissions(self) -> Omissions:
-        keeps_sizes = self.handle.share[1] > 1 or _cutting_of(self.loader)[2]
+        keeps_sizes = self.handle.share[1] > 1 or cutting_of(self.loader)[2]
         return Omissions(self._left_out, True, keeps_sizes)
 
     def open(self, position: Position, share: Share, purpose: Purpose) -> EpochReading:
@@ -200,9 +200,13 @@ class _ObservedSource(TorchSource):
     def _begin_log(self, position: Position, share: Share, reading: "_LiveReading") -> LineFile:
         path = self.log_path(position.epoch, share[0])
         path.parent.mkdir(parents=True, exist_ok=True)
-        done = _read_log(path)[1][: position.step] if position.step else []
-        facts: dict[str, Any] = {"version": _VERSION, "ranks": share[1], "batches": reading.batches}
-        facts |= {"cutting": _cutting_of(self.loader), "seed": reading.iterator._base_seed}
+        done = read_log(path)[1][: position.step] if position.step else []
+        facts: dict[str, Any] = {
+            "version": LOG_VERSION,
+            "ranks": share[1],
+            "batches": reading.batches,
+        }
+        facts |= {"cutting": cutting_of(self.loader), "seed": reading.iterator._base_seed}
         path.write_text("".join(f"{json.dumps(line)}\n" for line in [facts, *done]))
         sizes = self._log_sizes
         if sizes:
@@ -214,30 +218,10 @@ class _ObservedSource(TorchSource):
         return LineFile(path)
 
     def _new_batches(self, left_out: frozenset[str]) -> TorchBatches:
-        return _Recorded(self, Omissions(left_out, True, self.omissions.keeps_sizes))
-
-
-def _cutting_of(loader: DataLoader[Any]) -> list[Any]:
-    """Describe what makes the batches. If the user has changed that, a trial makes its own."""
-    sampler = index_sampler(loader)
-    while getattr(sampler, "batch_sampler", None) is not None:  # As accelerate wraps it.
-        sampler = sampler.batch_sampler
-    size, drops_last = getattr(sampler, "batch_size", None), getattr(sampler, "drop_last", False)
-    kinds = f"{type(sampler).__name__} of {type(getattr(sampler, 'sampler', None)).__name__}"
-    return [
-        length_of(loader.dataset),
-        size if type(size) is int else None,
-        drops_last is True,
-        kinds,
-    ]
-
-
-def _read_log(path: Path) -> tuple[dict[str, Any], list[list[int]]]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    facts, *batches = [json.loads(line) for line in lines if line.endswith(b"\n")] or [{}]
-    if facts.get("version", 0) > _VERSION:
-        raise ToolkitValueError(f"{path} was written by a newer toolkit. Upgrade it to go on.")
-    return facts, batches
+        omissions = Omissions(left_out, True, self.omissions.keeps_sizes)
+        return Recorded(
+            self.loader, self.names, omissions, self._records, self.log_path, self.workers
+        )
 
 
 def _indices_in(keys: Any, *, is_batched: bool) -> list[int] | None:
@@ -452,7 +436,7 @@ class _TrialIterator(_Iterator):
         if not is_kept:
             self._keys = iter(sampler)
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-            source.workers = []
+            source.workers.clear()
         if loader.num_workers:
             self._keys = iter(sampler)
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
@@ -483,85 +467,3 @@ class _TrialIterator(_Iterator):
             handle.use_held_batch()
             raise StopIteration
         return batch
-
-
-class _WorkerStandIn:
-    """Stands in for one of PyTorch's, with its generators and its `get_worker_info()`."""
-
-    def __init__(self, loader: DataLoader[Any], number: int, base_seed: int) -> None:
-        seed, self._generators = base_seed + number, OwnGenerators(0)
-        self._info = torch_worker.WorkerInfo(
-            id=number, num_workers=loader.num_workers, seed=seed, dataset=loader.dataset
-        )
-        with self.at_work():
-            random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(torch_worker._generate_state(base_seed, number))
-            if loader.worker_init_fn is not None:
-                loader.worker_init_fn(number)
-
-    @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
-        outer, torch_worker._worker_info = torch_worker._worker_info, self._info
-        try:
-            with self._generators:
-                yield
-        finally:
-            torch_worker._worker_info = outer
-
-
-class _Recorded(Indexed):
-    """The batches that the run had, and after those the rest of their epoch in some order."""
-
-    def __init__(self, source: _ObservedSource, omissions: Omissions) -> None:
-        super().__init__(source.loader, 0, source.names, omissions, source._records)
-        self._source = source
-
-    def collate(self, members: Sequence[TaggedItem], address: BatchAddress) -> Any:
-        source, count = self._source, self.loader.num_workers
-        if count and not source.workers:
-            seed = _read_log(source.log_path(address.epoch, address.rank))[0].get("seed", 0)
-            source.workers = [_WorkerStandIn(self.loader, number, seed) for number in range(count)]
-        with source.workers[address.batch % count].at_work() if count else contextlib.nullcontext():
-            return self.loader.collate_fn(self._reader._read(members))
-
-    def _recorded(self, address: BatchAddress) -> Any:
-        ranks = range(address.world_size)
-        logs = [_read_log(self._source.log_path(address.epoch, rank)) for rank in ranks]
-        facts, batches = logs[address.rank]
-        if not self._is_like_today(facts, address):
-            return None
-        due = None if facts["batches"] is None else facts["batches"] - len(batches)
-        if due is None or due > 0:
-            drawn = self._draw(address)
-            if not isinstance(drawn, IndexOrder) or due is None:
-                later = itertools.takewhile(drawn.has, itertools.count(len(batches)))
-                rest = [*itertools.islice(map(drawn.get, later), _REMEMBERED_BATCHES)]
-                return Lookback(lambda: iter([*batches, *rest]), _REMEMBERED_BATCHES)
-            batches += _rest(
-                drawn, [log[1] for log in logs], address.rank, due, facts["cutting"][1]
-            )
-        return IndexOrder.of(batches, self._size, address.world_size)
-
-    def _is_like_today(self, facts: Mapping[str, Any], address: BatchAddress) -> bool:
-        # A rank that is replayed alone may be given another sampler.
-        compared = slice(None if address.world_size == 1 else -1)
-        is_alike = facts.get("cutting", [])[compared] == _cutting_of(self.loader)[compared]
-        return bool(is_alike and facts["ranks"] == address.world_size)
-
-
-def _rest(
-    drawn: IndexOrder, done: list[list[list[int]]], rank: int, due: int, size: int | None
-) -> list[list[int]]:
-    """Make `due` more batches for a rank, of the indices in `drawn` that no rank has `done`."""
-    planned = drawn.batches(max(0, drawn.length - due))
-    if size is None or not planned:  # Only the sampler knows which sequences may go together.
-        return planned
-    seen = {index for batches in done for batch in batches for index in batch}
-    indices = drawn.indices.tolist()
-    unseen = [index for index in indices if index not in seen]
-    own = unseen if drawn.is_a_share else unseen[rank :: len(done)]
-    pool = itertools.chain(own, itertools.cycle(indices))
-    last = min(size, len(own) - size * (due - 1)) if len(done) == 1 else size
-    sizes = [*[size] * (due - 1), last if last > 0 else len(planned[-1])]
-    return [list(itertools.islice(pool, count)) for count in sizes]

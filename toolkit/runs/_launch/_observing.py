@@ -26,8 +26,9 @@ from toolkit._secrets import MaskedArguments, in_variable
 from toolkit.diagnostics._api import printable
 from toolkit.params._api import tree_of
 from toolkit.runs import _resume
+from toolkit.runs._launch._lifetime import last_to_the_end
 from toolkit.runs._launch._spawning import lending, observe, observe_in_trial
-from toolkit.runs._launch._start import last_to_the_end, trial_server
+from toolkit.runs._launch._start import trial_server
 from toolkit.runs._live._lifecycle import recording
 from toolkit.runs._live._opening import RunRequest, Skipping, own_script
 from toolkit.runs._participants._environment import OF_THE_MOMENT
