@@ -52,7 +52,7 @@ from toolkit.runs._store._checkpoints import (
 )
 from toolkit.runs._store._crash import Ending, headline, lost_a_peer
 from toolkit.runs._store._folder import RUNS, RunFolder, find_runs
-from toolkit.runs._store._inputs import is_as_in_run
+from toolkit.runs._store._inputs import is_as_in_run, json_lines
 from toolkit.runs._store._metrics import LineFile, format_number, is_learning_rate, to_json_value
 from toolkit.runs._store._positions import (
     LoaderPosition,

@@ -100,8 +100,50 @@ def test_loaders_from_one_line_are_one_only_over_the_same_data(observe, tmp_path
 
 
 def test_data_that_is_new_each_time_makes_a_bounded_number_of_loaders(observe, tmp_path):
-    observe("for _ in range(80): list(DataLoader(torch.rand(4), 4))")
-    assert len(list((tmp_path / "r/.state/orders").iterdir())) == 64
+    observe("for size in range(30): list(DataLoader(torch.rand(4 + size // 2), 4))")
+    assert len(list((tmp_path / "r/.state/orders").iterdir())) == 17
+
+
+SHARDS = """
+model = torch.nn.Linear(1, 3)
+optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+for shard in range(COUNT):
+    numbers = range(shard * 8, shard * 8 + 8)
+    rows = [{KEY: n, "x": torch.tensor([1.0 * n]), "y": 7 if n == BAD else n % 3} for n in numbers]
+    for batch in DataLoader(rows, 2, shuffle=True):
+        torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
+        optimizer.step()
+        print(*batch[KEY].tolist())
+"""
+
+
+@pytest.mark.parametrize(("key", "count"), [("number", 22), ("id", 6)])
+def test_shards_that_share_a_loader_keep_their_items_apart(key, count, observe, cli):
+    bad = 8 * (count - 2) + 5
+    batches = observe(f"KEY, COUNT, BAD = {key!r}, {count}, {bad}" + SHARDS).stdout.splitlines()
+    step = 4 * (count - 3) + 2
+    shown = cli("data", "show", "r", f"--step={step}").stdout
+    assert re.findall(rf"^ +{key}\b.* (\d+)$", shown, re.M) == batches[step - 1].split()
+    (tag,) = guilty(cli)
+    assert re.fullmatch(r"\w+/seq-5" if key == "number" else str(bad), tag)
+    assert re.search(r"^ +y\b.* 7$", cli("data", "show", "r", f"--tag={tag}").stdout, re.M)
+    trained = cli("resume", "r", f"--skip={tag}").stdout.split()
+    assert sorted(map(int, trained)) == [n for n in range(8 * count) if n != bad]
+
+
+def test_a_skip_stays_with_its_fold_if_the_resume_passes_over_finished_ones(observe, cli):
+    observe(
+        """
+        for fold in range(4):
+            if not os.path.exists(f"fold{fold}.done"):
+                dataset = data(bad=5 if fold == 1 else None)
+                dataset.tensors[0].add_(fold)
+                train(dataset)
+                open(f"fold{fold}.done", "w").close()
+        """
+    )
+    folds = map(json.loads, cli("resume", "r", "--skip=loader#2:seq-5").stdout.splitlines())
+    assert [n for fold in folds for n in fold] == [n for n in range(48, 192) if n != 53]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
 """Which of a program's `DataLoader`s are one loader, and which of their items are the same."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 import os
 import sys
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +20,13 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._indexed import length_of
 from toolkit._integrations._torch_loader._source import through_subsets
-from toolkit._integrations._torch_loader._tags import id_tags
+from toolkit._integrations._torch_loader._tags import Tags, id_tags
 from toolkit.datasets._api import stored_columns
+from toolkit.runs._api import Attempt, LineFile, json_lines
 
+_VERSION = 1
 # Reinforcement learning makes new data without end, and each loader costs files and time.
-_MOST_DATASETS = 64
+_MOST_LOADERS = 16  # From one line of code.
 # The values that are taken from an array or list, and from one within that.
 _SAMPLED, _SAMPLED_WITHIN = 256, 4
 _DEEPEST = 6
@@ -30,44 +34,90 @@ _DEEPEST = 6
 
 @dataclass(eq=False)
 class Lineage:
-    """A loader, and those that the program makes in its place, as for each epoch."""
+    """A loader, and those that the program makes in its place, as for each epoch.
 
-    name: str
-    dataset: int = 0  # The id of the latest one's.
+    Attributes:
+        is_shared: It takes every further dataset from its line of code.
+        dataset: The id of the latest one's.
+    """
+
+    number: int
+    is_shared: bool
+    dataset: int = 0
     source: Any = None
 
 
 class Lineages:
-    """Two folds or shards of one size are two loaders, since `seq-5` is another item in each."""
+    """Two folds or shards of one size are two loaders, since `seq-5` is another item in each.
 
-    def __init__(self) -> None:
+    The run notes each dataset's number, so that it stays if a resume passes over finished folds.
+    """
+
+    def __init__(self, attempt: Attempt, *, writes: bool) -> None:
         self.of_loader: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()
-        self._by_origin: dict[object, dict[int, Lineage]] = {}  # And then by fingerprint.
-        self._fingerprints: dict[int, int] = {}  # By the id of a living dataset.
-        self._numbers = itertools.count(1)
+        self._attempt, self._writes = attempt, writes
+        self._by_origin: dict[object, dict[object, Lineage]] = {}  # And then by their data.
+        self._fingerprints: dict[int, str] = {}  # By the id of a living dataset.
+        self._numbers: dict[int, None] = {}  # Those in use, in the order in which they were taken.
+        self._path = attempt.folder.state / "loaders" / f"rank{attempt.rank}.jsonl"
+        self._noted: defaultdict[str, list[tuple[int, bool]]] = defaultdict(list)
+        for note in json_lines(self._path):
+            self._noted[note["dataset"]].append((note["loader"], note["is_shared"]))
 
     def find(self, loader: DataLoader[Any]) -> Lineage:
         frames = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
-        dataset = loader.dataset
-        made_here = self._by_origin.setdefault((frames, length_of(dataset)), {})
-        is_full = len(made_here) >= _MOST_DATASETS
-        fingerprint = next(reversed(made_here)) if is_full else self._fingerprint(dataset)
-        earlier = made_here.get(fingerprint)
+        dataset, made_here = loader.dataset, self._by_origin.setdefault(frames, {})
+        fingerprint = self._fingerprint(dataset)
+        # An `id` names its item in any dataset.
+        key: object = length_of(dataset) if id_tags(dataset) else fingerprint
+        noted = self._noted[fingerprint]
+        is_full = len(made_here) >= _MOST_LOADERS or "shared" in made_here
+        if key not in made_here and (noted[0][1] if noted else is_full):
+            key = "shared"
+        earlier = made_here.get(key)
         if any(code.co_name == "skip_first_batches" for code, _ in frames):  # Accelerate's resume.
             known = (one for some in self._by_origin.values() for one in some.values())
             earlier = next(reversed([one for one in known if one.dataset == id(dataset)]), None)
         elif earlier is not None and earlier.source is None:  # It is made beside it.
             earlier = None
-        found = earlier or Lineage(f"loader#{next(self._numbers)}")
+        found = earlier or Lineage(self._take_number(noted), is_shared=key == "shared")
         found.dataset = id(dataset)
-        made_here[fingerprint] = self.of_loader[loader] = found
+        made_here[key] = self.of_loader[loader] = found
+        if (found.number, found.is_shared) not in noted:
+            noted.append((found.number, found.is_shared))
+            self._note(fingerprint, found)
         return found
 
-    def _fingerprint(self, dataset: Any) -> int:
-        """A dataset keeps its first, since it may fill a cache. An `id` is a tag in any order."""
+    def tags_of(self, loader: DataLoader[Any], own: Sequence[str] | None) -> Tags:
+        """In a shared loader, a place's tag begins with its dataset's fingerprint."""
+        lineage = self.of_loader.get(loader)
+        has_prefix = lineage is not None and lineage.is_shared and not own
+        return Tags(f"{self._fingerprint(loader.dataset)}/" if has_prefix else "", own)
+
+    def _take_number(self, noted: list[tuple[int, bool]]) -> int:
+        """Data that has been repaired is not noted, and gets its old number by counting on."""
+        following = itertools.count(next(reversed(self._numbers), 0) + 1)
+        wanted = itertools.chain((number for number, _ in noted), following)
+        number = next(number for number in wanted if number not in self._numbers)
+        self._numbers[number] = None
+        return number
+
+    def _note(self, fingerprint: str, lineage: Lineage) -> None:
+        if self._writes and os.getpid() == self._attempt.process:
+            self._path.parent.mkdir(exist_ok=True)
+            note = {
+                "dataset": fingerprint,
+                "loader": lineage.number,
+                "is_shared": lineage.is_shared,
+            }
+            LineFile(self._path).append({"version": _VERSION, **note})
+
+    def _fingerprint(self, dataset: Any) -> str:
+        """A dataset keeps its first, since it may fill a cache."""
         if (found := self._fingerprints.get(id(dataset))) is None:
             with OwnGenerators(0):  # It may draw to tell its length.
-                found = 0 if id_tags(dataset) else hash(tuple(_held_by(dataset, _SAMPLED, 0)))
+                held = ascii([length_of(dataset), *_held_by(dataset, _SAMPLED, 0)])
+            found = hashlib.blake2b(held.encode(), digest_size=6).hexdigest()
             with contextlib.suppress(TypeError):  # Nothing tells when a list is gone.
                 weakref.finalize(dataset, self._fingerprints.pop, id(dataset), None)
                 self._fingerprints[id(dataset)] = found

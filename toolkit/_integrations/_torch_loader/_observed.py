@@ -34,10 +34,11 @@ from toolkit._integrations._torch_loader._recorded import (
     Recorded,
     WorkerStandIn,
     cutting_of,
+    read_facts,
     read_log,
 )
 from toolkit._integrations._torch_loader._source import Preparation, TorchSource
-from toolkit._integrations._torch_loader._tags import Tags, id_tags
+from toolkit._integrations._torch_loader._tags import id_tags
 from toolkit._libraries import Patches, library_of
 from toolkit.datasets._api import (
     NO_MORE,
@@ -47,6 +48,7 @@ from toolkit.datasets._api import (
     Position,
     Purpose,
     Share,
+    spread_over,
 )
 from toolkit.diagnostics._api import Mark
 from toolkit.runs import Run
@@ -63,7 +65,8 @@ tags_of_dataset: "weakref.WeakKeyDictionary[Any, Sequence[str]]" = weakref.WeakK
 
 
 def follow_loaders(run: Run, patches: Patches) -> None:
-    lineages, attempt, skipped = Lineages(), attempt_of(run), SkippedItems()
+    attempt, skipped = attempt_of(run), SkippedItems()
+    lineages = Lineages(attempt, writes=not run.replaying)
     construct, iterate, sampler_of = (
         DataLoader.__init__,
         DataLoader.__iter__,
@@ -87,7 +90,7 @@ def follow_loaders(run: Run, patches: Patches) -> None:
             if is_own and _is_followable(loader) and caller != "DataLoaderDispatcher":
                 lineage = lineages.of_loader.get(loader) or lineages.find(loader)
                 if lineage.source is None:
-                    lineage.source = _ObservedSource(run, loader, lineage.name, skipped)
+                    lineage.source = _ObservedSource(run, loader, lineages, skipped)
                 lineage.source.prepare(loader, is_fetched_ahead=caller == "DataLoaderShard")
                 source = lineage.source
         if source is None:
@@ -121,13 +124,18 @@ def _is_followable(loader: DataLoader[Any]) -> bool:
 class _ObservedSource(TorchSource):
     """A run holds the loader weakly, so that its dataset and workers go when they would alone."""
 
-    def __init__(self, run: Run, loader: DataLoader[Any], name: str, skipped: SkippedItems) -> None:
-        self.is_starting, self._skipped = False, skipped
+    def __init__(
+        self, run: Run, loader: DataLoader[Any], lineages: Lineages, skipped: SkippedItems
+    ) -> None:
+        self.is_starting, self._lineages, self._skipped = False, lineages, skipped
         self.live: _LiveReading | None = None
         self.wrapped: _WrappedPass | None = None
         self.open_iterator: weakref.ref[_Iterator] | None = None
         self.workers: list[WorkerStandIn] = []
         self._log_sizes: deque[tuple[Path, int]] = deque()
+        self._data: list[str] | None = None  # Some tags of the last epoch's dataset.
+        self._data_since = 1
+        name = f"loader#{lineages.of_loader[loader].number}"
         super().__init__(run, loader, name, resumes=True, tags=None)
 
     def use(self, loader: DataLoader[Any]) -> None:
@@ -140,7 +148,7 @@ class _ObservedSource(TorchSource):
         own = None
         with contextlib.suppress(TypeError):  # A list cannot be a weak key.
             own = tags_of_dataset.get(loader.dataset)
-        self.names = Tags("", own or id_tags(loader.dataset))
+        self.names = self._lineages.tags_of(loader, own or id_tags(loader.dataset))
         vars(self).pop("_batches", None)
 
     def prepare(self, loader: DataLoader[Any], *, is_fetched_ahead: bool) -> None:
@@ -154,6 +162,8 @@ class _ObservedSource(TorchSource):
         if not self.run.replaying:  # Lightning may have started other ranks since.
             handle.deal_to((self._attempt.rank, self._attempt.world_size), follows_launcher=True)
         handle.meet_supervisor()
+        if self.names.prefix and (tags := [*self._left_out, *self.left_out_elsewhere()]):
+            handle.leave_out(tags)  # This dataset may be another fold of the same items.
         position = handle.position()
         if position.batches and position.step >= position.batches:
             handle.end_iteration()
@@ -178,6 +188,9 @@ class _ObservedSource(TorchSource):
     def content(self, position: Position, share: Share, used: Position) -> dict[str, Any]:
         return {}
 
+    def data_since(self, address: BatchAddress) -> int:
+        return int(read_facts(self.log_path(address.epoch, address.rank)).get("data_since", 1))
+
     def more_facts(self) -> dict[str, object]:
         """A prefetcher works on the batch before, but looks just like a loop that skips one."""
         if (wrapped := self.wrapped) is None or len(wrapped.tags) < 2:
@@ -201,8 +214,13 @@ class _ObservedSource(TorchSource):
         path = self.log_path(position.epoch, share[0])
         path.parent.mkdir(parents=True, exist_ok=True)
         done = read_log(path)[1][: position.step] if position.step else []
+        data = self.names.of_all(spread_over(len(self.names.own) if self.names.own else 1))
+        if self._data not in (None, data):
+            self._data_since = position.epoch
+        self._data = data
         facts: dict[str, Any] = {
             "version": LOG_VERSION,
+            "data_since": self._data_since,
             "ranks": share[1],
             "batches": reading.batches,
         }

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from toolkit._integrations._torch_loader._indexed import Indexed, index_sampler,
 from toolkit._integrations._torch_loader._orders import IndexOrder, Records
 from toolkit._integrations._torch_loader._tags import Tags
 from toolkit.datasets._api import BatchAddress, Lookback
+from toolkit.runs._api import json_lines
 
 LOG_VERSION = 1
 _REMEMBERED_BATCHES = 4096
@@ -40,12 +40,15 @@ def cutting_of(loader: DataLoader[Any]) -> list[Any]:
     ]
 
 
-def read_log(path: Path) -> tuple[dict[str, Any], list[list[int]]]:
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    facts, *batches = [json.loads(line) for line in lines if line.endswith(b"\n")] or [{}]
+def read_facts(path: Path) -> dict[str, Any]:
+    facts: dict[str, Any] = next(json_lines(path), {})
     if facts.get("version", 0) > LOG_VERSION:
         raise ToolkitValueError(f"{path} was written by a newer toolkit. Upgrade it to go on.")
-    return facts, batches
+    return facts
+
+
+def read_log(path: Path) -> tuple[dict[str, Any], list[list[int]]]:
+    return read_facts(path), list(json_lines(path))[1:]
 
 
 class WorkerStandIn:
@@ -92,7 +95,7 @@ class Recorded(Indexed):
     def collate(self, members: Sequence[TaggedItem], address: BatchAddress) -> Any:
         workers, count = self._workers, self.loader.num_workers
         if count and not workers:
-            seed = read_log(self._log_path(address.epoch, address.rank))[0].get("seed", 0)
+            seed = read_facts(self._log_path(address.epoch, address.rank)).get("seed", 0)
             workers += [WorkerStandIn(self.loader, number, seed) for number in range(count)]
         with workers[address.batch % count].at_work() if count else contextlib.nullcontext():
             return self.loader.collate_fn(self._reader._read(members))

@@ -181,6 +181,13 @@ class BatchSource(ABC):
         """Return another library's dataset that has the sequence, past any subset, and its key."""
         return None
 
+    def data_since(self, address: BatchAddress) -> int:
+        """Return the epoch in which the run came to the dataset that it had at `address`.
+
+        A program may give a loader one shard after another, and only the present one can be read.
+        """
+        return 1
+
     def left_out_elsewhere(self) -> list[str]:
         """Return the tags of items that an earlier loader leaves out, as in another fold."""
         return []

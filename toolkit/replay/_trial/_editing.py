@@ -52,7 +52,7 @@ class Editor:
         keep, drop = experiment.get(Keep), experiment.get(Drop)
         self._kept, self._dropped = _by_batch(keep), _by_batch(drop)
         self._lengths, self._may_read = lengths, may_read(experiment)
-        self._pools: dict[str, _Pool] = {}
+        self._pools: dict[tuple[str, int], _Pool] = {}  # For each dataset of each loader.
 
     def revise(self, batch: Given, handle: LoaderHandle, skipped: Collection[str]) -> Edited:
         swap = self._swap if self._swap and batch.number >= self._swap.since else None
@@ -76,10 +76,11 @@ class Editor:
             usable = [member for member in members if member.tag not in skipped] or members
             stand_ins = [usable[swap.variant % len(usable)]] * rows
         else:
-            if batch.loader not in self._pools:
+            data = batch.loader, handle.source.data_since(batch.address)
+            if data not in self._pools:
                 pool = _gather(handle, batch.address, swap, members, {*skipped, *swap.avoid})
-                self._pools[batch.loader] = _Pool(pool, measure, swap.variant, rows)
-            if not (stand_ins := self._pools[batch.loader].like(slots)):
+                self._pools[data] = _Pool(pool, measure, swap.variant, rows)
+            if not (stand_ins := self._pools[data].like(slots)):
                 return Edited([m.address for m in members if m.tag not in skipped])
         sequences = [member.address for member in stand_ins]
         kept = self._place(batch, handle, sequences)
@@ -171,13 +172,19 @@ def batches_before(handle: LoaderHandle, address: BatchAddress) -> Iterator[Batc
     while True:
         first = address.history[-1][0] if address.history else 0
         yield from (address._replace(batch=n) for n in reversed(range(first, address.batch)))
-        if address.history or address.epoch <= 1 or not handle.resumes:
+        is_first = address.epoch <= handle.source.data_since(address)
+        if address.history or is_first or not handle.resumes:
             return
         address = address._replace(epoch=address.epoch - 1, batch=0)
         count = handle.count(address)
         if count is None:  # A stream would have to be read to its end.
             return
         address = address._replace(batch=count)
+
+
+def awaits_data(handle: LoaderHandle, address: BatchAddress) -> bool:
+    """Tell whether the program has yet to give the loader the dataset of that batch."""
+    return handle.source.data_since(address) > handle.next_address().epoch
 
 
 def _batches_after(handle: LoaderHandle, address: BatchAddress, most: int) -> list[BatchAddress]:

@@ -9,6 +9,7 @@ import pickle
 import re
 import shlex
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ from toolkit.datasets._api import (
 from toolkit.replay._experiment import Experiment, Probe
 from toolkit.replay._protocol import Notes
 from toolkit.replay._trial import _looking
-from toolkit.replay._trial._editing import batches_before, may_read
+from toolkit.replay._trial._editing import awaits_data, batches_before, may_read
 from toolkit.runs._api import describe_batch
 
 # A sequence need not be in every epoch, as with `partition_epoch`.
@@ -136,43 +137,59 @@ class Answers:
         self._marks = {mark.loader: mark.address for mark in experiment.horizon.position.loaders}
         self._may_read = may_read(experiment)
         self._asked: set[str] = set()
-        self._found: set[str] = set()
+        self._answered: set[str] = set()  # Those that have come to the data that is asked about.
+        self._found: dict[tuple[str, str, str], Whereabouts] = {}
+        self._checked: defaultdict[str, set[str]] = defaultdict(set)  # Each loader's tags.
         self._roles: list[Role] = []
         self._wholes: list[object] = []  # Are kept, so that their ids stay their own.
         self.are_complete = False
 
     def are_complete_with(self, loader: str, handle: LoaderHandle) -> bool:
-        """Ask a new loader, and tell whether the trial has nothing more to find out."""
+        """Ask a new loader, or one with new data. Tell whether nothing is left to find out."""
         is_new = loader not in self._asked
         self._asked.add(loader)
-        has_all = self._asked >= self._marks.keys()
+        if isinstance(self._question, Showing):
+            return self._show(loader, handle, self._question)
+        if loader not in self._marks or not awaits_data(handle, self._marks[loader]):
+            self._answered.add(loader)
+        has_all = self._answered >= self._marks.keys()
         match self._question:
-            case Showing(stretches) as question:
-                if own := [stretch for stretch in stretches if stretch.loader == loader]:
-                    found = [part for one in own for part in _show_stretch(handle, one, question)]
-                    self._notes.put("answers", (Showing, loader), found)
-                return self._asked >= {stretch.loader for stretch in stretches}
             case Locating(words) as question:
                 meant = ((given, tag) for given in words for tag in _readings(given, loader))
                 places = (self._locate(loader, handle, *both, question) for both in meant)
-                known = list(filter(None, places))
+                self._found |= {place[:3]: place for place in places if place}
+                known = [place for place in self._found.values() if place.loader == loader]
                 if known or is_new:
                     self._notes.put("answers", (Locating, loader), known)
-                self._found |= {place.given for place in known}
                 # Not at once: the next line of the program may make another loader.
-                self.are_complete = has_all and self._found >= set(words)
+                self.are_complete = has_all and {key[0] for key in self._found} >= set(words)
             case Browsing(count, for_page) if is_new:
                 first = _show_first(handle, count, for_page)._replace(title=f"Loader {loader!r}")
                 self._notes.put("answers", (Browsing, loader), first)
-                self.are_complete = has_all
-            case Checking() as question if is_new:
-                key, contents = (Checking, loader), Contents(self._role(loader, handle))
-                # Reading may kill us.
-                self._notes.put("answers", key, (Findings(complete=False), contents))
-                findings = _check_loader(handle, question, contents, self._wholes)
-                self._notes.put("answers", key, (findings, contents))
+                self.are_complete = self._asked >= self._marks.keys()
+            case Checking() as question:
+                here = handle.next_address()
+                if is_new or not self._checked[loader].issuperset(handle.tags(here)):
+                    title = loader if is_new else f"{loader} in epoch {here.epoch}"
+                    self._check(loader, title, handle, question)
                 self.are_complete = has_all
         return False
+
+    def _show(self, loader: str, handle: LoaderHandle, question: Showing) -> bool:
+        own = [stretch for stretch in question.stretches if stretch.loader == loader]
+        if own and loader not in self._answered and not awaits_data(handle, own[0].last):
+            self._answered.add(loader)
+            found = [part for one in own for part in _show_stretch(handle, one, question)]
+            self._notes.put("answers", (Showing, loader), found)
+        return self._answered >= {stretch.loader for stretch in question.stretches}
+
+    def _check(self, loader: str, title: str, handle: LoaderHandle, question: Checking) -> None:
+        key, contents = (Checking, title), Contents(self._role(loader, handle))
+        self._notes.put(
+            "answers", key, (Findings(complete=False), contents)
+        )  # Reading may kill us.
+        findings = _check_loader(handle, question, contents, self._wholes, self._checked[loader])
+        self._notes.put("answers", key, (findings, contents))
 
     def _role(self, loader: str, handle: LoaderHandle) -> Role:
         """Loaders that begin anew with training, or with evaluation, are another fold's."""
@@ -195,12 +212,15 @@ class Answers:
         if is_known is False:
             return None
         mark = self._marks.get(loader) or handle.next_address()
+        if awaits_data(handle, mark):  # The run has gone through all of this dataset.
+            mark = (here := handle.next_address())._replace(batch=handle.count(here) or 0)
         uses, last_use = [], None
         # Planning an epoch may read sequences, and so fail on the very one that is looked for.
         with contextlib.suppress(Exception) if is_known else contextlib.nullcontext():
             uses = handle.find(tag, mark)
             last_use = next((use for use in reversed(uses) if use.batch <= mark.batch), None)
-            for epoch in reversed(range(max(1, mark.epoch - _EPOCHS_SEARCHED + 1), mark.epoch)):
+            first = max(handle.source.data_since(mark), mark.epoch - _EPOCHS_SEARCHED + 1)
+            for epoch in reversed(range(first, mark.epoch)):
                 if last_use is None and handle.resumes:
                     earlier = handle.find(tag, mark._replace(epoch=epoch, batch=0, history=()))
                     last_use = next(reversed(earlier), None)
@@ -215,7 +235,9 @@ class Answers:
             shown = shown._replace(title=f"In no recent batch of the loader {loader!r}")
         compares = self._may_read and len(self._marks) > 1
         content = _digest(handle, somewhere, tag) if compares and somewhere else None
-        stretches = [stretch for stretch in question.stretches if stretch.loader == loader]
+        own = (one for one in question.stretches if one.loader == loader)
+        since = handle.source.data_since
+        stretches = [one for one in own if since(one.last) == since(mark)]
         within = (use for one in stretches for use in handle.find(tag, one.last) if one.holds(use))
         return Whereabouts(given, loader, tag, handle.resumes, last_use, shown, content, (*within,))
 
@@ -304,12 +326,18 @@ def _names(
 
 
 def _check_loader(
-    handle: LoaderHandle, question: Checking, contents: Contents, wholes: list[object]
+    handle: LoaderHandle,
+    question: Checking,
+    contents: Contents,
+    wholes: list[object],
+    tags: set[str],
 ) -> Findings:
+    """Adds to `wholes` and `tags` what it reads of another library's loader."""
     epoch, limit, note = question.epoch, question.limit, contents.note
     seen: set[tuple[int, int]] = set()
 
     def note_foreign(seq: Seq, rows: Any, index: int) -> None:
+        tags.add(seq.tag)
         arrays = Seq(seq.tag, {key: seq[key] for key in seq if key != "origin"})
         whole, key = handle.source.origin(rows.places[index][1]) or (None, None)
         if not isinstance(key, int):

@@ -35,7 +35,7 @@ from toolkit.replay._oracles import Symptom, signature_of
 from toolkit.replay._protocol import WORKSPACE_VARIABLE, Notes, TrialRequest
 from toolkit.replay._routes import as_rank
 from toolkit.replay._trial import _looking
-from toolkit.replay._trial._editing import Editor, batches_before
+from toolkit.replay._trial._editing import Editor, awaits_data, batches_before
 from toolkit.replay._trial._horizon import HorizonCheck
 from toolkit.replay._trial._offline import CHANGING, refuse_requests, silence_trackers
 from toolkit.replay._trial._questions import Answers
@@ -218,6 +218,10 @@ class _Trial(TrialParticipant):
             )
         if self._fork_at == 0:
             self._become_server()
+        here = handle.next_address()
+        has_new_data = 1 < here.epoch == handle.source.data_since(here)
+        if has_new_data and self._answers.are_complete_with(loader, handle):
+            self.leave()
         if not handle.resumes:
             self._pending.pop(loader, None)
         self._jump(loader, handle)
@@ -357,6 +361,10 @@ class _Trial(TrialParticipant):
         """Go to the next batch that the route wants. A loader with none in hand gives its last."""
         last, mark = self._experiment.start.last, self._marks.get(loader)
         if last is None or mark is None:
+            return
+        if awaits_data(handle, mark.address):
+            here = handle.next_address()
+            handle.go_to(here._replace(batch=max((handle.count(here) or 0) - 1, here.batch)))
             return
         if loader not in self._pending:
             count = last - 1 if mark.is_open or loader == next(reversed(self._marks)) else 0
