@@ -100,9 +100,14 @@ class Search:
     def result(self, trace: Trace) -> bool | None:
         """Tell whether it failed. None if something else came first, which may hide the failure."""
         if self.oracle.is_met_by(trace.symptom):
-            return True
+            return not self._is_from_untried_stand_ins(trace)
         is_past = trace.symptom is None or trace.end > self.baseline.end
         return False if is_past and not trace.refusal else None
+
+    def _is_from_untried_stand_ins(self, trace: Trace) -> bool:
+        """A trial may go on into the next fold, where the same bad item has another tag."""
+        loaders = {batch.loader for batch in self.baseline.batches}
+        return any(last.swapped and last.loader not in loaders for last in trace.batches[-1:])
 
     def is_on_time(self, trace: Trace) -> bool:
         own, other = self.baseline, trace

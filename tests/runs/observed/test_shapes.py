@@ -51,6 +51,7 @@ def guilty(cli):
 def test_an_item_is_found_in_its_fold_and_left_out_of_the_later_ones(observe, cli):
     observe(
         """
+        torch.manual_seed(18)  # It is in the fold's first batch, so no stand-in has been tried.
         whole = data(bad=5)
         for fold in range(3):
             kept = [i for i in range(48) if i // 16 != fold]
