@@ -152,6 +152,7 @@ class _Libraries(Participant):
 
         def gather(old: Method, *args: Any, **kwargs: Any) -> Any:
             self._handed_out = deque(maxlen=_MOST_ACCUMULATED)
+            self.attempt.mute(self.batch, False)
             return old(*args, **kwargs)
 
         def step(old: Method, *args: Any, **kwargs: Any) -> Any:
@@ -167,9 +168,10 @@ class _Libraries(Participant):
         self._wrap(module.Trainer, "training_step", step)
 
     def batch(self, event: BatchEvent) -> None:
-        if self._handed_out is None or event.stage != "in use":
-            return
-        if self._last_in_use != (place := (event.loader, event.address)):
+        place = event.loader, event.address
+        if self._handed_out is None:
+            self.attempt.mute(self.batch)
+        elif event.stage == "in use" and self._last_in_use != place:
             self._last_in_use = place
             self._handed_out.append(list(event.tags()))
 

@@ -306,7 +306,7 @@ def finish(run: Run, event: EndEvent) -> None:
     if event.error is not None:
         discard(attempt.folder.reserve)
     run._parts.metrics.salvage()
-    tasks = [functools.partial(hear, event) for hear in attempt.hearing("end")]
+    tasks = [functools.partial(hear, event) for hear in attempt.listeners["end"]]
     # The checkpoint last, since a launcher may not wait for it, and the report matters more.
     for task in [*tasks, functools.partial(finish_checkpoints, run)]:
         try:

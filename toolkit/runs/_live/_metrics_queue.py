@@ -66,7 +66,6 @@ class MetricsQueue:
 
     def __init__(self, attempt: Attempt, *, waits: bool = False) -> None:
         self._attempt, self._waits = attempt, waits
-        self._listeners = attempt.hearing("metrics")
         self._waiting: deque[_InTransit] = deque()
 
     def add(
@@ -131,7 +130,7 @@ class MetricsQueue:
             if not wanted(event.row):
                 return
             self._attempt.step = max(self._attempt.step, event.step)
-        for hear in self._listeners:
+        for hear in self._attempt.listeners["metrics"]:
             hear(event)
 
 

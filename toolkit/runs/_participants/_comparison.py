@@ -53,6 +53,8 @@ class Comparison(Participant):
         self._batches = batches_at(attempt.folder, self._earlier)
 
     def metrics(self, event: MetricsEvent) -> None:
+        if not self._earlier:
+            self.attempt.mute(self.metrics)
         earlier = self._earlier.get(event.step)
         if not earlier or not (names := [name for name in earlier if name in event.row]):
             return

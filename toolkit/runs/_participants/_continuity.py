@@ -113,10 +113,12 @@ class Continuity(Participant):
 
     def restore_at_next_batch(self, state: RandomState) -> None:
         self._to_restore = {"at_next_batch": state}
+        self.attempt.mute(self.batch, False)
 
     def metrics(self, event: MetricsEvent) -> None:
         # The run has gone on, so reading `last_checkpoint` must not turn the generators back.
         self._to_restore.pop("at_checkpoint", None)
+        self.attempt.mute(self.metrics)
 
     def checkpoint(self, event: CheckpointEvent) -> None:
         title, loaders = event.title, event.state["loaders"]
@@ -131,6 +133,7 @@ class Continuity(Participant):
         }
         self.held = {}
         self._awaits_batch = True
+        self.attempt.mute(self.batch, False)
         self._undecided = {
             name: (state["epoch"], state["step"])
             for name, state in loaders.items()
@@ -153,6 +156,8 @@ class Continuity(Participant):
         elif self._awaits_batch:
             self._awaits_batch = False
             self.add("at_next_batch", random_state())
+        elif self._first_seed is not None:
+            self.attempt.mute(self.batch)
 
     def iteration_starts(self, loader: str, address: BatchAddress) -> None:
         if self._undecided.pop(loader, None) == address[:2]:

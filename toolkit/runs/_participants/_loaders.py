@@ -64,7 +64,7 @@ class Loaders(Participant):
     ) -> None:
         super().__init__(attempt)
         self._continuity, self._positions, self._variables = continuity, positions, variables
-        self._data, self._listeners = data, attempt.hearing("batch")
+        self._data = data
         self.names = LoaderNames()
         self.passes = 0
         self._to_restore = dict(
@@ -153,7 +153,7 @@ class Loaders(Participant):
             self._positions.waited(handle.waited, stage)
             handle.waited = 0.0
         event = BatchEvent(name, address, stage, tags, handle.resumes)
-        for hear in self._listeners:
+        for hear in self.attempt.listeners["batch"]:
             hear(event)
 
     def failed_to_fetch(self, handle: LoaderHandle, address: BatchAddress, tags: list[str]) -> None:

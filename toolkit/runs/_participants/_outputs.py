@@ -51,9 +51,9 @@ class Outputs(Participant):
         self._patches.on_import(_SAVERS, self._wrap_saver)
 
     def logged(self) -> None:
-        if not self._is_training:
-            self._is_training = True
-            self._notes.append({"trains_since": time.time()})
+        self._is_training = True
+        self.attempt.mute(self.logged)
+        self._notes.append({"trains_since": time.time()})
 
     def close(self) -> None:
         self._patches.undo()

@@ -98,6 +98,7 @@ class Attempt:
         reads_checkpoints: Whether the program has read `run.last_checkpoint`.
         has_trainer: Whether a Trainer is attached, which saves, loads and counts for itself.
         end: How it has ended, once it has.
+        listeners: Those of each event, in order.
     """
 
     folder: RunFolder
@@ -116,7 +117,9 @@ class Attempt:
         self.positions: dict[str, LoaderPosition] = {}
         self.reads_checkpoints = self.has_trainer = False
         self.end: EndEvent | None = None
-        self._listeners: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
+        self.listeners: dict[str, Sequence[Callable[..., None]]] = defaultdict(tuple)
+        self._joined: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
+        self._muted: set[Callable[..., None]] = set()
 
     @functools.cached_property
     def program(self) -> Program:
@@ -128,16 +131,24 @@ class Attempt:
         for event, ignoring in vars(Participant).items():
             if not event.startswith("_"):
                 methods = [getattr(participant, event) for participant in participants]
-                listeners = self._listeners[event]
-                at = 0 if first else len(listeners)
-                listeners[at:at] = [one for one in methods if one.__func__ is not ignoring]
+                joined = self._joined[event]
+                at = 0 if first else len(joined)
+                joined[at:at] = [one for one in methods if one.__func__ is not ignoring]
+                self._list(event)
 
-    def hearing(self, event: str) -> list[Callable[..., None]]:
-        """Return the listeners of an event, in order. The list grows as participants join."""
-        return self._listeners[event]
+    def mute(self, method: Callable[..., None], is_muted: bool = True) -> None:
+        """Spare a participant an event that it has no use for just now.
+
+        After a step the processor's caches are cold, and each call costs some microseconds.
+        """
+        (self._muted.add if is_muted else self._muted.discard)(method)
+        self._list(method.__name__)
+
+    def _list(self, event: str) -> None:
+        self.listeners[event] = [one for one in self._joined[event] if one not in self._muted]
 
     def tell(self, event: str, *details: object) -> None:
-        for hear in self._listeners[event]:
+        for hear in self.listeners[event]:
             hear(*details)
 
     def overrides_since_checkpoint(self) -> list[str]:
@@ -147,7 +158,7 @@ class Attempt:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for close in self._listeners["close"]:
+            for close in self.listeners["close"]:
                 stack.callback(close)
 
 

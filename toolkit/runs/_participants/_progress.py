@@ -191,7 +191,9 @@ class StepTimer(Participant):
         self._note_change()
 
     def metrics(self, event: MetricsEvent) -> None:
-        if not self._stages:
+        if self._stages:  # Batches count the steps.
+            self.attempt.mute(self.metrics)
+        else:
             self._count_step()
             self._is_first = self._steps < 2  # The first row may come before the first step.
             self._was_training = self._has_limit and self._is_training()
@@ -256,11 +258,11 @@ class Positions(Participant):
                 found = tags() if last.tags == [] else last.tags
             else:
                 found = tags() if self._can_afford_tags(name) else None
-            self._put(LoaderPosition(name, address, stage, found))
+            self._file.put(LoaderPosition(name, address, stage, found), self.attempt.step)
             if found and stage == "in use":
                 self._log.add(name, address, found)
         elif last is not None:  # Its address may be that of a peek which failed inside the loop.
-            self._put(last._replace(stage=stage))
+            self._file.put(last._replace(stage=stage), self.attempt.step)
 
     @contextmanager
     def peeking(self, event: BatchEvent) -> Iterator[None]:
@@ -272,7 +274,7 @@ class Positions(Participant):
         stage_before = self._open_stages.get(name, "fetching")
         self.batch(event)
         yield
-        self._put(before)
+        self._file.put(before, self.attempt.step)
         self._open_stages[name] = stage_before
 
     def checkpoint(self, event: CheckpointEvent) -> None:
@@ -285,14 +287,13 @@ class Positions(Participant):
         for position in list(self.attempt.positions.values()):
             if facts := next((f for f in failed_in if _describes(f, position)), None):
                 stage = self._open_stages[position.loader]
-                self._put(position._replace(stage=stage, tags=facts.get("tags")))
+                self._file.put(
+                    position._replace(stage=stage, tags=facts.get("tags")), self.attempt.step
+                )
             elif position.stage != "finished" and (event.error or not event.is_abrupt):
-                self._put(position._replace(stage="abandoned"))
+                self._file.put(position._replace(stage="abandoned"), self.attempt.step)
         # A rank that was stopped in a step has not ended by itself, and can be replayed.
         self._file.close(self.attempt.step, ended=not (event.is_abrupt and event.report is None))
-
-    def _put(self, position: LoaderPosition) -> None:
-        self._file.put(position, self.attempt.step)
 
     def _can_afford_tags(self, loader: str) -> bool:
         """Decide it for a loader's next batch, by how long its last one took."""

@@ -124,10 +124,6 @@ class _Objects(Participant):
         super().__init__(attempt)
         self._steps, self._observer = steps, steps.observer
         self._has_begun = False
-        steps.before_update.append(self._before_update)
-
-    def _before_update(self, optimizer: Any) -> None:
-        self._begin_once()
 
     def _begin_once(self) -> None:
         if not self._has_begun and self._observer.living("optimizer"):
@@ -171,13 +167,15 @@ class Snapshots(_Objects):
         self._loader: str | None = None  # That of the first update.
         self._is_after_update = False
         self._objects: dict[str, Any] = {}
+        steps.before_update.append(self._before_update)
 
     def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
         self._records = {name: one.record for name, one in settings.items()}
         self._optimizers = set(map(id, self._observer.living("optimizer")))
 
     def _before_update(self, optimizer: Any) -> None:
-        super()._before_update(optimizer)
+        if not self._has_begun:
+            self._begin_once()
         # A trial could not be put into a later phase or fold: it would be building the first.
         self._is_possible &= id(optimizer) in self._optimizers
 
@@ -260,6 +258,7 @@ class FromSnapshot(_Objects):
         self._rates: dict[int, float] = {}  # By step, where the program sets them by hand.
         self._shares: dict[int, list[float]] = {}  # Each group's part of that, by optimizer.
         self._has_begun = not self._notes
+        steps.before_update.append(self._before_update)
         steps.before_row.append(self._load)
 
     def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
@@ -272,7 +271,7 @@ class FromSnapshot(_Objects):
                 self._load()
 
     def _before_update(self, optimizer: Any) -> None:
-        super()._before_update(optimizer)
+        self._begin_once()
         shares, rate = self._shares.get(id(optimizer)), self._rates.get(self.attempt.step + 1)
         if shares and rate is not None:
             set_rates(optimizer, [share * rate for share in shares])

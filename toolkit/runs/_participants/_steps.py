@@ -110,7 +110,7 @@ class Steps(Participant):
             finally:
                 self._is_in_backward = False
             with shielded:
-                self._add_loss(tensors if isinstance(tensors, Sequence) else [tensors])
+                self._add_loss([tensors] if isinstance(tensors, torch.Tensor) else tensors)
             return None
 
         @functools.wraps(scale)

@@ -172,6 +172,7 @@ class Trackers(Participant):
 
     def metrics(self, event: MetricsEvent) -> None:
         self._begun()
+        self.attempt.mute(self.metrics)
 
     def checkpoint(self, event: CheckpointEvent) -> None:
         for queue in self._begun():

@@ -84,14 +84,14 @@ def to_json_value(number: float) -> float | str:
 
 def row_line(step: int, row: Row, time: float) -> str:
     """Several times as quick as `json.dumps`, and it is needed in each step."""
-    fields = []
-    for name, number in {"step": step, **row}.items():
-        is_plain = type(number) is int or (type(number) is float and math.isfinite(number))
-        text = number if is_plain else json.dumps(to_json_value(number))
-        fields.append(f"{_quoted(name)}: {text}")
-    if TIME not in row:
-        fields.append(f'"{TIME}": {int(time)}.{int(time % 1 * 1e4):04}')
-    return f"{{{', '.join(fields)}}}"
+    line = f'{{"step": {step}'
+    for name, number in row.items():
+        if (type(number) is float and -math.inf < number < math.inf) or type(number) is int:
+            line += f", {_quoted(name)}: {number!r}"
+        else:
+            line += f", {_quoted(name)}: {json.dumps(to_json_value(number))}"
+    ticks = str(int(time * 1e4))
+    return f"{line}}}" if TIME in row else f'{line}, "{TIME}": {ticks[:-4]}.{ticks[-4:]}}}'
 
 
 class LineFile:
