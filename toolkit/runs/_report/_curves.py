@@ -4,7 +4,7 @@ import array
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,29 +91,29 @@ def read_columns(path: Path) -> dict[str, Points]:
 def _pieces(path: Path) -> Iterator[tuple[str, Points]]:
     if path.exists():
         with path.open("rb") as file:
-            while lines := file.readlines(_CHUNK_BYTES):
-                yield from _columns(lines).items()
+            while text := file.read(_CHUNK_BYTES) + file.readline():
+                yield from _columns(text).items()
 
 
-def _columns(lines: list[bytes]) -> dict[str, Points]:
+def _columns(text: bytes) -> dict[str, Points]:
     try:
-        return dict(_transposed(json.loads(b"[%b]" % b",".join(lines))))
+        return dict(_transposed(json.loads(b"[%b]" % text.rstrip().replace(b"\n", b","))))
     except (ValueError, TypeError):  # A line is cut. One by one takes several times as long.
-        return dict(_transposed(list(filter(None, map(parse_row, lines)))))
+        return dict(_transposed(list(filter(None, map(parse_row, text.splitlines())))))
 
 
 def _transposed(rows: list[dict[str, Any]]) -> Iterator[tuple[str, Points]]:
     """Rows may have any names. No loop over them is in Python, where it would take most time."""
-    names = list(chain.from_iterable(rows))
-    values = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, len(names))
-    steps = np.fromiter(map(dict.get, rows, repeat("step"), repeat(0)), np.float64, len(rows))
-    points = np.stack([steps.repeat(np.fromiter(map(len, rows), np.intp, len(rows))), values])
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    owners = np.fromiter(map(numbers.__getitem__, names), np.intp, len(names))
-    groups = np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum())
+    numbers = defaultdict[str, int](count(1).__next__, step=0)
+    owners = np.fromiter(map(numbers.__getitem__, chain.from_iterable(rows)), np.int32)
+    values = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, len(owners))
+    row_of = np.arange(len(rows)).repeat(np.fromiter(map(len, rows), np.intp, len(rows)))
+    groups = np.split(owners.argsort(kind="stable"), np.bincount(owners, minlength=1).cumsum())
+    steps = np.zeros(len(rows))
+    steps[row_of[groups[0]]] = values[groups[0]]
     for name, group in zip(numbers, groups, strict=False):
         if name not in ("step", TIME):
-            yield name, points[:, group]
+            yield name, np.stack([steps[row_of[group]], values[group]])
 
 
 def _thinned(points: Points, max_stretches: int) -> Points:
