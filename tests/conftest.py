@@ -26,8 +26,8 @@ REPO = Path(__file__).parent.parent
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """One more than the cores, since many tests wait. Each needs about 2 GB with its children."""
-    return min(os.cpu_count() + 1, 8)
+    """More than the cores, since many tests wait. Each needs about 2 GB with its children."""
+    return min(os.cpu_count() + 2, 8)
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -55,6 +55,7 @@ def _warm_starts(pytestconfig):
         for name, value in ONE_THREAD.items():
             patch.setenv(name, value)
         if sys.platform == "linux" and not pytestconfig.getoption("cold"):
+            patch.setenv("PYTHONPATH", str(Path(__file__).with_name("quick_start")), os.pathsep)
             patch.setattr(subprocess.Popen, "_execute_child", forking(ForkServers(stack)))
         yield
 
