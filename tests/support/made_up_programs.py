@@ -49,6 +49,9 @@ class Data:
     def ids(self, address):
         return self.order(address.epoch)[address.batch * self.rows :][: self.rows]
 
+    def data_since(self, address):
+        return 1
+
     def count(self, address=None):
         return math.ceil(self.size / self.rows)
 

@@ -289,6 +289,13 @@ class LoaderHandle:
 
     # Looking at its data.
 
+    def data_since(self, address: BatchAddress) -> int:
+        """Return the epoch in which the run came to the dataset that it had at `address`.
+
+        A program may give a loader one shard after another, and only the present one can be read.
+        """
+        return self.source.data_since(address)
+
     def count(self, address: BatchAddress) -> int | None:
         """Count that rank's batches in that epoch; None if only reading would tell."""
         return self.source.count(address)

@@ -182,10 +182,6 @@ class BatchSource(ABC):
         return None
 
     def data_since(self, address: BatchAddress) -> int:
-        """Return the epoch in which the run came to the dataset that it had at `address`.
-
-        A program may give a loader one shard after another, and only the present one can be read.
-        """
         return 1
 
     def left_out_elsewhere(self) -> list[str]:

@@ -76,7 +76,7 @@ class Editor:
             usable = [member for member in members if member.tag not in skipped] or members
             stand_ins = [usable[swap.variant % len(usable)]] * rows
         else:
-            data = batch.loader, handle.source.data_since(batch.address)
+            data = batch.loader, handle.data_since(batch.address)
             if data not in self._pools:
                 pool = _gather(handle, batch.address, swap, members, {*skipped, *swap.avoid})
                 self._pools[data] = _Pool(pool, measure, swap.variant, rows)
@@ -172,7 +172,7 @@ def batches_before(handle: LoaderHandle, address: BatchAddress) -> Iterator[Batc
     while True:
         first = address.history[-1][0] if address.history else 0
         yield from (address._replace(batch=n) for n in reversed(range(first, address.batch)))
-        is_first = address.epoch <= handle.source.data_since(address)
+        is_first = address.epoch <= handle.data_since(address)
         if address.history or is_first or not handle.resumes:
             return
         address = address._replace(epoch=address.epoch - 1, batch=0)
@@ -184,7 +184,7 @@ def batches_before(handle: LoaderHandle, address: BatchAddress) -> Iterator[Batc
 
 def awaits_data(handle: LoaderHandle, address: BatchAddress) -> bool:
     """Tell whether the program has yet to give the loader the dataset of that batch."""
-    return handle.source.data_since(address) > handle.next_address().epoch
+    return handle.data_since(address) > handle.next_address().epoch
 
 
 def _batches_after(handle: LoaderHandle, address: BatchAddress, most: int) -> list[BatchAddress]:

@@ -219,7 +219,7 @@ class Answers:
         with contextlib.suppress(Exception) if is_known else contextlib.nullcontext():
             uses = handle.find(tag, mark)
             last_use = next((use for use in reversed(uses) if use.batch <= mark.batch), None)
-            first = max(handle.source.data_since(mark), mark.epoch - _EPOCHS_SEARCHED + 1)
+            first = max(handle.data_since(mark), mark.epoch - _EPOCHS_SEARCHED + 1)
             for epoch in reversed(range(first, mark.epoch)):
                 if last_use is None and handle.resumes:
                     earlier = handle.find(tag, mark._replace(epoch=epoch, batch=0, history=()))
@@ -236,7 +236,7 @@ class Answers:
         compares = self._may_read and len(self._marks) > 1
         content = _digest(handle, somewhere, tag) if compares and somewhere else None
         own = (one for one in question.stretches if one.loader == loader)
-        since = handle.source.data_since
+        since = handle.data_since
         stretches = [one for one in own if since(one.last) == since(mark)]
         within = (use for one in stretches for use in handle.find(tag, one.last) if one.holds(use))
         return Whereabouts(given, loader, tag, handle.resumes, last_use, shown, content, (*within,))

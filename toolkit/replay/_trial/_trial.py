@@ -219,7 +219,7 @@ class _Trial(TrialParticipant):
         if self._fork_at == 0:
             self._become_server()
         here = handle.next_address()
-        has_new_data = 1 < here.epoch == handle.source.data_since(here)
+        has_new_data = 1 < here.epoch == handle.data_since(here)
         if has_new_data and self._answers.are_complete_with(loader, handle):
             self.leave()
         if not handle.resumes:
