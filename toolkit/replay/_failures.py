@@ -82,6 +82,11 @@ def required_case(summary: RunSummary, step: int | None) -> Case:
         return _case_of_spike(summary, summary.spikes[0])
     if summary.status == "running":
         raise ToolkitValueError(f"The run {folder} is still running.")
+    if summary.record.observed and loss_metric(summary.metrics) is None:
+        raise ToolkitValueError(
+            f"The run {folder} raised no error, so there is nothing to replay. It has logged no "
+            "loss, since nothing called `backward` on one, so a NaN would have gone unseen."
+        )
     raise ToolkitValueError(
         f"The run {folder} did not fail: there is nothing to replay. To ask what made the loss "
         "of one step, give --step N."

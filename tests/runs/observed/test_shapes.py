@@ -315,3 +315,23 @@ def test_a_skipped_item_is_followed_through_a_list_that_each_epoch_shuffles(obse
     )
     epochs = list(map(json.loads, cli("resume", "r", "--skip=seq-5").stdout.splitlines()))
     assert epochs == [[i for i in range(48) if i != 5]] * 3
+
+
+def test_a_graph_from_a_dataset_that_reads_only_batches_is_shown(observe, cli):
+    observe(
+        """
+        class Graph:
+            def __init__(self, number):
+                self.parts = {"nodes": torch.full([3], number), "ragged": [[1], Graph]}
+
+            keys = lambda self: self.parts.keys()
+            to_dict = lambda self: self.parts
+
+        class Graphs(torch.utils.data.Dataset):
+            __len__ = lambda self: 4
+            __getitems__ = lambda self, numbers: list(map(Graph, numbers))
+
+        list(DataLoader(Graphs(), 2, collate_fn=len))
+        """
+    )
+    assert "nodes: int64[3] 2 2 2" in cli("data", "show", "r", "--tag=seq-2").stdout

@@ -209,6 +209,46 @@ def test_a_late_failure_replays_from_a_snapshot(data, cli, observe, write, tmp_p
         assert verdict["tags"] == []
 
 
+@pytest.mark.parametrize(
+    ("loss", "found"),
+    [
+        ("cross_entropy(model(x), y)", r"cross_entropy raises the IndexError.*\n.*\n.*2: \[7\]"),
+        ("mse_loss(model(x)[:, 0], 1 / (y - 7))", r"mse_loss brings a NaN.*\n.*\n.*2: \[inf\]"),
+    ],
+    ids=["label", "target"],
+)
+def test_a_row_that_fails_only_in_the_loss_is_shown(loss, found, cli, observe, write):
+    write(
+        "train.py",
+        f"""
+        import torch
+        from torch.nn.functional import cross_entropy, mse_loss
+        model, x, y = torch.nn.Linear(1, 3), torch.ones(4, 1), torch.tensor([0, 1, 7, 2])
+        {loss}.backward()
+        """,
+    )
+    observe("train.py")
+    assert re.search(f"Row 2 of the input of {found}", verdict_of(cli)[0]["remarks"][-1])
+
+
+def test_a_loss_is_logged_with_the_weight_that_backward_was_given(cli, observe, write, rows):
+    write(
+        "train.py",
+        """
+        import sys, torch
+        weights = torch.tensor([2.0, 3.0], requires_grad=True)
+        weights.exp().backward(torch.ones(2))
+        if sys.argv[1:]:
+            weights.sum().backward(torch.tensor(-1.0))
+        raise SystemExit(0)
+        """,
+    )
+    observe("train.py")
+    assert "It has logged no loss" in cli("replay", "r").stderr
+    cli("resume", "r", "--", "weighted")
+    assert [row["loss"] for row in rows()] == [-5]
+
+
 def test_rows_that_only_inherit_a_nan_from_the_model_are_not_shown(cli, observe, write):
     write(
         "train.py",

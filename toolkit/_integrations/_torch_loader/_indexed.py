@@ -87,6 +87,8 @@ class _IndexedReader(Dataset[Fetched | WorkerFailure]):  # type: ignore[misc]
 
     def item(self, member: TaggedItem) -> Any:
         try:
+            if getattr(type(self.dataset), "__getitem__", None) is Dataset.__getitem__:
+                return self.dataset.__getitems__([member.key])  # Keras reads only whole batches.
             return self.dataset[[member.key] if self._takes_lists else member.key]
         except Exception as error:
             _blame(error, member)

@@ -203,8 +203,7 @@ class TorchSource(BatchSource):
 
     def read(self, sequence: SequenceAddress) -> Seq:
         member = (self._batches.planned(sequence.batch) or [])[sequence.number]
-        parts = leaves_of(self._batches.item(member, sequence.batch))
-        arrays = {key: _as_array(value) for key, value in parts}
+        arrays = dict(_arrays_in(self._batches.item(member, sequence.batch)))
         whole, index = self.origin(sequence)
         if whole is not self.loader.dataset:
             arrays["origin"] = np.asarray(f"item {index} of the whole {type(whole).__name__}")
@@ -274,12 +273,22 @@ def through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
+def _arrays_in(item: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in leaves_of(item, name):
+        if hasattr(type(value), "to_dict") and hasattr(type(value), "keys"):  # As a graph has.
+            yield from _arrays_in(value.to_dict(), "" if value is item else key)
+        else:
+            yield key, _as_array(value)
+
+
 def _as_array(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-    array = np.asarray(value)
-    return np.asarray(repr(value)[:_MOST_CHARACTERS]) if array.dtype == object else array
+    with contextlib.suppress(ValueError, TypeError):  # Its parts may have different shapes.
+        if (array := np.asarray(value)).dtype != object:
+            return array
+    return np.asarray(repr(value)[:_MOST_CHARACTERS])
 
 
 def is_prepared(loader: object) -> bool:

@@ -85,4 +85,8 @@ def _parts(value: Any) -> Iterable[tuple[str, object]]:
             return ((f"[{i}]", part) for i, part in enumerate(base.__iter__(value)))
     if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
         return ()
-    return ((f".{key}", part) for key, part in object.__getattribute__(value, "__dict__").items())
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:  # A compiled class may have a dict, and not show it.
+        return ()
+    return ((f".{key}", part) for key, part in attributes.items())

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import dis
 import functools
+import gc
 import multiprocessing
 import os
 import shutil
@@ -60,6 +61,7 @@ class _Lifetime:
         for owner, name in _EXITS:
             if original := getattr(owner, name, None):
                 watching.replace(owner, name, functools.partial(self._on_exit_call, original))
+        _hear_of_raised_exit(self._on_raised_exit, watching)
         self._thread_error: tuple[BaseException, int] | None = None  # With the step that it was at.
         if self.attempt.record.observed:
             self._watch_other_ends()
@@ -115,6 +117,12 @@ class _Lifetime:
                 way = TracebackType(way, frame, frame.f_lasti, line)
             self._last_exit = leaving, way
             raise
+
+    def _on_raised_exit(self, leaving: SystemExit) -> None:
+        if self._last_exit is None or self._last_exit[0] is not leaving:
+            (frame,) = self._frames  # Python 3.11 keeps the traceback apart from the exception.
+            last_line = TracebackType(None, frame, frame.f_lasti, frame.f_lineno)
+            self._last_exit = leaving, leaving.__traceback__ or last_line
 
     @property
     def _may_end_here(self) -> bool:
@@ -183,6 +191,27 @@ class _Lifetime:
             sys.__excepthook__(type(failure), failure, failure.__traceback__)
             return False
         return error is not None and print_crash(self.attempt, error)
+
+
+def _hear_of_raised_exit(hear: Callable[[SystemExit], None], patches: Patches) -> None:
+    """For `raise SystemExit(main())` Python calls no hook, but it does read the exception's `code`.
+
+    A built-in class refuses `setattr`, so this does what that would do.
+    """
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    slot = attributes["code"]
+
+    def read(leaving: SystemExit) -> object:
+        if sys._getframe().f_back is None:  # The program is over, and Python itself asks.
+            hear(leaving)
+        return slot.__get__(leaving)
+
+    def put(descriptor: object) -> None:
+        attributes["code"] = descriptor
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+    put(property(read, slot.__set__, slot.__delete__))
+    patches.on_undo(functools.partial(put, slot))
 
 
 def _exit_with(status: int) -> None:

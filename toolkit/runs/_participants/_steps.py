@@ -102,15 +102,18 @@ class Steps(Participant):
 
         @functools.wraps(backward)
         def observed_backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kw: Any) -> Any:
-            if self._is_in_backward or grad_tensors is not None:  # Then it is no loss.
+            if self._is_in_backward:
                 return backward(tensors, grad_tensors, *args, **kw)
             self._is_in_backward = True
             try:
-                backward(tensors, None, *args, **kw)
+                backward(tensors, grad_tensors, *args, **kw)
             finally:
                 self._is_in_backward = False
             with shielded:
-                self._add_loss([tensors] if isinstance(tensors, torch.Tensor) else tensors)
+                if grad_tensors is None:
+                    self._add_loss([tensors] if isinstance(tensors, torch.Tensor) else tensors)
+                elif _is_weighted_loss(tensors, grad_tensors):
+                    self._add_loss([tensors.detach() * grad_tensors.detach()])
             return None
 
         @functools.wraps(scale)
@@ -227,6 +230,12 @@ class Steps(Participant):
         self._log(step, values, loaders=loaders)
         if place == 0:
             self.attempt.tell("logged")
+
+
+def _is_weighted_loss(output: Any, gradient: Any) -> bool:
+    """As in a GAN's `score.backward(minus_one)`. Larger outputs are a pipeline's activations."""
+    tensor = sys.modules["torch"].Tensor
+    return all(isinstance(one, tensor) and one.numel() == 1 for one in (output, gradient))
 
 
 def _version(optimizer: Any) -> int:
