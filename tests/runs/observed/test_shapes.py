@@ -335,3 +335,36 @@ def test_a_graph_from_a_dataset_that_reads_only_batches_is_shown(observe, cli):
         """
     )
     assert "nodes: int64[3] 2 2 2" in cli("data", "show", "r", "--tag=seq-2").stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "tag"),
+    [
+        ("rows.ids = list(range(8 * epoch, 8 * epoch + 8))", r"\w+/seq-5"),
+        ("rows.size += 8", "seq-29"),
+    ],
+    ids=["other items", "more items"],
+)
+def test_a_dataset_that_changes_between_epochs_keeps_its_items_apart(change, tag, observe, cli):
+    program = f"""
+        class Rows:
+            whole, ids, size = data(bad=29), range(48), {8 * ("ids" in change)}
+            __len__ = lambda self: self.size
+            __getitem__ = lambda self, index: self.whole[self.ids[index]]
+
+        model, rows = torch.nn.Linear(1, 3), Rows()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        loader, held_out = DataLoader(rows, 2), DataLoader(torch.ones(60))
+        for epoch in range(5):
+            {change}
+            for x, y in loader:
+                torch.nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                print(*(x[:, 0] * 48).round().int().tolist())
+            list(held_out)
+        """
+    observe(program)
+    (found,) = guilty(cli)
+    assert re.fullmatch(tag, found)
+    trained = map(int, cli("resume", "r", f"--skip={found}").stdout.split())
+    assert set(range(40)).difference(trained) == {29}

@@ -44,6 +44,7 @@ class Noisy:
 
 def batches(loader):
     iterator = iter(loader)
+    assert isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter)
     for _ in range(len(iterator)):
         try:
             yield next(iterator)

@@ -9,7 +9,7 @@ import sys
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._indexed import length_of
 from toolkit._integrations._torch_loader._source import through_subsets
-from toolkit._integrations._torch_loader._tags import Tags, id_tags
+from toolkit._integrations._torch_loader._tags import id_tags
 from toolkit.datasets._api import stored_columns
 from toolkit.runs._api import Attempt, LineFile, json_lines
 
@@ -30,6 +30,7 @@ _MOST_LOADERS = 16  # From one line of code.
 # The values that are taken from an array or list, and from one within that.
 _SAMPLED, _SAMPLED_WITHIN = 256, 4
 _DEEPEST = 6
+_FEWEST_LISTED = 8  # So few labels may all differ by chance.
 
 
 @dataclass(eq=False)
@@ -39,11 +40,13 @@ class Lineage:
     Attributes:
         is_shared: It takes every further dataset from its line of code.
         dataset: The id of the latest one's.
+        listings: Those that its dataset had at the first pass.
     """
 
     number: int
     is_shared: bool
     dataset: int = 0
+    listings: dict[str, list[str]] | None = None
     source: Any = None
 
 
@@ -88,11 +91,15 @@ class Lineages:
             self._note(fingerprint, found)
         return found
 
-    def tags_of(self, loader: DataLoader[Any], own: Sequence[str] | None) -> Tags:
-        """In a shared loader, a place's tag begins with its dataset's fingerprint."""
-        lineage = self.of_loader.get(loader)
-        has_prefix = lineage is not None and lineage.is_shared and not own
-        return Tags(f"{self._fingerprint(loader.dataset)}/" if has_prefix else "", own)
+    def prefix_of(self, loader: DataLoader[Any]) -> str:
+        """Return what comes before `seq-5`, if that place held another item in an earlier pass."""
+        lineage = self.of_loader[loader]
+        if lineage.is_shared:
+            return f"{self._fingerprint(loader.dataset)}/"
+        now = dict(_listings_of(loader.dataset))
+        first = lineage.listings = now if lineage.listings is None else lineage.listings
+        changed = [keys for name, keys in now.items() if first.get(name, keys) != keys]
+        return f"{_digest(changed)}/" if changed else ""
 
     def _take_number(self, noted: list[tuple[int, bool]]) -> int:
         """Data that has been repaired is not noted, and gets its old number by counting on."""
@@ -116,8 +123,7 @@ class Lineages:
         """A dataset keeps its first, since it may fill a cache."""
         if (found := self._fingerprints.get(id(dataset))) is None:
             with OwnGenerators(0):  # It may draw to tell its length.
-                held = ascii([length_of(dataset), *_held_by(dataset, _SAMPLED, 0)])
-            found = hashlib.blake2b(held.encode(), digest_size=6).hexdigest()
+                found = _digest([length_of(dataset), *_held_by(dataset, _SAMPLED, 0)])
             with contextlib.suppress(TypeError):  # Nothing tells when a list is gone.
                 weakref.finalize(dataset, self._fingerprints.pop, id(dataset), None)
                 self._fingerprints[id(dataset)] = found
@@ -146,6 +152,26 @@ class SkippedItems:
         if items and type(dataset) is list:
             return [index for index, item in enumerate(dataset) if id(item) in items]
         return list(items)
+
+
+def _digest(values: object) -> str:
+    return hashlib.blake2b(ascii(values).encode(), digest_size=6).hexdigest()
+
+
+def _listings_of(dataset: Any) -> Iterator[tuple[str, list[str]]]:
+    """Sample each attribute that names every item, as paths or indices do and labels do not."""
+    with OwnGenerators(0):
+        size = length_of(dataset)
+    for name, value in list(getattr(dataset, "__dict__", {}).items()):
+        is_flat = isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1
+        if (is_flat or type(value) in (list, range)) and len(value) == size:
+            rows = _sample_of(value, _SAMPLED) or []
+            keys = [row[0] if type(row) is tuple and row else row for row in rows]
+            names = [
+                str(key) for key in keys if isinstance(key, int | np.integer | str | os.PathLike)
+            ]
+            if len(set(names)) == len(rows) >= _FEWEST_LISTED:
+                yield name, names
 
 
 def _held_by(value: Any, count: int, depth: int) -> Iterator[str]:

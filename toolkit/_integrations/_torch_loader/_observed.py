@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem, TorchBatches
@@ -38,7 +38,7 @@ from toolkit._integrations._torch_loader._recorded import (
     read_log,
 )
 from toolkit._integrations._torch_loader._source import Preparation, TorchSource
-from toolkit._integrations._torch_loader._tags import id_tags
+from toolkit._integrations._torch_loader._tags import Tags, id_tags
 from toolkit._libraries import Patches, library_of
 from toolkit.datasets._api import (
     NO_MORE,
@@ -148,27 +148,34 @@ class _ObservedSource(TorchSource):
         own = None
         with contextlib.suppress(TypeError):  # A list cannot be a weak key.
             own = tags_of_dataset.get(loader.dataset)
-        self.names = self._lineages.tags_of(loader, own or id_tags(loader.dataset))
+        own = own or id_tags(loader.dataset)
+        self.names = Tags("" if own else self._lineages.prefix_of(loader), own)
         vars(self).pop("_batches", None)
 
     def prepare(self, loader: DataLoader[Any], *, is_fetched_ahead: bool) -> None:
         """The program has called `iter`."""
         if (earlier := self.open_iterator and self.open_iterator()) and earlier.is_used_up:
             earlier.leave()  # Lightning takes its count of batches, and leaves the iterator open.
-        if not self.is_replayed or self.loader is not loader:
+        if not self.is_replayed or self.loader is not loader or self._has_other_data():
             self.use(loader)
         handle = self.handle
         handle.is_fetched_ahead = is_fetched_ahead
         if not self.run.replaying:  # Lightning may have started other ranks since.
             handle.deal_to((self._attempt.rank, self._attempt.world_size), follows_launcher=True)
         handle.meet_supervisor()
-        if self.names.prefix and (tags := [*self._left_out, *self.left_out_elsewhere()]):
-            handle.leave_out(tags)  # This dataset may be another fold of the same items.
+        if self.names.prefix and self._left_out:
+            handle.leave_out(self._left_out)  # Only now may they name items of this dataset.
+        if self.names.prefix and isinstance(loader.dataset, Subset | list):
+            handle.leave_out(self.left_out_elsewhere())
         position = handle.position()
         if position.batches and position.step >= position.batches:
             handle.end_iteration()
         if self._attempt.resumed_from:  # The order is drawn before the first batch is asked for.
             self._attempt.tell("checkpoint_read")
+
+    def _has_other_data(self) -> bool:
+        prefix = "" if self.names.own else self._lineages.prefix_of(self.loader)
+        return (length_of(self.loader.dataset), prefix) != (self._size, self.names.prefix)
 
     @property
     def omissions(self) -> Omissions:
@@ -214,7 +221,7 @@ class _ObservedSource(TorchSource):
         path = self.log_path(position.epoch, share[0])
         path.parent.mkdir(parents=True, exist_ok=True)
         done = read_log(path)[1][: position.step] if position.step else []
-        data = self.names.of_all(spread_over(len(self.names.own) if self.names.own else 1))
+        data = self.names.of_all(spread_over(self._size or 1))
         if self._data not in (None, data):
             self._data_since = position.epoch
         self._data = data
@@ -397,6 +404,11 @@ class _LiveIterator(_Iterator):
         tap = iterator._sampler_iter
         self._iterator, self._tap = iterator, tap if isinstance(tap, _Tap) else None
         self._reading = _LiveReading(iterator, tap)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A program may ask `isinstance` which of PyTorch's iterators it has."""
+        return type(self._iterator)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_iterator"), name)

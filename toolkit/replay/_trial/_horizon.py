@@ -58,6 +58,7 @@ class HorizonCheck:
             self._others = 0
         if loader == self._target:
             self.beyond += self.reached
+            self._others *= self.reached  # It is on its way, too.
         else:
             self._others += 1
         # An evaluation passes its mark each time, so the training must be at its own too.

@@ -123,6 +123,7 @@ class _Trial(TrialParticipant):
         self._skipped: dict[str, set[str]] = {}
         self._latest: dict[str, Given] = {}
         self._compared: set[str] = set()
+        self._awaited: set[str] = set()  # The loaders that have yet to get their marks' data.
         self._count = 0
         self._around_loop: set[_looking.Call] = set()
         self._real_rates: list[tuple[dict[str, Any], Any]] = []
@@ -362,7 +363,8 @@ class _Trial(TrialParticipant):
         last, mark = self._experiment.start.last, self._marks.get(loader)
         if last is None or mark is None:
             return
-        if awaits_data(handle, mark.address):
+        (self._awaited.add if awaits_data(handle, mark.address) else self._awaited.discard)(loader)
+        if self._awaited:  # Hurry through this pass.
             here = handle.next_address()
             handle.go_to(here._replace(batch=max((handle.count(here) or 0) - 1, here.batch)))
             return
