@@ -26,7 +26,7 @@ from toolkit.runs._participants._participant import (
     Participant,
 )
 from toolkit.runs._participants._program import freeze_heap, user_variables
-from toolkit.runs._participants._provenance import changed_sources, has_sources
+from toolkit.runs._participants._provenance import changed_sources, has_sources, hear_of_files
 from toolkit.runs._participants._steps import shielded
 from toolkit.runs._participants._stopping import Stopped
 from toolkit.runs._participants._trackers import Trackers

@@ -368,3 +368,23 @@ def test_a_dataset_that_changes_between_epochs_keeps_its_items_apart(change, tag
     assert re.fullmatch(tag, found)
     trained = map(int, cli("resume", "r", f"--skip={found}").stdout.split())
     assert set(range(40)).difference(trained) == {29}
+
+
+def test_a_sequence_is_shown_with_the_file_that_it_is_read_from(observe, cli, write):
+    for name, text in {"index": "c b a", "a.txt": "1", "b.txt": "2", "c.txt": "three"}.items():
+        write(name, text)
+    observe(
+        """
+        import functools
+        names = functools.cache(lambda: open("index").read().split())
+
+        class Numbers:
+            files = ["a.txt", "b.txt", "c.txt"]
+            __len__ = lambda self: 3
+            __getitem__ = lambda self, index: int(open(f"{names()[index]}.txt").read())
+
+        list(DataLoader(Numbers(), 3))
+        """
+    )
+    shown = cli("data", "show", "r", "--tag=seq-0").stdout
+    assert "Sequence 'seq-0'\n  in c.txt\n  cannot be read: ValueError" in shown

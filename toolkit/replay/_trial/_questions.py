@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit._libraries import Patches, library_of
 from toolkit._split_names import role_by_name
 from toolkit.datasets import Seq
 from toolkit.datasets._api import (
@@ -41,11 +42,12 @@ from toolkit.replay._experiment import Experiment, Probe
 from toolkit.replay._protocol import Notes
 from toolkit.replay._trial import _looking
 from toolkit.replay._trial._editing import awaits_data, batches_before, may_read
-from toolkit.runs._api import describe_batch
+from toolkit.runs._api import describe_batch, hear_of_files
 
 # A sequence need not be in every epoch, as with `partition_epoch`.
 _EPOCHS_SEARCHED = 3
 _MOST_BATCHES_READ = 64  # Of a step's earlier batches, only the tags are shown.
+_MOST_FILES = 3
 _LABEL_KEY = re.compile(r"1|y|label|target|class|classes")
 
 # After so many draws for each known sequence, a new one would have come up.
@@ -308,7 +310,21 @@ def _look_at(
     picked = [number for number, seq in enumerate(sequences) if seq.tag in tags]
     names = _names(handle, places[0][1], sequences[0]) if sequences else {}
     shown = Viewer(handle.dataset, for_page, names).in_batch(sequences, picked)
-    return shown._replace(sequences=[*shown.sequences, *unreadable])
+    addresses, everything = dict(places), [*shown.sequences, *unreadable]
+    for one in everything if handle.dataset is None else ():  # Our own datasets know their files.
+        one.places += _files_of(handle, addresses[one.tag])
+    return shown._replace(sequences=everything)
+
+
+def _files_of(handle: LoaderHandle, address: SequenceAddress) -> list[str]:
+    """Read it again, and see what Python opens. An index or a module was opened the first time."""
+    opened: dict[str, None] = {}
+    patches = Patches()
+    hear_of_files(lambda path, is_written: is_written or opened.setdefault(path), patches)
+    with contextlib.suppress(Exception):
+        handle.read(address)
+    patches.undo()
+    return [path for path in opened if os.path.isfile(path) and not library_of(path)][:_MOST_FILES]
 
 
 def _names(
