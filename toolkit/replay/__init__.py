@@ -74,7 +74,8 @@ is no failure.
 ## Skipping
 
 - With one rank the batch shrinks, and is passed over if left empty. With several ranks, or a
-  `DataLoader` with `drop_last`, another sequence fills the place.
+  `DataLoader` with `drop_last`, another sequence fills the place. So it does in a batch that would
+  be empty under a Trainer or `toolkit run --`, where the program may count its batches.
 - After a failure, the run goes on from the newest checkpoint before the sequence was last used.
   After a NaN, a trial must also show that it stays away from there; if only an evaluation was
   spoilt, no training is repeated. Later checkpoints move to `earlier/`. If none is unharmed, the

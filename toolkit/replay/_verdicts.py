@@ -115,6 +115,8 @@ def _attach(evidence: Evidence) -> str:
 
 def _no_loader(evidence: Evidence) -> str:
     words = "Cannot decide: no loader names this program's sequences, so none can be blamed."
+    if not evidence.symptom.step:
+        words = "It failed before its first step, and no batch was seen, so none can be blamed."
     return words + _attach(evidence)
 
 

@@ -388,3 +388,16 @@ def test_a_sequence_is_shown_with_the_file_that_it_is_read_from(observe, cli, wr
     )
     shown = cli("data", "show", "r", "--tag=seq-0").stdout
     assert "Sequence 'seq-0'\n  in c.txt\n  cannot be read: ValueError" in shown
+
+
+def test_a_skipped_tasks_loader_does_not_hand_its_name_on(observe, cli):
+    observe(
+        """
+        whole = data(bad=21)
+        for task in DataLoader(range(3)):
+            train(Subset(whole, range(16 * int(task), 16 * int(task) + 16)))
+        """
+    )
+    done = cli("resume", "r", "--skip=loader#1:seq-1", "--skip=loader#3:seq-5")
+    tasks = map(json.loads, done.stdout.splitlines())
+    assert {n for task in tasks for n in task} == {*range(16), *range(32, 48)}

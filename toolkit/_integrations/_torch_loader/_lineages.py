@@ -79,8 +79,7 @@ class Lineages:
             key = "shared"
         earlier = made_here.get(key)
         if any(code.co_name == "skip_first_batches" for code, _ in frames):  # Accelerate's resume.
-            known = (one for some in self._by_origin.values() for one in some.values())
-            earlier = next(reversed([one for one in known if one.dataset == id(dataset)]), None)
+            earlier = next((one for one in self._all()[::-1] if one.dataset == id(dataset)), None)
         elif earlier is not None and earlier.source is None:  # It is made beside it.
             earlier = None
         found = earlier or Lineage(self._take_number(noted), is_shared=key == "shared")
@@ -101,9 +100,18 @@ class Lineages:
         changed = [keys for name, keys in now.items() if first.get(name, keys) != keys]
         return f"{_digest(changed)}/" if changed else ""
 
+    def _all(self) -> list[Lineage]:
+        return [one for some in self._by_origin.values() for one in some.values()]
+
     def _take_number(self, noted: list[tuple[int, bool]]) -> int:
-        """Data that has been repaired is not noted, and gets its old number by counting on."""
-        following = itertools.count(next(reversed(self._numbers), 0) + 1)
+        """Data that has been repaired is not noted, and gets its old number by counting on.
+
+        But inside a loop that skips an item, such as a task, it may be the next task's data.
+        """
+        last = next(reversed(self._numbers), 0)
+        if any(one.source and one.source.is_skipping for one in self._all()):
+            last = max([last, *(number for some in self._noted.values() for number, _ in some)])
+        following = itertools.count(last + 1)
         wanted = itertools.chain((number for number, _ in noted), following)
         number = next(number for number in wanted if number not in self._numbers)
         self._numbers[number] = None

@@ -133,7 +133,7 @@ class _ObservedSource(TorchSource):
         self.open_iterator: weakref.ref[_Iterator] | None = None
         self.workers: list[WorkerStandIn] = []
         self._log_sizes: deque[tuple[Path, int]] = deque()
-        self._data: list[str] | None = None  # Some tags of the last epoch's dataset.
+        self._data: object = None  # The last epoch's cutting, and some of its tags.
         self._data_since = 1
         name = f"loader#{lineages.of_loader[loader].number}"
         super().__init__(run, loader, name, resumes=True, tags=None)
@@ -176,6 +176,12 @@ class _ObservedSource(TorchSource):
     def _has_other_data(self) -> bool:
         prefix = "" if self.names.own else self._lineages.prefix_of(self.loader)
         return (length_of(self.loader.dataset), prefix) != (self._size, self.names.prefix)
+
+    @property
+    def is_skipping(self) -> bool:
+        """Whether it is in a pass that leaves items out."""
+        iterator = self.open_iterator() if self.open_iterator else None
+        return bool(self._left_out) and iterator is not None and not iterator.is_over
 
     @property
     def omissions(self) -> Omissions:
@@ -221,7 +227,8 @@ class _ObservedSource(TorchSource):
         path = self.log_path(position.epoch, share[0])
         path.parent.mkdir(parents=True, exist_ok=True)
         done = read_log(path)[1][: position.step] if position.step else []
-        data = self.names.of_all(spread_over(self._size or 1))
+        cutting = cutting_of(self.loader)
+        data = [cutting, self.names.of_all(spread_over(self._size or 1))]
         if self._data not in (None, data):
             self._data_since = position.epoch
         self._data = data
@@ -231,7 +238,7 @@ class _ObservedSource(TorchSource):
             "ranks": share[1],
             "batches": reading.batches,
         }
-        facts |= {"cutting": cutting_of(self.loader), "seed": reading.iterator._base_seed}
+        facts |= {"cutting": cutting, "seed": reading.iterator._base_seed}
         path.write_text("".join(f"{json.dumps(line)}\n" for line in [facts, *done]))
         sizes = self._log_sizes
         if sizes:
@@ -266,7 +273,7 @@ class _Iterator:
         self._source, self._loader = source, loader
         self._batches: Generator[Any, None, None] | None = None
         self._goes_on_at: BatchAddress | None = None
-        self._is_over = False
+        self.is_over = False
         source.open_iterator = weakref.ref(self)
 
     def __iter__(self) -> Any:
@@ -278,10 +285,10 @@ class _Iterator:
     @property
     def is_used_up(self) -> bool:
         position = self._source.handle.position()
-        return self._is_over or 0 < (position.batches or 0) <= position.step
+        return self.is_over or 0 < (position.batches or 0) <= position.step
 
     def leave(self) -> None:
-        self._is_over = True
+        self.is_over = True
         if self._batches is not None:
             self._batches.close()
 
@@ -416,7 +423,7 @@ class _LiveIterator(_Iterator):
     def __next__(self) -> Any:
         tap, reading, handle = self._tap, self._reading, self._source.handle
         # Persistent workers have one iterator, which a later `iter` starts anew.
-        if tap is None or self._is_over or self._iterator._sampler_iter is not tap:
+        if tap is None or self.is_over or self._iterator._sampler_iter is not tap:
             return self._unfollowed()
         if not self._loader.num_workers:
             tap.look_ahead()
@@ -436,12 +443,12 @@ class _LiveIterator(_Iterator):
             if is_programs:  # The program may pass over it, and go on.
                 self._goes_on_at = reading.failed._replace(batch=reading.failed.batch + 1)
                 raise
-            self._is_over = True
+            self.is_over = True
             if not shielded.absorbs(error):
                 raise
             return reading.held.pop() if reading.held else self._unfollowed()
         if batch is NO_MORE:
-            self._is_over = True
+            self.is_over = True
             handle.use_held_batch()
             raise StopIteration
         if wrapped := self._source.wrapped:
@@ -475,7 +482,7 @@ class _TrialIterator(_Iterator):
     def __next__(self) -> Any:
         if self._fallback is not None:
             return next(self._fallback)
-        if self._is_over:
+        if self.is_over:
             raise StopIteration
         self._ahead.extend(itertools.islice(self._keys, 1))
         keys, handle = self._ahead.popleft() if self._ahead else None, self._source.handle
@@ -493,7 +500,7 @@ class _TrialIterator(_Iterator):
             self._batches, self._goes_on_at = None, here._replace(batch=here.batch + 1)
             raise
         if batch is NO_MORE:
-            self._is_over = True
+            self.is_over = True
             handle.use_held_batch()
             raise StopIteration
         return batch
