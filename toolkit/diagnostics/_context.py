@@ -285,6 +285,9 @@ class Mark:
         """Tell whether a `for` is asking for an item, as against a call of `next`."""
         return _operation(self.code, self.instruction) == "FOR_ITER"
 
+    def is_call(self) -> bool:
+        return _operation(self.code, self.instruction).startswith(("CALL", "PRECALL"))
+
     def leaves_loop(self) -> bool:
         """Tell whether this is a `break` or a `return`."""
         return _operation(self.code, self.instruction).startswith(("POP_TOP", "POP_ITER", "RETURN"))

@@ -119,6 +119,19 @@ for fold in range(9):
     assert audit(program)[0] == []
 
 
+def test_a_loop_that_takes_its_batches_with_next_is_not_cut_short(audit):
+    program = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+batches = iter(torch.utils.data.DataLoader(torch.randn(400, 2), 4))
+for _ in range(len(batches)):
+    model(next(batches)).square().mean().backward()
+    optimizer.step()  # update
+"""
+    assert [mark for _, mark in audit(program)[0]] == ["update"]
+
+
 def test_a_sound_program_has_no_finding_and_leaves_no_file(audit, tmp_path):
     found, answer = audit(CLASSIFIER)
     assert found == []

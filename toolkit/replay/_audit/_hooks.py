@@ -16,6 +16,8 @@ import numpy as np
 
 from toolkit._libraries import library_of
 from toolkit.datasets import Batch, Loader
+from toolkit.datasets._api import outer_frames
+from toolkit.diagnostics._api import Mark
 from toolkit.replay._audit._events import Call, Feed, Iteration, Op
 from toolkit.replay._audit._program import AuditedProgram
 from toolkit.replay._audit._rules import RULES
@@ -142,7 +144,7 @@ class _Shortened:
         if epoch.batches and has_loop and not program.has_models:
             self._count_without_torch()
         try:
-            if epoch.has_ended or program.is_long_enough(epoch):
+            if epoch.has_ended or (program.is_long_enough(epoch) and _expects_an_end()):
                 raise StopIteration
             batch = next(self._batches)
         except StopIteration:
@@ -162,6 +164,17 @@ class _Shortened:
         if epoch.feed is next(feeds, None):
             epoch.trains = True
             program.count_step()
+
+
+def _expects_an_end() -> bool:
+    """A bare `next` does not: it has counted the batches, or its sampler never ends."""
+    for frame in outer_frames():
+        code = frame.f_code
+        if not Mark(frame).is_call() or "StopIteration" in code.co_names:
+            return True
+        if code.co_name not in ("__next__", "<listcomp>"):  # These pass the end on.
+            break
+    return False
 
 
 def _rows(loader: Any, batch: Any) -> int | None:

@@ -187,9 +187,8 @@ class Answers:
 
     def _check(self, loader: str, title: str, handle: LoaderHandle, question: Checking) -> None:
         key, contents = (Checking, title), Contents(self._role(loader, handle))
-        self._notes.put(
-            "answers", key, (Findings(complete=False), contents)
-        )  # Reading may kill us.
+        # Reading may kill us.
+        self._notes.put("answers", key, (Findings(complete=False), contents))
         findings = _check_loader(handle, question, contents, self._wholes, self._checked[loader])
         self._notes.put("answers", key, (findings, contents))
 
