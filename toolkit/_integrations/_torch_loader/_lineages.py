@@ -90,12 +90,12 @@ class Lineages:
             self._note(fingerprint, found)
         return found
 
-    def prefix_of(self, loader: DataLoader[Any]) -> str:
+    def prefix_of(self, loader: DataLoader[Any], size: int | None) -> str:
         """Return what comes before `seq-5`, if that place held another item in an earlier pass."""
         lineage = self.of_loader[loader]
         if lineage.is_shared:
             return f"{self._fingerprint(loader.dataset)}/"
-        now = dict(_listings_of(loader.dataset))
+        now = dict(_listings_of(loader.dataset, size))
         first = lineage.listings = now if lineage.listings is None else lineage.listings
         changed = [keys for name, keys in now.items() if first.get(name, keys) != keys]
         return f"{_digest(changed)}/" if changed else ""
@@ -166,10 +166,8 @@ def _digest(values: object) -> str:
     return hashlib.blake2b(ascii(values).encode(), digest_size=6).hexdigest()
 
 
-def _listings_of(dataset: Any) -> Iterator[tuple[str, list[str]]]:
+def _listings_of(dataset: Any, size: int | None) -> Iterator[tuple[str, list[str]]]:
     """Sample each attribute that names every item, as paths or indices do and labels do not."""
-    with OwnGenerators(0):
-        size = length_of(dataset)
     for name, value in list(getattr(dataset, "__dict__", {}).items()):
         is_flat = isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 1
         if (is_flat or type(value) in (list, range)) and len(value) == size:

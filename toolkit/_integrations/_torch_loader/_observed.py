@@ -149,7 +149,7 @@ class _ObservedSource(TorchSource):
         with contextlib.suppress(TypeError):  # A list cannot be a weak key.
             own = tags_of_dataset.get(loader.dataset)
         own = own or id_tags(loader.dataset)
-        self.names = Tags("" if own else self._lineages.prefix_of(loader), own)
+        self.names = Tags("" if own else self._lineages.prefix_of(loader, self._size), own)
         vars(self).pop("_batches", None)
 
     def prepare(self, loader: DataLoader[Any], *, is_fetched_ahead: bool) -> None:
@@ -174,8 +174,9 @@ class _ObservedSource(TorchSource):
             self._attempt.tell("checkpoint_read")
 
     def _has_other_data(self) -> bool:
-        prefix = "" if self.names.own else self._lineages.prefix_of(self.loader)
-        return (length_of(self.loader.dataset), prefix) != (self._size, self.names.prefix)
+        size = length_of(self.loader.dataset)
+        prefix = "" if self.names.own else self._lineages.prefix_of(self.loader, size)
+        return (size, prefix) != (self._size, self.names.prefix)
 
     @property
     def is_skipping(self) -> bool:
@@ -228,7 +229,7 @@ class _ObservedSource(TorchSource):
         path.parent.mkdir(parents=True, exist_ok=True)
         done = read_log(path)[1][: position.step] if position.step else []
         cutting = cutting_of(self.loader)
-        data = [cutting, self.names.of_all(spread_over(self._size or 1))]
+        data = [cutting, self.names.of_all(spread_over(len(self.names.own or ())) or [0])]
         if self._data not in (None, data):
             self._data_since = position.epoch
         self._data = data
