@@ -53,12 +53,12 @@ class HorizonCheck:
     ) -> bool:
         """Count a batch that is asked for, and tell whether the trial ends before it."""
         self._is_threaded |= threading.current_thread() is not threading.main_thread()
-        if loader in self._unmet and not self.reached:  # It is on its way, as through the folds.
-            self._unmet.remove(loader)
+        # It is on its way, as through the folds or the shards.
+        if (loader in self._unmet or loader == self._target) and not self.reached:
+            self._unmet.discard(loader)
             self._others = 0
         if loader == self._target:
             self.beyond += self.reached
-            self._others *= self.reached  # It is on its way, too.
         else:
             self._others += 1
         # An evaluation passes its mark each time, so the training must be at its own too.
