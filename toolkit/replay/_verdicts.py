@@ -116,7 +116,7 @@ def _attach(evidence: Evidence) -> str:
 def _no_loader(evidence: Evidence) -> str:
     words = "Cannot decide: no loader names this program's sequences, so none can be blamed."
     if not evidence.symptom.step:
-        words = "It failed before its first step, and no batch was seen, so none can be blamed."
+        words = "It failed before any step or batch was seen, so no sequence can be blamed."
     return words + _attach(evidence)
 
 
