@@ -106,8 +106,9 @@ class Search:
 
     def _is_from_untried_stand_ins(self, trace: Trace) -> bool:
         """A trial may go on into the next fold, where the same bad item has another tag."""
-        loaders = {batch.loader for batch in self.baseline.batches}
-        return any(last.swapped and last.loader not in loaders for last in trace.batches[-1:])
+        if not (batches := trace.batches) or not (last := batches[-1]).swapped:
+            return False
+        return all(batch.loader != last.loader for batch in self.baseline.batches)
 
     def is_on_time(self, trace: Trace) -> bool:
         own, other = self.baseline, trace

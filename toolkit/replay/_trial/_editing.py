@@ -172,8 +172,7 @@ def batches_before(handle: LoaderHandle, address: BatchAddress) -> Iterator[Batc
     while True:
         first = address.history[-1][0] if address.history else 0
         yield from (address._replace(batch=n) for n in reversed(range(first, address.batch)))
-        is_first = address.epoch <= handle.data_since(address)
-        if address.history or is_first or not handle.resumes:
+        if address.history or not handle.resumes or address.epoch <= handle.data_since(address):
             return
         address = address._replace(epoch=address.epoch - 1, batch=0)
         count = handle.count(address)

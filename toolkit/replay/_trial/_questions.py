@@ -215,12 +215,12 @@ class Answers:
         mark = self._marks.get(loader) or handle.next_address()
         if awaits_data(handle, mark):  # The run has gone through all of this dataset.
             mark = (here := handle.next_address())._replace(batch=handle.count(here) or 0)
-        uses, last_use = [], None
+        uses, last_use, since = [], None, handle.data_since(mark)
         # Planning an epoch may read sequences, and so fail on the very one that is looked for.
         with contextlib.suppress(Exception) if is_known else contextlib.nullcontext():
             uses = handle.find(tag, mark)
             last_use = next((use for use in reversed(uses) if use.batch <= mark.batch), None)
-            first = max(handle.data_since(mark), mark.epoch - _EPOCHS_SEARCHED + 1)
+            first = max(since, mark.epoch - _EPOCHS_SEARCHED + 1)
             for epoch in reversed(range(first, mark.epoch)):
                 if last_use is None and handle.resumes:
                     earlier = handle.find(tag, mark._replace(epoch=epoch, batch=0, history=()))
@@ -237,8 +237,7 @@ class Answers:
         compares = self._may_read and len(self._marks) > 1
         content = _digest(handle, somewhere, tag) if compares and somewhere else None
         own = (one for one in question.stretches if one.loader == loader)
-        since = handle.data_since
-        stretches = [one for one in own if since(one.last) == since(mark)]
+        stretches = [one for one in own if handle.data_since(one.last) == since]
         within = (use for one in stretches for use in handle.find(tag, one.last) if one.holds(use))
         return Whereabouts(given, loader, tag, handle.resumes, last_use, shown, content, (*within,))
 
