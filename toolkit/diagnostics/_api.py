@@ -9,6 +9,7 @@ from toolkit.diagnostics._capture import (
 )
 from toolkit.diagnostics._context import Mark, loop_context, loops_of, mark_progress, progress_time
 from toolkit.diagnostics._hooks import InstallOnArrival, capture_fatal, is_installed, report_error
+from toolkit.diagnostics._inspection import instance_dict
 from toolkit.diagnostics._printing import print_report
 from toolkit.diagnostics._report import context_of, failure_of, render_fragment, skim_report
 from toolkit.diagnostics._source import names_in_statement

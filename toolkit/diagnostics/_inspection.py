@@ -102,7 +102,7 @@ def class_attribute(cls: type, name: str) -> Any:
 def instance_dict(value: object) -> dict[str, Any]:
     descriptor = class_attribute(type(value), "__dict__")
     if is_exactly(descriptor, (types.GetSetDescriptorType, types.MemberDescriptorType)):
-        found = descriptor.__get__(value)
+        found = _read_field(descriptor, value)  # A compiled class may refuse to show it.
         if type(found) is dict:
             return found
         if is_a(found, dict):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from toolkit._libraries import library_of
 from toolkit.datasets._api import outer_frames
+from toolkit.diagnostics._api import instance_dict
 
 _MOST_ITEMS = 500
 _MOST_OBJECTS = 20_000
@@ -85,8 +86,4 @@ def _parts(value: Any) -> Iterable[tuple[str, object]]:
             return ((f"[{i}]", part) for i, part in enumerate(base.__iter__(value)))
     if issubclass(kind, type | ModuleType) or not kind.__dictoffset__:
         return ()
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:  # A compiled class may have a dict, and not show it.
-        return ()
-    return ((f".{key}", part) for key, part in attributes.items())
+    return ((f".{key}", part) for key, part in instance_dict(value).items())
