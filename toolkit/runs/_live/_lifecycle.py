@@ -141,8 +141,7 @@ def _observed_run(attempt: Attempt) -> tuple[Run, Stopping]:
         steps,
         EarlyChecks(attempt, steps.observer),
         loaders,
-        stopping,
-        snapshots,  # Before a batch is noted, as for a stop.
+        snapshots,  # Before a batch is noted, so that a replay begins with that batch.
         timer,
         positions,
         continuity,

@@ -45,6 +45,7 @@ from toolkit.runs._participants._participant import (
 )
 from toolkit.runs._participants._progress import Positions
 from toolkit.runs._participants._provenance import DataKeeper
+from toolkit.runs._store._positions import OPEN
 
 
 class Loaders(Participant):
@@ -71,6 +72,8 @@ class Loaders(Participant):
             attempt.resumed_from.state["loaders"] if attempt.resumed_from else {}
         )
         self._just_restored: set[str] = set()
+        # The loader that gave the last batch, if nothing else has happened since.
+        self._in_loop: tuple[weakref.ref[LoaderHandle] | None, str, bool] = None, "", False
 
     def start(self) -> None:
         self._loops = Loops(self.attempt, self._continuity, self._variables)
@@ -119,7 +122,7 @@ class Loaders(Participant):
         return self._loops.follower(self.names[handle]).follow(handle, iterate)
 
     def iteration_starts(self, handle: LoaderHandle) -> None:
-        name = self.names[handle]
+        name, self._in_loop = self.names[handle], (None, "", False)
         self.names.note_iteration(handle)
         if self._data:
             self._data.sample(name, handle)
@@ -147,13 +150,21 @@ class Loaders(Participant):
         stage: Stage,
         tags: Callable[[], Sequence[str]],
     ) -> None:
-        name = self.names.moved(handle, stage)
-        self.passes += stage == "finished"
+        last, name, resumes = self._in_loop
+        if last and last() is handle and stage in OPEN:
+            listeners = self.attempt.listeners["batch"]
+        else:
+            name, resumes = self.names.moved(handle, stage), handle.resumes
+            self.passes += stage == "finished"
+            self._in_loop = (
+                (weakref.ref(handle), name, resumes) if stage == "in use" else (None, name, resumes)
+            )
+            listeners = self.attempt.joined["batch"]
         if stage != "fetching" and self._positions:
             self._positions.waited(handle.waited, stage)
             handle.waited = 0.0
-        event = BatchEvent(name, address, stage, tags, handle.resumes)
-        for hear in self.attempt.listeners["batch"]:
+        event = BatchEvent(name, address, stage, tags, resumes)
+        for hear in listeners:
             hear(event)
 
     def failed_to_fetch(self, handle: LoaderHandle, address: BatchAddress, tags: list[str]) -> None:

@@ -11,7 +11,6 @@ import json
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -37,6 +36,7 @@ from toolkit.runs._store._metrics import (
     to_json_value,
 )
 from toolkit.runs._store._positions import (
+    OPEN,
     Harm,
     LoaderPosition,
     NanNote,
@@ -72,22 +72,19 @@ class MetricsFile(Participant):
         self._steps = LineFile(attempt.folder.steps)
         self._tail_rows = LineFile(attempt.folder.tails)
         self._tails: list[_Tail] = []
-        self._last_moves: dict[str, BatchEvent] = {}  # Of the loaders that resume.
+        self._resuming: dict[str, None] = {}  # Such loaders, in the order of their first batch.
         self._noted: dict[str, BatchAddress] = {}
-        self._rows_by_loader: Counter[str] = Counter()
+        self._rows_by_loader: dict[str, int] = {}
         saved = attempt.resumed_from and attempt.resumed_from.state.get("tail")
         self._resumed = _Tail(*saved) if saved else None
         self._owed = self._read_tail(self._resumed) if self._resumed else []
 
     def batch(self, event: BatchEvent) -> None:
-        if not event.resumes:
-            return
-        if event.stage in ("fetching", "in use"):
-            self._last_moves[event.loader] = event
-        elif last := self._last_moves.get(event.loader):
-            self._last_moves[event.loader] = last._replace(stage=event.stage)
-        is_past_tail = self._owed and self._resumed and self._resumed.is_ended_by(event)
-        if is_past_tail and event.stage == "fetching":
+        if event.resumes and event.loader in self.attempt.positions:
+            self._resuming[event.loader] = None
+        if not (self._owed and self._resumed):
+            self.attempt.mute(self.batch)
+        elif event.resumes and event.stage == "fetching" and self._resumed.is_ended_by(event):
             self.attempt.step = max(self.attempt.step, self._owed[-1]["step"])
 
     def metrics(self, event: MetricsEvent) -> None:
@@ -107,25 +104,17 @@ class MetricsFile(Participant):
             self._tails = [tail for tail in self._tails if tail.holds(event)]
         if self._tails:
             self._tail_rows.write(f"[{json.dumps([tail.id for tail in self._tails])}, {line}]")
-        if len(event.loaders) == 1:  # The usual case, for which no choice must be made.
-            self._note_batch(event.step, event.loaders[0])
-        elif event.loaders:
-            self._note_batches(event)
-
-    def _note_batches(self, event: MetricsEvent) -> None:
-        """Note each loader that has moved since the last row, and last the one in use."""
-        main = ([position for position in event.loaders if position.is_open] or event.loaders)[-1]
-        for position in event.loaders:
-            if position is not main:
-                has_moved = self._noted.get(position.loader) != position.address
-                self._note_batch(event.step if has_moved else None, position)
-        self._note_batch(event.step, main)
-
-    def _note_batch(self, step: int | None, position: LoaderPosition) -> None:
-        if step is not None:
-            self._steps.write(step_line(step, position))
-        self._noted[position.loader] = position.address
-        self._rows_by_loader[position.loader] += position.is_open
+        # Note each loader that has moved since the last row, and last the one in use.
+        positions = event.loaders
+        if len(positions) > 1:
+            main = ([position for position in positions if position.is_open] or positions)[-1]
+            positions = [*(position for position in positions if position is not main), main]
+        for position in positions:
+            loader, address, stage, _ = position
+            if position is positions[-1] or self._noted.get(loader) != address:
+                self._steps.write(step_line(event.step, position))
+            self._noted[loader] = address
+            self._rows_by_loader[loader] = self._rows_by_loader.get(loader, 0) + (stage in OPEN)
 
     def checkpoint(self, event: CheckpointEvent) -> None:
         if self._owed:
@@ -133,11 +122,11 @@ class MetricsFile(Participant):
             event.state["step"] = self.attempt.step
             self._put_back(len(self._owed))
         event.state["metrics_bytes"] = size_of(self.attempt.folder.metrics)
-        moves = self._last_moves
+        moves = self.attempt.positions
         # The loader that trains has a batch in hand, or had one for most rows, or came first.
         training = max(
-            moves,
-            key=lambda name: (moves[name].stage == "in use", self._rows_by_loader[name]),
+            self._resuming,
+            key=lambda name: (moves[name].stage == "in use", self._rows_by_loader.get(name, 0)),
             default=None,
         )
         batch = moves[training].address[:2] if training else ()

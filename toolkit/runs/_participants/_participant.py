@@ -98,7 +98,7 @@ class Attempt:
         reads_checkpoints: Whether the program has read `run.last_checkpoint`.
         has_trainer: Whether a Trainer is attached, which saves, loads and counts for itself.
         end: How it has ended, once it has.
-        listeners: Those of each event, in order.
+        joined, listeners: Those of each event in order, and those of them that are not muted.
     """
 
     folder: RunFolder
@@ -118,7 +118,7 @@ class Attempt:
         self.reads_checkpoints = self.has_trainer = False
         self.end: EndEvent | None = None
         self.listeners: dict[str, Sequence[Callable[..., None]]] = defaultdict(tuple)
-        self._joined: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
+        self.joined: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
         self._muted: set[Callable[..., None]] = set()
 
     @functools.cached_property
@@ -131,7 +131,7 @@ class Attempt:
         for event, ignoring in vars(Participant).items():
             if not event.startswith("_"):
                 methods = [getattr(participant, event) for participant in participants]
-                joined = self._joined[event]
+                joined = self.joined[event]
                 at = 0 if first else len(joined)
                 joined[at:at] = [one for one in methods if one.__func__ is not ignoring]
                 self._list(event)
@@ -139,13 +139,15 @@ class Attempt:
     def mute(self, method: Callable[..., None], is_muted: bool = True) -> None:
         """Spare a participant an event that it has no use for just now.
 
-        After a step the processor's caches are cold, and each call costs some microseconds.
+        After a step the processor's caches are cold, and each call costs some microseconds. A muted
+        `batch` still hears of a pass's start and end, and when another loader has its turn.
         """
-        (self._muted.add if is_muted else self._muted.discard)(method)
-        self._list(method.__name__)
+        if is_muted != (method in self._muted):
+            self._muted ^= {method}
+            self._list(method.__name__)
 
     def _list(self, event: str) -> None:
-        self.listeners[event] = [one for one in self._joined[event] if one not in self._muted]
+        self.listeners[event] = [one for one in self.joined[event] if one not in self._muted]
 
     def tell(self, event: str, *details: object) -> None:
         for hear in self.listeners[event]:

@@ -22,14 +22,13 @@ from toolkit.runs._participants._participant import (
 )
 from toolkit.runs._store._inputs import BatchLog
 from toolkit.runs._store._metrics import Row, format_row
-from toolkit.runs._store._positions import LoaderPosition, PositionFile
+from toolkit.runs._store._positions import OPEN, LoaderPosition, PositionFile
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 Item = TypeVar("Item")
 
-_OPEN = ("fetching", "in use")
 _SECONDS_PER_REDRAW = 0.1
 _EXCUSED_FACTOR = 20
 _LEAST_EXCUSED_SECONDS = 30
@@ -174,18 +173,18 @@ class StepTimer(Participant):
     def batch(self, event: BatchEvent) -> None:
         name, stage = event.loader, event.stage
         before, self._stages[name] = self._stages.get(name), stage
-        is_in_loop = before in _OPEN and stage in _OPEN
+        is_in_loop = before in OPEN and stage in OPEN
         if is_in_loop and name in self._warm and not (self._was_excused or self._has_limit):
             if before == "in use":  # The usual step, which changes nothing else.
                 self._count_step()
             return
-        (self._open.add if stage in _OPEN else self._open.discard)(name)
+        (self._open.add if stage in OPEN else self._open.discard)(name)
         if before == "in use":
             self._warm.add(name)
             if stage != "abandoned":
                 self._count_step()
         # Each iteration may start workers, and a loader's first batch may compile the model.
-        starts = stage == "fetching" and before not in _OPEN
+        starts = stage == "fetching" and before not in OPEN
         self._is_first = starts or name not in self._warm
         self._was_training = self._has_limit and self._is_training()
         self._note_change()
@@ -251,7 +250,7 @@ class Positions(Participant):
     def batch(self, event: BatchEvent) -> None:
         name, address, stage, tags, _ = event
         last = self.attempt.positions.get(name)
-        if stage in _OPEN:
+        if stage in OPEN:
             self._open_stages[name] = stage
             if last is not None and last.address is address:
                 # A stream's tags are known only once the batch is fetched.

@@ -7,6 +7,7 @@ program's own variables, so a replay begins at it, and a resume does not.
 import contextlib
 import gc
 import importlib
+import math
 import os
 import random
 import shutil
@@ -160,6 +161,7 @@ class Snapshots(_Objects):
         super().__init__(attempt, steps)
         self._interval = float(os.getenv(_INTERVAL_VARIABLE) or _INTERVAL_SECONDS)
         self._last, self._thread = time.monotonic(), threading.get_ident()
+        self._due = self._last + self._interval
         self._seconds: float | None = None  # What a snapshot takes.
         self._is_possible = attempt.rank == 0
         self._records: dict[str, Any] = {}
@@ -167,19 +169,20 @@ class Snapshots(_Objects):
         self._loader: str | None = None  # That of the first update.
         self._is_after_update = False
         self._objects: dict[str, Any] = {}
-        steps.before_update.append(self._before_update)
+        steps.before_first_update.append(self._before_first_update)
 
     def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
         self._records = {name: one.record for name, one in settings.items()}
         self._optimizers = set(map(id, self._observer.living("optimizer")))
 
-    def _before_update(self, optimizer: Any) -> None:
-        if not self._has_begun:
-            self._begin_once()
+    def _before_first_update(self, optimizer: Any) -> None:
+        self._begin_once()
         # A trial could not be put into a later phase or fold: it would be building the first.
         self._is_possible &= id(optimizer) in self._optimizers
 
     def logged(self) -> None:
+        if self._loader is not None and time.monotonic() < self._due:
+            return
         loader = ""
         for position in self.attempt.positions.values():
             loader = position.loader if position.is_open else loader
@@ -187,11 +190,15 @@ class Snapshots(_Objects):
         self._is_after_update = loader == self._loader
         if self._is_after_update and not loader:
             self._take_if_due()
+        elif self._is_after_update:
+            self.attempt.mute(self.batch, False)
 
     def batch(self, event: BatchEvent) -> None:
         if not self._has_begun:
             self._begin_once()
-        elif self._is_after_update and event.stage == "fetching" and event.loader == self._loader:
+        elif not self._is_after_update:
+            self.attempt.mute(self.batch)
+        elif event.stage == "fetching" and event.loader == self._loader:
             self._is_after_update = False
             self._take_if_due()
 
@@ -209,18 +216,16 @@ class Snapshots(_Objects):
             discard_numbered(folder)
 
     def _take_if_due(self) -> None:
-        waited = time.monotonic() - self._last
-        if waited < self._interval or not (self._is_possible and self._has_begun):
-            return
-        is_chosen = _INTERVAL_VARIABLE in os.environ
-        if not is_chosen and self._seconds and waited * _SHARE_OF_TIME < self._seconds:
+        if not self._is_possible:
+            self._due = math.inf
+        if (began := time.monotonic()) < self._due or not self._has_begun:
             return
         if self._steps.has_gradients or threading.get_ident() != self._thread:
             return
-        began = time.monotonic()
+        is_chosen = _INTERVAL_VARIABLE in os.environ
         try:
             with unobserved():
-                self._take(waited * _SHARE_OF_TIME, is_chosen=is_chosen)
+                self._take((began - self._last) * _SHARE_OF_TIME, is_chosen=is_chosen)
         except Exception as error:  # The training goes on, and a replay begins further back.
             self._is_possible = False
             log.warning("The run takes no more snapshots: %s", error)
@@ -228,6 +233,8 @@ class Snapshots(_Objects):
             if self._objects:
                 self._seconds, self._last = time.monotonic() - began, time.monotonic()
             self._objects = {}
+            earned = 0 if is_chosen else (self._seconds or 0) / _SHARE_OF_TIME
+            self._due = self._last + max(self._interval, earned)
 
     def _take(self, seconds: float, *, is_chosen: bool) -> None:
         objects, folder = self._named(), self.attempt.folder

@@ -55,7 +55,7 @@ class Steps(Participant):
     Attributes:
         observer: Knows the program's objects.
         models: Those that an optimizer has trained.
-        before_update: Each is called with an optimizer that is about to step.
+        before_update, before_first_update: Each is called with an optimizer that is about to step.
         before_row: Each is called when the first optimizer has stepped. True drops that row.
     """
 
@@ -64,6 +64,7 @@ class Steps(Participant):
         self.observer = Observer(on_made=self._made, on_first_step=self._give_place)
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self.before_update: list[Callable[[Any], None]] = []
+        self.before_first_update: list[Callable[[Any], None]] = []
         self.before_row: list[Callable[[], bool]] = []
         self._log, self._patches = log, Patches()
         self._loss: Any = None
@@ -150,6 +151,8 @@ class Steps(Participant):
             return
         own = set(map(id, weights_of(optimizer)))
         with shielded:
+            for hear in self.before_first_update:
+                hear(optimizer)
             living = self.observer.living("model")
             self.models.update(m for m in living if not own.isdisjoint(map(id, weights_of(m))))
         for place, held in enumerate(self._places):

@@ -88,7 +88,7 @@ class Stopping(Participant):
     @property
     def moment(self) -> str:
         """What is the same on all ranks at one place in the program. Steps need not be."""
-        updates = self._updates.count
+        updates = self.attempt.step if self.is_passive else self._updates.count
         return f"update{updates}" if updates else f"batch{self._dealt_batches}"
 
     @property

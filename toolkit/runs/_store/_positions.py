@@ -21,6 +21,8 @@ from toolkit._run_record import read_json, write_json
 from toolkit.datasets._api import BatchAddress, Stage
 from toolkit.runs._store._folder import RunFolder
 
+OPEN = ("fetching", "in use")  # The stages of a loader that has a batch in hand.
+
 
 class LoaderPosition(NamedTuple):
     """The last batch that one loader touched. `tags` is None if they were not noted."""
@@ -37,7 +39,7 @@ class LoaderPosition(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        return self.stage in ("fetching", "in use")
+        return self.stage in OPEN
 
     def __str__(self) -> str:
         return describe_batch(self.loader, self.address)
@@ -111,7 +113,7 @@ class PositionFile:
             else:
                 head = f'[{_quoted(key)},{_as_json(address)},"'
                 tail = '",null]' if tags is None else f'",[{",".join(map(_quoted, tags))}]]'
-            if last is not None and position.is_open:
+            if len(self.loaders) > 1 and last is not None and stage in OPEN:
                 del self.loaders[key], self._encoded[key]
             self.loaders[key], self._encoded[key] = position, (head, stage, tail)
             if not self._is_closed:
