@@ -10,7 +10,8 @@ A replay starts cheaply, and widens until the failure comes back:
    tries the last 32 batches, and then prints the cost and the command. A spike begins here.
 4. The other ranks' batches, one rank at a time, for up to 64 ranks.
 5. From earlier checkpoints and from the start, within the same five minutes, in case the harm is
-   in the checkpoint, or in state that it lacks.
+   in the checkpoint, or in state that it lacks. If the start is too far, an unchanged program is
+   fast-forwarded to its snapshot.
 6. The same with all ranks at once, and torchrun's variables. On this machine that needs a GPU for
    each rank, or without GPUs a core for four. Inside a Slurm allocation, `srun` spreads the ranks.
    A failure in a collective begins here.
@@ -44,7 +45,8 @@ A stand-in is another sequence of about the same length.
 - `chance`: with the same sequences and other draws it seldom comes. Or the very same trial does
   not always fail, and other sequences fail too.
 - `gone`: every route passed. That is conclusive if one still fails with the source files that the
-  run has kept; otherwise `--isolate` calls it `undecided`.
+  run has kept; otherwise `--isolate` calls it `undecided`. So it is for an unchanged program, if no
+  route had all of the run's state.
 
 The search for more guilty sequences covers the rest of the epoch, on each rank. It looks for 3
 seconds, or half a replay's time; after a second find, or with `--budget`, it may use the budget.
@@ -124,8 +126,16 @@ none, the command exits with 2 and names what was denied.
 A run keeps its two latest snapshots of weights, optimizers, schedules, scalers and generators. It
 takes one every two minutes, or more seldom to keep them under 0.5% of its time;
 `TOOLKIT_SNAPSHOT_SECONDS` sets the interval instead. They take at most a quarter of the free disk,
-and a run that ends well deletes them. Sharded weights get none. A snapshot lacks the program's own
-variables and its workers' generators, so replay goes further back if the failure stays away.
+and a run that ends well deletes them. Sharded weights get none.
+
+A snapshot lacks the program's own variables, such as its epoch or its place in a stream or a file.
+If the failure stays away without them, replay **fast-forwards**: it runs the loop from its start to
+the snapshot's step, and loads the snapshot there. Meanwhile each model gives an earlier answer of
+the right shape, an indexed loader gives an earlier batch, and no gradient or update is computed. It
+gives up if that would take over ten minutes, unless you give `--all`. It cannot bring back what
+depends on the model's answers, as an environment does, nor the draws of an indexed loader's
+workers. So a fast-forward that passes counts only if its next losses are the run's: their distance
+must be under 5% of the run's own from step to step.
 
 ## What an audit leaves alone
 

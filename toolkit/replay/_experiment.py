@@ -27,11 +27,13 @@ class Start(NamedTuple):
         checkpoint: Its name; None for the run's start.
         last: Jump to the last so many batches before the failure; None to run them all.
         from_failure: Take the watched objects and the generators that were saved at the failure.
+        fast_forward: The seconds allowed for running the loop up to this snapshot without training.
     """
 
     checkpoint: str | None = None
     last: int | None = None
     from_failure: bool = False
+    fast_forward: float = 0
 
 
 class Horizon(NamedTuple):
@@ -270,6 +272,7 @@ class Trace:
         has_ended: The program came to its own end, before the horizon.
         has_runs_data: By loader, whether a sample shows its rows to lie where the run had them.
         refusal: Why the run could not be rebuilt, or a loader not put back where it was.
+        shortfall: Why a fast-forward has not come to its snapshot.
         losses: By step, the oracle's metric, or else the loss.
         rates: By batch, the highest learning rate of the update that followed it.
         answers: What the probes found, by their kind and a key of their choice.
@@ -282,6 +285,7 @@ class Trace:
     has_ended: bool = False
     has_runs_data: dict[str, bool] = field(default_factory=dict)
     refusal: str | None = None
+    shortfall: str | None = None
     losses: dict[int, float] = field(default_factory=dict)
     rates: dict[int, float] = field(default_factory=dict)
     answers: dict[tuple[type[Probe], Any], Any] = field(default_factory=dict)

@@ -23,6 +23,8 @@ from toolkit.replay._oracles import (
 )
 from toolkit.replay._routes import Case, ranks_at
 from toolkit.runs._api import (
+    TRAINER,
+    Checkpoint,
     Ending,
     LoaderPosition,
     NanNote,
@@ -37,6 +39,7 @@ from toolkit.runs._api import (
     resumable_checkpoints,
     saved_at_failure,
     spike_at,
+    trainer_checkpoints,
 )
 
 # Only the stored report is left of the error. PyTorch raises it at once, while the loop is still
@@ -94,7 +97,7 @@ def required_case(summary: RunSummary, step: int | None) -> Case:
 
 
 def case_of_nan(summary: RunSummary, nan: NanNote) -> Case:
-    checkpoints = [one for one in resumable_checkpoints(summary.folder) if one.time < nan.time]
+    checkpoints = [one for one in _checkpoints(summary) if one.time < nan.time]
     starts = _starts(summary, {one.path.name: one.time for one in checkpoints}, nan.time)
     return _case(summary, NotFinite.of(nan.metric), str(nan), nan.position, starts, nan.rank)
 
@@ -125,7 +128,7 @@ def _case_of_ending(summary: RunSummary, ending: Ending) -> Case:
     # A replay reads in its own process, which then dies as the loader's worker did.
     if re.search(_WORKER_DIED, ending.headline):
         oracle, ahead = Oracle(ANY_DEATH), _WORKERS_AHEAD
-    times = {one.path.name: one.time for one in resumable_checkpoints(summary.folder)}
+    times = {one.path.name: one.time for one in _checkpoints(summary)}
     position = ending.position
     if not position.loaders and position.step is None:  # Killed, and no loader had noted a step.
         position = position._replace(step=int(summary.metrics.get("step", 0)))
@@ -159,7 +162,7 @@ def _case_of_spike(summary: RunSummary, spike: Spike) -> Case:
             marks[loader] = LoaderPosition(loader, address, stage, None)
     per_step = summary.seconds / max(1, int(steps.max()))
     # The update before the spike may be its cause.
-    before = (one for one in resumable_checkpoints(folder) if one.step < spike.first_step - 1)
+    before = (one for one in _checkpoints(summary) if one.step < spike.first_step - 1)
     begins = [*((one.path.name, one.step) for one in before), (None, 0)]
     starts = {name: (spike.step - step) * per_step for name, step in begins}
     position = RankPosition(list(marks.values()), step=spike.step)
@@ -181,6 +184,7 @@ def _case(
         losses = dict(zip(steps[is_before].tolist(), values[is_before].tolist(), strict=True))
     world_size = ranks_at(position, summary.record)
     is_edited = bool(changed_sources(summary.folder))
+    is_observed = summary.record.observed is not None
     return Case(
         oracle,
         headline,
@@ -192,8 +196,17 @@ def _case(
         losses=losses,
         is_edited=is_edited if is_edited or has_sources(summary.folder) else None,
         can_start_all=summary.record.latest.distributed and can_start(world_size),
-        is_observed=summary.record.observed is not None,
+        snapshots=frozenset(name for name in starts if is_observed and name and name != TRAINER),
+        is_observed=is_observed,
     )
+
+
+def _checkpoints(summary: RunSummary) -> list[Checkpoint]:
+    """Return the newest first. An observed run has its Trainer's beside its snapshots."""
+    found = resumable_checkpoints(summary.folder)
+    if summary.record.observed and found and found[0].path.name != TRAINER:
+        found = sorted([*found, *trainer_checkpoints(summary.folder)], key=lambda one: -one.time)
+    return found
 
 
 def _starts(summary: RunSummary, times: Mapping[str, float], end: float) -> dict[str | None, float]:

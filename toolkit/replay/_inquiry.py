@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from toolkit.replay._evidence import Evidence
 from toolkit.replay._experiment import Anew, Echo, Experiment, Lab, OutOfBudget, OwnCode, Trace
-from toolkit.replay._routes import Case
+from toolkit.replay._routes import AFFORDABLE_SECONDS, Case
 from toolkit.replay._verdicts import ON_ANY_ROUTE, ON_THE_WIDEST_ROUTE, Verdict, judge
 
 _QUICK_SECONDS = 10
@@ -16,6 +16,10 @@ _MOVING_DATA = (
     "Cannot decide: other sequences fail each time that the program starts, so a tag does not name "
     "what it did in the run. If the data is shuffled or split by the clock, or loaded in no fixed "
     "order, mend that and start a new run."
+)
+_OTHER_STEPS = (
+    "Cannot decide: the failure did not come back, but nor did the run's first losses. Either the "
+    "data has changed, or the program begins otherwise each time, as with a seed from the clock."
 )
 _PLACE = re.compile(r"(^|/)seq-")
 
@@ -81,10 +85,18 @@ class Inquiry:
 
     def _tries(self) -> Iterator[tuple[Experiment, int]]:
         case = self.case
-        yield from ((route, 0) for route in case.routes(self.last))
+        for route in case.routes(self.last):
+            is_costly = case.starts[route.start.checkpoint] > AFFORDABLE_SECONDS
+            # A fast-forward has shown all that those hours would.
+            if not (is_costly and route.start != case.exact.start and self._faithful(route.ranks)):
+                yield route, 0
         is_quick = case.is_affordable(case.exact, _QUICK_SECONDS) and case.world_size == 1
         if self.isolate and is_quick and not case.is_edited:  # Then it may take luck.
             yield from ((case.exact, attempt) for attempt in (1, 2))
+
+    def _faithful(self, ranks: tuple[int, ...]) -> Experiment | None:
+        tried = ((route, trace) for route, trace in self._passed.items() if route.ranks == ranks)
+        return next((one[0] for one in tried if self.case.is_faithful(*one)), None)
 
     def _explain(self, route: Experiment, trace: Trace, *, is_same: bool) -> Verdict:
         self.failed = route, trace
@@ -119,7 +131,8 @@ class Inquiry:
                     return verdict
                 break
             self.say(f"  {_instead(trace)}")
-            if trace.symptom is None and trace.progress.reached:
+            is_faithful = wider.start.last or self.case.is_faithful(wider, trace)
+            if trace.symptom is None and trace.progress.reached and is_faithful:
                 passed.append(wider)
         evidence.passed = [one for one in passed if one.ranks == evidence.route.ranks]
         verdict = judge(ON_THE_WIDEST_ROUTE, evidence)
@@ -128,7 +141,8 @@ class Inquiry:
         is_short = evidence.route.start.last is not None and not passed
         if verdict.kind == "undecided" and is_short and not self.case.has_no_limit:
             return replace(
-                self._too_costly("The last batches show no cause"), remarks=verdict.remarks
+                self._too_short("The last batches show no cause"),
+                remarks=verdict.remarks,
             )
         return verdict
 
@@ -178,11 +192,13 @@ class Inquiry:
         route = case.exact
         if case.with_all_ranks(route) in self._passed:
             route = case.with_all_ranks(route)
+        route = self._faithful(route.ranks) or route
         if (exact := self._passed.get(route)) is None:
-            return self._too_costly("The failure did not come back with the last batches")
+            return self._too_short("The failure did not come back with the last batches")
         if exact.symptom is not None:
             return self._explain(route, exact, is_same=False)
-        if not exact.progress.reached and case.position.loaders:
+        is_faithful = case.is_faithful(route, exact)
+        if not exact.progress.reached and case.position.loaders and is_faithful:
             words = "Cannot decide: the program ended before the place of the failure"
             return Verdict("undecided", f"{words}. It must run as far as the run did.", False)
         words = "The failure did not come back"
@@ -193,6 +209,15 @@ class Inquiry:
             return Verdict(
                 "undecided", f"{words}. Replay it on one that has, or in a Slurm allocation.", False
             )
+        if not is_faithful:
+            words += " from the snapshots. Unless you mended the data or the setup, it was chance, "
+            words += "or it needs what they lack, such as a variable or a worker's draws. "
+            return self._too_costly(
+                f"{words}Replaying {case.describe(case.whole)} would tell", case.whole
+            )
+        is_unsteered = case.is_observed and case.position.batch is None and case.is_edited is False
+        if is_unsteered and case.has_runs_losses(exact) is False:
+            return Verdict("undecided", _OTHER_STEPS, conclusive=False)
         if case.is_edited:
             words += ", but nor does it with the run's own code, so no trial shows a fix."
         elif case.is_edited is None:
@@ -222,13 +247,15 @@ class Inquiry:
                 return all(map(oracle.is_met_by, then)) and not any(now)
         return False
 
-    def _too_costly(self, so_far: str) -> Verdict:
-        words = f"{so_far}, which decides nothing. Replaying {self.case.describe(self.case.exact)}"
+    def _too_short(self, so_far: str) -> Verdict:
+        exact = self.case.exact
+        words = f"{so_far}, which decides nothing. Replaying {self.case.describe(exact)} would"
+        return self._too_costly(words, exact)
+
+    def _too_costly(self, words: str, route: Experiment) -> Verdict:
         traces = list(self._passed.values())[-1:]
         remarks = [line for trace in traces for line in _growing_memory(trace, self.case)]
-        return Verdict(
-            "undecided", f"{words} would", False, [], remarks, needs_route=self.case.exact
-        )
+        return Verdict("undecided", words, False, [], remarks, needs_route=route)
 
 
 def _growing_memory(trace: Trace, case: Case) -> list[str]:
@@ -238,6 +265,8 @@ def _growing_memory(trace: Trace, case: Case) -> list[str]:
 
 
 def _instead(trace: Trace) -> str:
+    if trace.shortfall is not None:
+        return trace.shortfall
     if trace.symptom is not None:
         return f"It failed in a different way: {trace.symptom.headline}"
     return (

@@ -428,6 +428,9 @@ def _merged(ranks: list[Heard]) -> Trace:
     failed = [trace for trace in traces if trace.symptom]
     failed.sort(key=lambda one: bool(one.symptom and one.symptom.signature in (STALL, COLLECTIVE)))
     leading = next(iter(failed), traces[0])
+    if shortfall := next((trace.shortfall for trace in traces if trace.shortfall), None):
+        # What goes wrong with made-up answers says nothing about the run.
+        return Trace(shortfall=f"{shortfall}{f': {leading.trouble}' if failed else '.'}")
     progress = Progress(*map(max, zip(*(trace.progress for trace in traces), strict=True)))
     return replace(
         leading,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from toolkit._run_record import RunRecord
-from toolkit.replay._experiment import SOON, Experiment, Horizon, Start
+from toolkit.replay._experiment import SOON, Experiment, Horizon, Start, Trace
 from toolkit.replay._oracles import COLLECTIVE, STALL, Oracle, Spikes
 from toolkit.runs._api import RankPosition, format_number
 
@@ -17,10 +17,12 @@ from toolkit.runs._api import RankPosition, format_number
 # so for that it widens less.
 AFFORDABLE_SECONDS = 300
 _AFFORDABLE_FOR_A_CAUSE = 60
+_FAST_FORWARD_SECONDS = 600
 _MOST_OTHER_RANKS = 64
 # A loss has diverged if its last values are this many times beyond all that it had in calm times.
 _GROWN = 4
 _LEAST_ROWS = 3
+_COMPARED_STEPS, _SHARE_OF_NOISE = 8, 0.05
 
 
 class Growth(NamedTuple):
@@ -51,6 +53,7 @@ class Case:
             has not kept them all, and those that it has are the same.
         can_start_all: This machine, or the allocation that it is in, has room for all the ranks.
         has_no_limit: The user has asked for every batch, whatever that costs.
+        snapshots: Those of `starts` that lack the program's own variables.
         is_observed: The run is of an unchanged program, by `toolkit run --`.
     """
 
@@ -67,6 +70,7 @@ class Case:
     is_edited: bool | None = False
     can_start_all: bool = True
     has_no_limit: bool = False
+    snapshots: frozenset[str] = frozenset()
     is_observed: bool = False
 
     @property
@@ -74,6 +78,27 @@ class Case:
         """Every batch since the last checkpoint before the failure."""
         horizon = Horizon(self.position, self.batches_ahead)
         return Experiment(Start(next(iter(self.starts))), horizon, (self.rank,))
+
+    @property
+    def whole(self) -> Experiment:
+        """Every batch since the last state that holds all of the program's."""
+        return self.exact.at(Start(next(one for one in self.starts if one not in self.snapshots)))
+
+    def is_faithful(self, route: Experiment, trace: Trace) -> bool:
+        """Tell whether a trial has taken the run's own steps, with all of its state."""
+        start = route.start
+        if start.last is not None or start.checkpoint not in self.snapshots:
+            return start.last is None
+        return bool(start.fast_forward and self.has_runs_losses(trace))
+
+    def has_runs_losses(self, trace: Trace) -> bool | None:
+        """Compare a trial's first steps with the run's; None if they have none in common."""
+        run = {step: value for step, value in self.losses.items() if math.isfinite(value)}
+        steps = [step for step in trace.losses if step in run and step - 1 in run][:_COMPARED_STEPS]
+        apart = sum(abs(trace.losses[step] - run[step]) for step in steps)
+        # With another batch, a loss would be about as far from the run's as the one before is.
+        noise = sum(abs(run[step] - run[step - 1]) for step in steps)
+        return apart <= _SHARE_OF_NOISE * noise if steps else None
 
     @property
     def is_in_untagged_item(self) -> bool:
@@ -102,12 +127,20 @@ class Case:
 
     def is_affordable(self, route: Experiment, seconds: float = AFFORDABLE_SECONDS) -> bool:
         start = route.start
-        is_asked_for = self.has_no_limit and start.checkpoint == self.exact.start.checkpoint
+        exact = self.exact.start.checkpoint, self.whole.start.checkpoint
+        is_asked_for = self.has_no_limit and start.checkpoint in exact
         return start.last is not None or is_asked_for or self.starts[start.checkpoint] <= seconds
 
     def routes(self, last: int | None = None) -> Iterator[Experiment]:
         """Yield all that can be afforded, in the order in which they are tried."""
         alone = [*self._jumps(last), self.exact, *self.of_other_ranks(), *self._earlier()]
+        if (
+            self.exact != self.whole
+            and self.starts[self.whole.start.checkpoint] > AFFORDABLE_SECONDS
+        ):
+            seconds = math.inf if self.has_no_limit else _FAST_FORWARD_SECONDS
+            forward = self.exact.at(self.exact.start._replace(fast_forward=seconds))
+            alone.insert(alone.index(self.whole), forward)
         together = [self.with_all_ranks(route) for route in alone if route.ranks == (self.rank,)]
         together = [route for route in together if not route.start.from_failure]
         if self.world_size == 1 or not self.can_start_all:
@@ -121,7 +154,12 @@ class Case:
         names = [*self.starts]
         own = names.index(route.start.checkpoint) + (route.start.last is None)
         starts = [r.start for r in [self.exact, *self._earlier()]]
-        wider = [route.at(start) for start in starts if names.index(start.checkpoint) >= own]
+        forward = dict.fromkeys(self.snapshots, route.start.fast_forward)
+        wider = [
+            route.at(Start(name, fast_forward=forward.get(name or "", 0)))
+            for name, *_ in starts
+            if names.index(name) >= own
+        ]
         most = math.inf if self.has_no_limit else _AFFORDABLE_FOR_A_CAUSE
         wider = [one for one in wider if self.is_affordable(one, most)]
         if not wider and (route.start.last or SOON) < SOON:
@@ -152,7 +190,10 @@ class Case:
         together = f", with all {self.world_size} ranks" if len(route.ranks) > 1 else ""
         if start.last is None:
             rank = f" of rank {route.ranks[0]}" if self.world_size > len(route.ranks) else ""
-            return f"every batch{rank} since {origin}{together}"
+            forward = ", after running the loop up to there without training" * bool(
+                start.fast_forward
+            )
+            return f"every batch{rank} since {origin}{together}{forward}"
         earlier = f" and up to {start.last - 1} before it" if start.last > 1 else ""
         state = "saved at the failure" if start.from_failure else f"at {origin}"
         return (
@@ -180,7 +221,8 @@ class Case:
     def _earlier(self) -> list[Experiment]:
         """The harm may be in the checkpoint: try the one before, the oldest, and the start."""
         names = [*self.starts][1:]
-        return [self.exact.at(Start(name)) for name in dict.fromkeys([*names[:1], *names[-2:]])]
+        chosen = {*names[:1], *names[-2:], self.whole.start.checkpoint}
+        return [self.exact.at(Start(name)) for name in names if name in chosen]
 
 
 def as_rank(position: RankPosition, rank: int) -> RankPosition:

@@ -5,6 +5,7 @@ reads those indices in its own process, with the draws that the iterator and its
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -24,6 +25,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem, TorchBatches
@@ -135,6 +137,7 @@ class _ObservedSource(TorchSource):
         self._log_sizes: deque[tuple[Path, int]] = deque()
         self._data: object = None  # The last epoch's cutting, and some of its tags.
         self._data_since = 1
+        self._stand_ins: dict[int, Any] = {}
         name = f"loader#{lineages.of_loader[loader].number}"
         super().__init__(run, loader, name, resumes=True, tags=None)
 
@@ -170,8 +173,30 @@ class _ObservedSource(TorchSource):
         position = handle.position()
         if position.batches and position.step >= position.batches:
             handle.end_iteration()
-        if self._attempt.resumed_from:  # The order is drawn before the first batch is asked for.
+        # The order is drawn before the first batch is asked for.
+        if self._attempt.resumed_from and not self._attempt.is_fast_forwarding:
             self._attempt.tell("checkpoint_read")
+
+    def is_passed_over(self, number: int) -> bool:
+        """Tell whether that batch of this pass lies before the snapshot of a fast-forward."""
+        attempt, snapshot = self._attempt, self._attempt.resumed_from
+        if not (attempt.is_fast_forwarding and snapshot):
+            return False
+        if snapshot.state["snapshot"]["loader"] != self.label:
+            return True
+        # A trainer that fetches ahead had one batch in hand.
+        is_held = self.handle.is_fetched_ahead and number == self.handle.position().step
+        return attempt.step + is_held < snapshot.step
+
+    def stand_in(self, loader: DataLoader[Any], keys: Any) -> Any:
+        """Return a batch of as many items. Reading each would take about as long as the run."""
+        if (size := len(keys) if self.is_batched else 1) not in self._stand_ins:
+            is_collated = loader.batch_sampler is not None
+            fetcher = _MapDatasetFetcher(loader.dataset, is_collated, loader.collate_fn, False)
+            worker = WorkerStandIn(loader, 0, 0) if loader.num_workers else None
+            with worker.at_work() if worker else contextlib.nullcontext():
+                self._stand_ins[size] = fetcher.fetch(keys)
+        return copy.deepcopy(self._stand_ins[size])
 
     def _has_other_data(self) -> bool:
         size = length_of(self.loader.dataset)
@@ -469,7 +494,7 @@ class _TrialIterator(_Iterator):
 
     def __init__(self, source: _ObservedSource, loader: DataLoader[Any], iterate: Any) -> None:
         super().__init__(source, loader)
-        self._iterate, self._fallback = iterate, None
+        self._iterate, self._fallback, self._passed_over = iterate, None, 0
         sampler, is_kept = index_sampler(loader), loader.persistent_workers and source.workers
         if not is_kept:
             self._keys = iter(sampler)
@@ -491,6 +516,13 @@ class _TrialIterator(_Iterator):
             if keys is not None and _indices_in(keys, is_batched=self._source.is_batched) is None:
                 self._fallback = self._iterate()
                 return next(self)
+            is_before_snapshot = attempt_of(self._source.run).is_fast_forwarding
+            if is_before_snapshot and keys is None:
+                self.is_over = True
+                raise StopIteration
+            if self._source.is_passed_over(self._passed_over):
+                self._passed_over += 1
+                return self._source.stand_in(self._loader, keys)
             if self._goes_on_at is not None:
                 handle.go_to(self._goes_on_at)
             self._batches = handle.iterate()

@@ -59,7 +59,7 @@ def serve(pipes: list[int], first: Path | None = None, *, branches: bool = True)
         os.set_inheritable(descriptor, False)
     workspace = first or _next_request(requests)
     if first is None and TrialRequest.load(workspace).are_many:
-        with OwnGenerators(0), _silenced(), uncollected(), contextlib.suppress(Exception):
+        with OwnGenerators(0), silenced(), uncollected(), contextlib.suppress(Exception):
             _import_ahead(Path(sys.argv[0]))
     while can_fork():
         are_many = TrialRequest.load(workspace).are_many
@@ -298,7 +298,7 @@ def _may_import_ahead(name: str, script: Path) -> bool:
 def _import_along(heard: int) -> None:
     """Import the libraries that the trial does, as it runs."""
     environment = dict(os.environ)
-    with os.fdopen(os.dup(heard), "rb") as lines, _silenced():
+    with os.fdopen(os.dup(heard), "rb") as lines, silenced():
         for line in lines:
             with contextlib.suppress(Exception):
                 name, variables, file = json.loads(line)
@@ -324,8 +324,9 @@ def uncollected() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     with open(os.devnull, "w") as sink:
+        sys.stdout.flush()
         originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
         for descriptor in originals:
             os.dup2(sink.fileno(), descriptor)
@@ -333,6 +334,7 @@ def _silenced() -> Iterator[None]:
             yield
         finally:
             sys.stdout.flush()
+            sys.stderr.flush()
             for descriptor, original in originals.items():
                 os.dup2(original, descriptor)
                 os.close(original)

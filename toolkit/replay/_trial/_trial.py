@@ -36,6 +36,7 @@ from toolkit.replay._protocol import WORKSPACE_VARIABLE, Notes, TrialRequest
 from toolkit.replay._routes import as_rank
 from toolkit.replay._trial import _looking
 from toolkit.replay._trial._editing import Editor, awaits_data, batches_before
+from toolkit.replay._trial._fast_forward import FastForward
 from toolkit.replay._trial._horizon import HorizonCheck
 from toolkit.replay._trial._offline import CHANGING, refuse_requests, silence_trackers
 from toolkit.replay._trial._questions import Answers
@@ -51,6 +52,7 @@ from toolkit.runs._api import (
     TrialParticipant,
     as_trial,
     behind_exit,
+    format_duration,
     headline,
     is_as_in_run,
     is_clean_exit,
@@ -94,15 +96,17 @@ def serving_trials(handover: Handover) -> Iterator[Run]:
     trial = _Trial(serve(pipes) if pipes else Path(os.environ[WORKSPACE_VARIABLE]), pipes)
     request = trial.request
     start = request.experiment.start
+    fast_forward = [FastForward(trial.fast_forwards)] if start.fast_forward else []
     try:
         with as_trial(
             RunFolder(handover.folder),
-            [trial],
+            [*fast_forward, trial],
             checkpoint=start.checkpoint,
             rank=trial.rank,
             world_size=request.world_size,
             has_peers=not pipes,
             from_failure=start.from_failure,
+            fast_forwards=bool(fast_forward),
         ) as run:
             yield run
     except BaseException as error:
@@ -189,8 +193,24 @@ class _Trial(TrialParticipant):
         if rows := self._experiment.get(FindRows):
             tell = functools.partial(self.notes.put, "answers", (FindRows, None))
             with_torch(lambda torch: RowFinder(torch, lambda: self.attempt.step >= rows.step, tell))
-        if self._nan_finder is not None and not self._marks:
+        if self.attempt.is_fast_forwarding:
+            self.notes.set("shortfall", "Without training, the loop ended before the snapshot")
+        elif self._nan_finder is not None and not self._marks:
             self._nan_finder.start()
+
+    def fast_forwards(self, seconds: float) -> None:
+        """Only a route's first trial may be cut off, so that all others come as far."""
+        self.notes.set("may_take_long", True)
+        if self._echo and seconds > self._experiment.start.fast_forward:
+            words = f"Even without training, the loop would take {format_duration(seconds)}"
+            self.notes.set("shortfall", words)
+            self.leave()
+
+    def watch(self) -> None:
+        if self._experiment.start.fast_forward:  # The snapshot is loaded.
+            self.notes.set("shortfall", None)
+            if self._nan_finder is not None and not self._marks:
+                self._nan_finder.start()
 
     def prepare(self, loader: str, skipped: Sequence[str]) -> set[str]:
         self.notes.set("has_loaders", True)
@@ -278,6 +298,8 @@ class _Trial(TrialParticipant):
                 self._reseed = None
 
     def update(self, optimizer: Any) -> None:
+        if self.attempt.is_fast_forwarding:
+            return
         self._has_optimizer = True
         rates = (float(group.get("lr") or 0) for group in optimizer.param_groups)
         self.notes.put("rates", self._count - 1, max(rates, default=0.0))
@@ -313,7 +335,8 @@ class _Trial(TrialParticipant):
             _looking.operands_of(error, self._around_loop),
             report.to_json() if self._echo else None,
         )
-        if self._echo and self._echo.pdb and self._takes_the_terminal():
+        is_real = not (hasattr(self, "attempt") and self.attempt.is_fast_forwarding)
+        if self._echo and self._echo.pdb and is_real and self._takes_the_terminal():
             import pdb
 
             self.notes.set("symptom", symptom)

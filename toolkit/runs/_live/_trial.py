@@ -65,6 +65,7 @@ def as_trial(
     world_size: int = 1,
     has_peers: bool = False,
     from_failure: bool = False,
+    fast_forwards: bool = False,
 ) -> Iterator[Run]:
     """Run the block as a trial of the run in `folder`. The process must be confined.
 
@@ -74,6 +75,7 @@ def as_trial(
         rank: Whose batches and state it gets, of `world_size` ranks.
         has_peers: The other ranks are running too. Otherwise the program is told that it is alone.
         from_failure: Begin with the watched objects and the generators saved at the failure.
+        fast_forwards: It is a snapshot, to be loaded when the loop has come to its step.
     """
     require_confined()
     start = read_checkpoint(folder.checkpoints / checkpoint) if checkpoint else None
@@ -82,6 +84,8 @@ def as_trial(
         discard(later)
     record = replace(folder.read(), inexact=True)
     attempt = Attempt(folder, record, start, rank, world_size if has_peers else 1)
+    if fast_forwards:
+        attempt.step, attempt.is_fast_forwarding = 0, True
     watched, continuity = Watched(attempt), Continuity(attempt)
     loaders = _SteeredLoaders(attempt, continuity, probes, world_size)
     metrics = MetricsQueue(attempt, waits=True)

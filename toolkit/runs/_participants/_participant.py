@@ -97,6 +97,7 @@ class Attempt:
         positions: Where each loader is, the most recently moved last.
         reads_checkpoints: Whether the program has read `run.last_checkpoint`.
         has_trainer: Whether a Trainer is attached, which saves, loads and counts for itself.
+        is_fast_forwarding: Whether a trial's program is on its way to `resumed_from`, a snapshot.
         end: How it has ended, once it has.
         joined, listeners: Those of each event in order, and those of them that are not muted.
     """
@@ -115,7 +116,7 @@ class Attempt:
         self.backward_passes = 0
         self.watched: dict[str, Any] = {}
         self.positions: dict[str, LoaderPosition] = {}
-        self.reads_checkpoints = self.has_trainer = False
+        self.reads_checkpoints = self.has_trainer = self.is_fast_forwarding = False
         self.end: EndEvent | None = None
         self.listeners: dict[str, Sequence[Callable[..., None]]] = defaultdict(tuple)
         self.joined: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)

@@ -256,17 +256,21 @@ class Snapshots(_Objects):
 
 
 class FromSnapshot(_Objects):
-    """Loads a trial's snapshot at the same place in the loop at which it was taken."""
+    """Loads a trial's snapshot at the same place in the loop at which it was taken.
+
+    That is in the loop's first turn, or after a fast-forward in the turn that the run had reached.
+    """
 
     def __init__(self, attempt: Attempt, steps: Steps) -> None:
         super().__init__(attempt, steps)
         self._notes = attempt.resumed_from and attempt.resumed_from.state.get("snapshot")
+        self._step = attempt.resumed_from.step if attempt.resumed_from else 0
         self._settings: dict[str, OptimizerSettings] = {}
         self._rates: dict[int, float] = {}  # By step, where the program sets them by hand.
         self._shares: dict[int, list[float]] = {}  # Each group's part of that, by optimizer.
         self._has_begun = not self._notes
         steps.before_update.append(self._before_update)
-        steps.before_row.append(self._load)
+        steps.before_row.append(self._drops_row)
 
     def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
         self._settings = settings
@@ -274,7 +278,8 @@ class FromSnapshot(_Objects):
     def batch(self, event: BatchEvent) -> None:
         if self._notes:
             self._begin_once()
-            if self._has_begun and event.loader == self._notes["loader"]:
+            is_due = self.attempt.step >= self._step and event.loader == self._notes["loader"]
+            if self._has_begun and is_due:
                 self._load()
 
     def _before_update(self, optimizer: Any) -> None:
@@ -283,11 +288,20 @@ class FromSnapshot(_Objects):
         if shares and rate is not None:
             set_rates(optimizer, [share * rate for share in shares])
 
-    def _load(self) -> bool:
-        """Return whether it has loaded just now."""
+    def _drops_row(self, step: int, is_first: bool) -> bool:
+        if not self._notes:
+            return False
+        if self.attempt.is_fast_forwarding:
+            self.attempt.step = step
+        # One that was taken in a loader's pass waits for the next batch, if that comes.
+        if is_first and step >= self._step + bool(self._notes["loader"]):
+            self._load()
+        return True
+
+    def _load(self) -> None:
         notes, self._notes = self._notes, None
         if not notes or (checkpoint := self.attempt.resumed_from) is None:
-            return False
+            return
         with unobserved():
             objects = self._named()
             for name, thing in objects.items():
@@ -295,10 +309,11 @@ class FromSnapshot(_Objects):
                     thing.load_state_dict(_files.load(file))
             for name, settings in self._settings.items():
                 if then := notes["optimizers"].get(name):
-                    self._follow_rates(objects[name], then, settings.record)
+                    if not self.attempt.is_fast_forwarding:
+                        self._follow_rates(objects[name], then, settings.record)
                     settings.apply(then)
+        self.attempt.step, self.attempt.is_fast_forwarding = self._step, False
         self.attempt.tell("watch")
-        return True
 
     def _follow_rates(self, optimizer: Any, then: dict[str, Any], now: dict[str, Any]) -> None:
         """A rate that the program works out from its own count would begin again from the top."""

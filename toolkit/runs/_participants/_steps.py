@@ -56,7 +56,8 @@ class Steps(Participant):
         observer: Knows the program's objects.
         models: Those that an optimizer has trained.
         before_update, before_first_update: Each is called with an optimizer that is about to step.
-        before_row: Each is called when the first optimizer has stepped. True drops that row.
+        before_row: Each is called with a row's step, and whether it is the first optimizer's. True
+            drops that row.
     """
 
     def __init__(self, attempt: Attempt, log: Callable[..., None]) -> None:
@@ -65,11 +66,11 @@ class Steps(Participant):
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()
         self.before_update: list[Callable[[Any], None]] = []
         self.before_first_update: list[Callable[[Any], None]] = []
-        self.before_row: list[Callable[[], bool]] = []
+        self.before_row: list[Callable[[int, bool], bool]] = []
         self._log, self._patches = log, Patches()
         self._loss: Any = None
         self._scale: Any = None  # What the next loss has been multiplied by.
-        self._is_in_backward = self._has_closure_run = False
+        self._is_in_backward = self._has_closure_run = self._has_heard = False
         self._stepping: int | None = None  # The id of the outermost optimizer that is at it.
         self._rate: Any = None
         self._places: list[weakref.ref[Any]] = []
@@ -180,7 +181,7 @@ class Steps(Participant):
         mark_progress()
         if self._newest is None:
             self._log_row(0, None)
-        elif not self._places and (optimizer := self._newest()):
+        elif not self._has_heard and (optimizer := self._newest()):
             self._unheard = _version(optimizer), list(self.attempt.positions.values())
 
     def _log_if_weights_moved(self) -> None:
@@ -193,6 +194,7 @@ class Steps(Participant):
         if self._is_compiling() or self._stepping is not None:
             return
         self._stepping, self._unheard = id(optimizer), None
+        self._has_heard = not self.attempt.is_fast_forwarding  # There, nothing is compiled.
         with shielded:
             for hear in self.before_update:
                 hear(optimizer)
@@ -228,7 +230,7 @@ class Steps(Participant):
         else:
             self._in_step.add(place)
         mark_progress()
-        if place == 0 and self.before_row and any(hear() for hear in self.before_row):
+        if self.before_row and any(hear(step, place == 0) for hear in self.before_row):
             return
         self._log(step, values, loaders=loaders)
         if place == 0:
