@@ -7,7 +7,14 @@ from toolkit.diagnostics._capture import (
     summarize,
     worker_text,
 )
-from toolkit.diagnostics._context import Mark, loop_context, loops_of, mark_progress, progress_time
+from toolkit.diagnostics._context import (
+    Mark,
+    loop_context,
+    loops_of,
+    mark_as_late,
+    mark_progress,
+    progress_time,
+)
 from toolkit.diagnostics._hooks import InstallOnArrival, capture_fatal, is_installed, report_error
 from toolkit.diagnostics._inspection import instance_dict
 from toolkit.diagnostics._printing import print_report

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     Describe = Callable[[], Mapping[str, object]]
 
 ATTRIBUTE = "_toolkit_context"
+_IS_LATE = "_toolkit_is_late"
 _CO_GENERATOR = 0x20
 _MOST_CLOSED_LOOPS = 16
 
@@ -172,6 +173,11 @@ def _consumers(generator: FrameType, *, through_toolkit: bool = False) -> list[M
 # Which of the blocks and loops belong to an exception, or to a thread.
 
 
+def mark_as_late(error: BaseException) -> None:
+    """The error is about an earlier step, so its report must not show the batches now in hand."""
+    attributes_of(error)[_IS_LATE] = True
+
+
 def loops_of(error: BaseException) -> list[Mapping[str, object]]:
     """Describe the loops in which this exception or one of its causes arose, outermost first."""
     layers: set[Layer] = set()
@@ -189,6 +195,8 @@ def layers_of_error(error: BaseException, frames: list[LiveFrame]) -> list[Layer
     """Return the blocks that the exception left or is still in, and the loops that it broke."""
     passed = attributes_of(error).get(ATTRIBUTE, [])
     blocks = [layer for layer in entered.get() if id(layer) in open_layers]
+    if _IS_LATE in attributes_of(error):
+        return [layer for layer in (*passed, *blocks) if not isinstance(layer, LoopLayer)]
     if frames:  # A traceback starts at the frame that caught it; the loop may be further out.
         frames = frames_of_stack(frames[0].frame.f_back) + frames
     return [*passed, *blocks, *_loops(_thread.get_ident(), frames)]

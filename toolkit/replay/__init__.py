@@ -125,8 +125,9 @@ none, the command exits with 2 and names what was denied.
 
 A run keeps its two latest snapshots of weights, optimizers, schedules, scalers and generators. It
 takes one every two minutes, or more seldom to keep them under 0.5% of its time;
-`TOOLKIT_SNAPSHOT_SECONDS` sets the interval instead. They take at most a quarter of the free disk,
-and a run that ends well deletes them. Sharded weights get none.
+`TOOLKIT_SNAPSHOT_SECONDS` sets the interval instead. It also keeps the last one before each of its
+two largest spikes, in `checkpoints/before-spikes/`. All take at most a quarter of the free disk,
+and a run that ends well deletes all but those. Sharded weights get none.
 
 A snapshot lacks the program's own variables, such as its epoch or its place in a stream or a file.
 If the failure stays away without them, replay **fast-forwards**: it runs the loop from its start to

@@ -33,6 +33,8 @@ from toolkit.runs._api import (
     Spike,
     changed_sources,
     has_sources,
+    is_before,
+    kept_for_spikes,
     loss_metric,
     read_metric,
     read_steps,
@@ -97,8 +99,8 @@ def required_case(summary: RunSummary, step: int | None) -> Case:
 
 
 def case_of_nan(summary: RunSummary, nan: NanNote) -> Case:
-    checkpoints = [one for one in _checkpoints(summary) if one.time < nan.time]
-    starts = _starts(summary, {one.path.name: one.time for one in checkpoints}, nan.time)
+    times = {name: one.time for name, one in _checkpoints(summary).items() if one.time < nan.time}
+    starts = _starts(summary, times, nan.time)
     return _case(summary, NotFinite.of(nan.metric), str(nan), nan.position, starts, nan.rank)
 
 
@@ -128,7 +130,7 @@ def _case_of_ending(summary: RunSummary, ending: Ending) -> Case:
     # A replay reads in its own process, which then dies as the loader's worker did.
     if re.search(_WORKER_DIED, ending.headline):
         oracle, ahead = Oracle(ANY_DEATH), _WORKERS_AHEAD
-    times = {one.path.name: one.time for one in _checkpoints(summary)}
+    times = {name: one.time for name, one in _checkpoints(summary).items()}
     position = ending.position
     if not position.loaders and position.step is None:  # Killed, and no loader had noted a step.
         position = position._replace(step=int(summary.metrics.get("step", 0)))
@@ -161,9 +163,8 @@ def _case_of_spike(summary: RunSummary, spike: Spike) -> Case:
             stage: Stage = "in use" if step == spike.step else "finished"
             marks[loader] = LoaderPosition(loader, address, stage, None)
     per_step = summary.seconds / max(1, int(steps.max()))
-    # The update before the spike may be its cause.
-    before = (one for one in _checkpoints(summary) if one.step < spike.first_step - 1)
-    begins = [*((one.path.name, one.step) for one in before), (None, 0)]
+    found = _checkpoints(summary).items()
+    begins = [*((name, one.step) for name, one in found if is_before(one, spike)), (None, 0)]
     starts = {name: (spike.step - step) * per_step for name, step in begins}
     position = RankPosition(list(marks.values()), step=spike.step)
     return _case(summary, oracle, str(spike), position, starts, 0)
@@ -201,12 +202,13 @@ def _case(
     )
 
 
-def _checkpoints(summary: RunSummary) -> list[Checkpoint]:
-    """Return the newest first. An observed run has its Trainer's beside its snapshots."""
-    found = resumable_checkpoints(summary.folder)
-    if summary.record.observed and found and found[0].path.name != TRAINER:
-        found = sorted([*found, *trainer_checkpoints(summary.folder)], key=lambda one: -one.time)
-    return found
+def _checkpoints(summary: RunSummary) -> dict[str, Checkpoint]:
+    """Return those that a trial can begin at, by name and the newest first."""
+    folder, found = summary.folder, resumable_checkpoints(summary.folder)
+    if summary.record.observed:
+        found += [*trainer_checkpoints(folder), *kept_for_spikes(folder)]
+        found = sorted({one.time: one for one in found[::-1]}.values(), key=lambda one: -one.time)
+    return {str(one.path.relative_to(folder.checkpoints)): one for one in found}
 
 
 def _starts(summary: RunSummary, times: Mapping[str, float], end: float) -> dict[str | None, float]:

@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from toolkit.replay._evidence import Evidence
-from toolkit.replay._experiment import Anew, Echo, Experiment, Lab, OutOfBudget, OwnCode, Trace
+from toolkit.replay._experiment import (
+    Anew,
+    Echo,
+    Experiment,
+    Lab,
+    OutOfBudget,
+    OwnCode,
+    Start,
+    Trace,
+)
 from toolkit.replay._routes import AFFORDABLE_SECONDS, Case
 from toolkit.replay._verdicts import ON_ANY_ROUTE, ON_THE_WIDEST_ROUTE, Verdict, judge
 
@@ -138,12 +147,16 @@ class Inquiry:
         verdict = judge(ON_THE_WIDEST_ROUTE, evidence)
         if verdict is None:
             raise ValueError("The last row needs nothing.")
-        is_short = evidence.route.start.last is not None and not passed
-        if verdict.kind == "undecided" and is_short and not self.case.has_no_limit:
-            return replace(
-                self._too_short("The last batches show no cause"),
-                remarks=verdict.remarks,
-            )
+        start, whole_run = evidence.route.start, self.case.exact.at(Start())
+        if verdict.kind != "undecided" or passed or self.case.has_no_limit:
+            return verdict
+        if start.last is not None:
+            short = self._too_short("The last batches show no cause")
+            return replace(short, remarks=verdict.remarks)
+        is_untried = whole_run not in self.case.wider_than(route)
+        if start.checkpoint and is_untried and not evidence.passes_with_others():
+            words = f"{verdict.words} Replaying {self.case.describe(whole_run)} may tell"
+            return replace(verdict, words=words, needs_route=whole_run)
         return verdict
 
     def _moves_with_each_start(self, route: Experiment, trace: Trace) -> bool:

@@ -310,7 +310,7 @@ def _in_checkpoint(evidence: Evidence) -> str:
     name = evidence.route.start.checkpoint
     return (
         f"Cannot decide: from checkpoint {name} it fails with any sequences, so the harm may be in "
-        "that state. A replay from before it would tell."
+        "that state."
     )
 
 

@@ -43,6 +43,7 @@ from toolkit.runs._report._summary import (
 )
 from toolkit.runs._report._table import RunTable
 from toolkit.runs._resume import Handover, receive, saved_tree, script_command, secret_overrides
+from toolkit.runs._store._before_spikes import is_before, kept_for_spikes
 from toolkit.runs._store._checkpoints import (
     TRAINER,
     Checkpoint,

@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+import toolkit
+from toolkit import runs
+
 pytest.importorskip("torch")
 
 PROGRAM = """
@@ -52,6 +55,12 @@ for epoch in range(4):
 BY_CHANCE = 'assert step < 33 or not os.path.exists("is_live")'
 
 
+def pretend_it_took(run, seconds):
+    record = json.loads((run / "run.json").read_text())
+    record["attempts"][0]["started"] -= seconds
+    (run / "run.json").write_text(json.dumps(record))
+
+
 @pytest.fixture
 def fail_at_hour_nine(cli, write, tmp_path):
     def run(batches, setup="", fault=""):
@@ -64,9 +73,7 @@ def fail_at_hour_nine(cli, write, tmp_path):
         for path in (tmp_path / "r/checkpoints").glob("[0-9]*"):
             if json.loads((path / ".toolkit.json").read_text())["progress"]["step"] != 26:
                 shutil.rmtree(path)
-        record = json.loads((tmp_path / "r/run.json").read_text())
-        record["attempts"][0]["started"] -= 9 * 3600
-        (tmp_path / "r/run.json").write_text(json.dumps(record))
+        pretend_it_took(tmp_path / "r", seconds=9 * 3600)
 
     return run
 
@@ -142,3 +149,41 @@ def test_a_program_that_begins_otherwise_each_time_is_not_said_to_be_mended(cli,
     verdict, _ = replay()
     assert verdict["verdict"] == "undecided"
     assert "nor did the run's first losses" in verdict["message"]
+
+
+def test_a_run_that_ends_well_keeps_the_snapshot_before_its_spike(cli, write, replay, tmp_path):
+    setup = "labels[:] = 0; loader.dataset.tensors = features, labels; labels[130] = 1"
+    fault = "x = x * 0 + 1 + 30 * y[:, None]"
+    batches = "DataLoader(loader.dataset, 4) if not epoch else ()"
+    write("train.py", PROGRAM.format(batches=batches, setup=setup, fault=fault))
+    command = "run", "--dir", "r", "--", sys.executable, "train.py"
+    assert cli(*command, env={"TOOLKIT_SNAPSHOT_SECONDS": "0"}).returncode == 0
+    assert [path.name for path in (tmp_path / "r/checkpoints").iterdir()] == ["before-spikes"]
+    with pytest.raises(toolkit.ToolkitError, match="no checkpoint"):
+        runs.load(tmp_path / "r").restore()
+    pretend_it_took(tmp_path / "r", seconds=3600)
+    verdict, said = replay("--isolate")
+    assert (verdict["tags"], verdict["conclusive"]) == (["seq-130"], True)
+    assert "since checkpoint before-spikes/" in said
+    cli("resume", "r", "--skip", "seq-130")
+    assert not (tmp_path / "r/checkpoints/before-spikes").exists()
+
+
+def test_harm_in_the_snapshot_is_told_with_the_command_that_goes_back(fail_at_hour_nine, replay):
+    is_late = "optimizer.state[model[2].bias].get('step', 0) > 27"
+    fault = (
+        f"model[2].bias.data += 99 * (step == 9); assert not {is_late} or model[2].bias.max() < 50"
+    )
+    fail_at_hour_nine("loader", fault=fault)
+    verdict, _ = replay("--isolate")
+    assert verdict["verdict"] == "undecided"
+    assert verdict["command"] == "toolkit replay r --all --isolate"
+
+
+def test_a_resume_does_not_go_on_from_a_snapshot(fail_at_hour_nine, cli, metrics, tmp_path):
+    fail_at_hour_nine("loader", fault=BY_CHANCE)
+    before = metrics("r")
+    assert cli("resume", "r").returncode == 0
+    assert metrics("r")[:32] == before
+    assert len(metrics("r")) == 40
+    assert not list(tmp_path.glob("r/**/watched"))

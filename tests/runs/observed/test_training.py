@@ -232,6 +232,43 @@ def test_a_row_that_fails_only_in_the_loss_is_shown(loss, found, cli, observe, w
     assert re.search(f"Row 2 of the input of {found}", verdict_of(cli)[0]["remarks"][-1])
 
 
+def test_a_program_without_backward_has_the_loss_that_grad_was_given(observe, write, rows):
+    write(
+        "train.py",
+        """
+        import torch
+        from torch.autograd import grad
+        weight, scaler = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD([weight], 0.0)
+        for size in (1.0, 2.0, 3.0):
+            (slope,) = grad(weight.square().sum(), weight, create_graph=True)
+            (weight.grad,) = grad(scaler.scale(size * slope.sum()), weight)
+            optimizer.step()
+        grad(weight.sum(), weight), (9 * weight.sum()).backward(), optimizer.step()
+        """,
+    )
+    observe("train.py")
+    assert [row.get("loss") for row in rows()] == [None, 4, 6, 9]
+
+
+def test_a_nan_that_ends_the_run_later_is_not_shown_with_later_batches(observe, write):
+    write(
+        "train.py",
+        """
+        import torch
+        model, x = torch.nn.Linear(1, 1), torch.ones(20, 1)
+        x[5] = torch.nan
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        batches = iter(torch.utils.data.DataLoader(x, 4))
+        for _ in range(4):
+            optimizer.zero_grad(), model(next(batches)).sum().backward(), optimizer.step()
+        """,
+    )
+    said = observe("train.py").stderr
+    assert "FloatingPointError: loss is NaN at step 2, in epoch 1, batch 1" in said
+    assert "seq-12" not in said
+
+
 def test_a_loss_is_logged_with_the_weight_that_backward_was_given(cli, observe, write, rows):
     write(
         "train.py",

@@ -201,3 +201,11 @@ def test_a_long_runs_spikes_are_searched_again_when_it_has_grown(command):
         found, again = (json.loads(command("report", "run", "--json").out) for _ in range(2))
         assert found["spikes"] == again["spikes"]
     assert {spike["step"] for spike in found["spikes"]} == {2**15 + 1, 100_000}
+
+
+def test_a_value_far_above_all_before_is_a_spike_however_wild_the_noise():
+    rng = np.random.default_rng(0)
+    values = np.append(1.1, 10 ** rng.uniform(-8, -0.5, 79) * (rng.random(79) < 0.7))
+    assert not find_spikes("loss", np.arange(80), values)
+    values[65] = 250
+    assert [spike.step for spike in find_spikes("loss", np.arange(80), values)] == [65]

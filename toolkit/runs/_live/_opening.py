@@ -41,12 +41,14 @@ from toolkit.runs._live._current import run_of_parent
 from toolkit.runs._live._output import protect_secrets
 from toolkit.runs._participants._provenance import git_state, package_versions, uncommitted_diff
 from toolkit.runs._store import _metrics, _notices, _undo
+from toolkit.runs._store._before_spikes import BEFORE_SPIKES
 from toolkit.runs._store._checkpoints import (
     checkpoints_after,
-    discard_numbered,
     latest_checkpoint,
+    numbered_paths,
     read_checkpoint,
     recover,
+    trainer_checkpoints,
 )
 from toolkit.runs._store._folder import (
     RUNS,
@@ -393,9 +395,9 @@ def _reopen(folder: RunFolder, request: RunRequest) -> RunRecord:
     record = folder.read()
     recover(folder)
     record.latest.ended = record.latest.ended or last_sign_of_life(folder, record)
-    if record.observed:
-        discard_numbered(folder)
     skipping, checkpoint = request.skipping, latest_checkpoint(folder)
+    if record.observed:
+        checkpoint = next(iter(trainer_checkpoints(folder)), None)
     if skipping is not None:
         title = skipping.checkpoint
         checkpoint = read_checkpoint(folder.checkpoints / title) if title else None
@@ -403,6 +405,10 @@ def _reopen(folder: RunFolder, request: RunRequest) -> RunRecord:
     earlier = folder.earlier / str(len(record.attempts))
     _undo.begin(folder, earlier, size)
     earlier.mkdir(parents=True, exist_ok=True)
+    if record.observed:  # A resume cannot go on from these, and its own steps will replace theirs.
+        _undo.discard_checkpoints(
+            folder, [*numbered_paths(folder), *folder.checkpoints.glob(BEFORE_SPIKES)]
+        )
     if skipping is not None:
         for loader, tags in skipping.tags.items():
             known = record.skipped.get(loader, ())

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from toolkit._errors import ToolkitError, warn
 from toolkit.datasets._api import BatchAddress
-from toolkit.diagnostics._api import printable
+from toolkit.diagnostics._api import mark_as_late, printable
 from toolkit.runs._participants._participant import (
     Attempt,
     BatchEvent,
@@ -206,18 +206,19 @@ class NanWatch(Participant):
         stops = self.attempt.record.stop_on_nan
         for streak in bad if stops is not False else ():
             if stops and not is_of_gradients(streak.note.metric):
-                raise NotFiniteError(f"{streak.note}.")
+                raise self._failure(streak.note, ".")
             if streak.has_lasted and not self._is_passive and streak.note.metric in self._losses():
-                raise NotFiniteError(
-                    f"{streak.note}, and is still not finite at step {event.step}. If that is "
-                    "meant, give --no-stop-on-nan, or stop_on_nan=False in a script."
+                raise self._failure(
+                    streak.note,
+                    f", and is still not finite at step {event.step}. If that is meant, give "
+                    "--no-stop-on-nan, or stop_on_nan=False in a script.",
                 )
 
     def finishing(self) -> None:
         for name in self._losses() if self.attempt.record.stop_on_nan is not False else ():
             streak = self._streaks.get(name)
             if streak and streak.rows > self._longest_recovery.get(name, 0):
-                raise NotFiniteError(f"{streak.note}, and was not finite again before the end.")
+                raise self._failure(streak.note, ", and was not finite again before the end.")
 
     def end(self, event: EndEvent) -> None:
         for streak in self._streaks.values():
@@ -226,6 +227,12 @@ class NanWatch(Participant):
                 drop_nan_note(self.attempt.folder, streak.note)
             else:
                 self._save(streak)
+
+    def _failure(self, note: NanNote, words: str) -> NotFiniteError:
+        error = NotFiniteError(f"{note}{words}")
+        if list(note.position.loaders) != list(self.attempt.positions.values()):
+            mark_as_late(error)
+        return error
 
     def _losses(self) -> list[str]:
         return losses_among({*self._were_finite, *self._streaks})

@@ -41,12 +41,15 @@ from toolkit.runs._participants._steps import Steps, shielded
 from toolkit.runs._participants._watched import _files
 from toolkit.runs._participants._watched._folder import SUBFOLDER
 from toolkit.runs._participants._watched._settings import OptimizerSettings, base_rates, set_rates
-from toolkit.runs._store._checkpoints import discard_numbered
+from toolkit.runs._store._before_spikes import keep_for, kept_for_spikes, recent_spikes
+from toolkit.runs._store._checkpoints import discard_out_of_sight, numbered_paths
+from toolkit.runs._store._folder import discard
 from toolkit.runs._store._metrics import read_rows
 from toolkit.runs._store._positions import first_nan
+from toolkit.runs._store._spikes import Spike, spikes_in
 
 _LONG_SEED = 2**32
-_KEPT = 2
+_KEPT, _KEPT_FOR_SPIKES = 2, 2
 _INTERVAL_VARIABLE = "TOOLKIT_SNAPSHOT_SECONDS"
 _INTERVAL_SECONDS = 120
 _SHARE_OF_TIME = 0.005
@@ -168,6 +171,8 @@ class Snapshots(_Objects):
         self._optimizers: set[int] = set()
         self._loader: str | None = None  # That of the first update.
         self._is_after_update = False
+        self._spikes: dict[int, Spike] = {}  # By their first steps.
+        self._room = 0  # For so many snapshots before spikes.
         self._objects: dict[str, Any] = {}
         steps.before_first_update.append(self._before_first_update)
 
@@ -213,7 +218,11 @@ class Snapshots(_Objects):
     def end(self, event: EndEvent) -> None:
         folder = self.attempt.folder
         if event.status == "done" and self.attempt.rank == 0 and first_nan(folder) is None:
-            discard_numbered(folder)
+            if paths := numbered_paths(folder):
+                keep_for(folder, spikes_in(folder, ["loss"]), self._room)
+            for path in paths:
+                discard_out_of_sight(path, folder)
+                discard(folder.random / path.name)
 
     def _take_if_due(self) -> None:
         if not self._is_possible:
@@ -245,13 +254,17 @@ class Snapshots(_Objects):
         if self._seconds is None and not is_chosen and size / _BYTES_A_SECOND > seconds:
             self._seconds = size / _BYTES_A_SECOND
             return
-        held = len(list(folder.checkpoints.glob("[0-9]*"))) * size
-        if (_KEPT + 1) * size > _SHARE_OF_FREE_DISK * (shutil.disk_usage(folder.path).free + held):
+        held = (len(numbered_paths(folder)) + len(kept_for_spikes(folder))) * size
+        room = _SHARE_OF_FREE_DISK * (shutil.disk_usage(folder.path).free + held)
+        self._room = min(int(room / max(size, 1)) - _KEPT - 1, _KEPT_FOR_SPIKES)
+        if self._room < 0:
             raise OSError(f"one has {size / 1e9:,.1f} GB, and the disk has too little room.")
         if (nan := first_nan(folder)) and nan.is_lasting:  # Those from before it must stay.
             self._last = time.monotonic()
             return
         self._objects = objects
+        self._spikes |= {spike.first_step: spike for spike in recent_spikes(folder)}
+        keep_for(folder, list(self._spikes.values()), self._room)
         self.save(keep=_KEPT)
 
 

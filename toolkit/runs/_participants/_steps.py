@@ -17,6 +17,8 @@ from toolkit.runs._participants._observer import Observer, weights_of
 from toolkit.runs._participants._participant import Attempt, Participant
 from toolkit.runs._store._positions import LoaderPosition
 
+_MOST_PARTS = 4096  # Of one loss. An attack may take gradients without end, and no update.
+
 
 class _Shield:
     """A block whose fault never ends the training. It tells of the first, and goes on."""
@@ -69,6 +71,8 @@ class Steps(Participant):
         self.before_row: list[Callable[[int, bool], bool]] = []
         self._log, self._patches = log, Patches()
         self._loss: Any = None
+        self._of_grad: list[Any] = []  # What `autograd.grad` was given since the last update.
+        self._hears_of_grad = False
         self._scale: Any = None  # What the next loss has been multiplied by.
         self._is_in_backward = self._has_closure_run = self._has_heard = False
         self._stepping: int | None = None  # The id of the outermost optimizer that is at it.
@@ -140,6 +144,29 @@ class Steps(Participant):
         patches.replace(scaler, "update", observed_update)
         patches.on_import(["torch._dynamo"], hide_from_compiler)
 
+    def _hear_of_grad(self) -> None:
+        """An update had no loss, so the program may get its gradients from `autograd.grad`.
+
+        No other is given this hook, since compilers call that function too.
+        """
+        torch, self._hears_of_grad = sys.modules["torch"], True
+        if (run_engine := getattr(torch.autograd, "_engine_run_backward", None)) is None:
+            return
+
+        def observed(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            gradients = run_engine(outputs, *args, **kwargs)
+            with shielded:
+                # With `create_graph`, the gradient is only a part of the loss.
+                is_last = not (self._is_in_backward or self._is_compiling() or args[2])
+                if is_last and all(type(o) is torch.Tensor and o.numel() == 1 for o in outputs):
+                    self._of_grad += self._values_of(outputs)
+                    del self._of_grad[:-_MOST_PARTS]
+            return gradients
+
+        self._patches.replace(
+            torch.autograd, "_engine_run_backward", torch.compiler.disable(observed)
+        )
+
     def _made(self, thing: Any) -> None:
         if hasattr(thing, "param_groups"):
             if self._newest is None and os.getpid() == self.attempt.process:
@@ -163,26 +190,32 @@ class Steps(Participant):
         self._places.append(weakref.ref(optimizer))
 
     def _add_loss(self, losses: Sequence[Any]) -> None:
-        scale, self._scale = self._scale, None
         # An optimizer such as L-BFGS tries many points in one step.
         if self._has_closure_run or os.getpid() != self.attempt.process:
+            self._scale = None
             return
         self._has_closure_run = self._stepping is not None
         self.attempt.backward_passes += 1
         if self._unheard is not None:
             self._log_if_weights_moved()
-        for loss in losses:
-            loss = loss.to_local() if hasattr(loss, "to_local") else loss
-            # A copy, since the program may go on to change its own in place.
-            value = loss.item() if loss.is_cpu else loss.detach().float().sum()
-            if scale is not None:
-                value = value / (scale.item() if loss.is_cpu else scale.to(value.device))
+        for value in self._values_of(losses):
             self._loss = value if self._loss is None else self._loss + value
         mark_progress()
         if self._newest is None:
             self._log_row(0, None)
         elif not self._has_heard and (optimizer := self._newest()):
             self._unheard = _version(optimizer), list(self.attempt.positions.values())
+
+    def _values_of(self, losses: Sequence[Any]) -> list[Any]:
+        scale, self._scale, values = self._scale, None, []
+        for loss in losses:
+            loss = loss.to_local() if hasattr(loss, "to_local") else loss
+            # A copy, since the program may go on to change its own in place.
+            value = loss.item() if loss.is_cpu else loss.detach().float().sum()
+            if scale is not None:
+                value = value / (scale.item() if loss.is_cpu else scale.to(value.device))
+            values.append(value)
+        return values
 
     def _log_if_weights_moved(self) -> None:
         """A compiled optimizer calls no hook, so its update shows at the next backward pass."""
@@ -221,6 +254,10 @@ class Steps(Participant):
     ) -> None:
         loss, self._loss, step = self._loss, None, self.attempt.step
         values, self.attempt.thread = {}, threading.get_ident()
+        if self._of_grad:
+            loss, self._of_grad = sum(self._of_grad) if loss is None else loss, []
+        elif loss is None and not self._hears_of_grad:
+            self._hear_of_grad()
         if loss is not None:
             values[f"loss_{place + 1}" if place else "loss"] = loss
         if rate is not None:

@@ -75,12 +75,6 @@ def trainer_checkpoints(folder: RunFolder) -> list[Checkpoint]:
     return [read_checkpoint(path) for path in complete_paths(folder) if path.name == TRAINER]
 
 
-def discard_numbered(folder: RunFolder) -> None:
-    for path in numbered_paths(folder):
-        discard_out_of_sight(path, folder)
-        discard(folder.random / path.name)
-
-
 def own_files(checkpoint: Path) -> set[str]:
     """Return the names of what the program itself has put there."""
     return set(os.listdir(checkpoint)) - _OUR_FILES

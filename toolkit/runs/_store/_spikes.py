@@ -43,6 +43,7 @@ _SMOOTHED = re.compile(r"epoch|avg|average|running|ema|smooth(ed)?")
 _HISTORY = 15  # The rows whose median is the usual level.
 _LEAST_ROWS = 12  # Fewer tell too little about the noise.
 _LEAST_SCORE = 6.0  # In units of the noise.
+_RECORD = 20  # So many times the highest value so far is a spike, whatever the noise.
 _MOST_STEPS_OF_A_FALL = 100  # Between rows that are further apart, a fall is just learning.
 # A long curve is searched in pieces. Their margins are wider than all windows together.
 _PIECE, _MARGIN = 1 << 15, 256
@@ -107,12 +108,13 @@ def loss_metric(names: Iterable[str]) -> str | None:
     return min(losses, key=rank, default=None)
 
 
-def read_metric(path: Path, name: str) -> tuple[NDArray[np.int64], _Values]:
-    """Return one metric's steps and values. To pick them out is far quicker than to parse rows."""
+def read_metric(path: Path, name: str, start: int = 0) -> tuple[NDArray[np.int64], _Values]:
+    """Pick one metric's steps and values out, from a byte on. To parse rows is far slower."""
     key = re.escape(json.dumps(name).encode())
     row = re.compile(rb'\{"step": (-?\d++),[^\n]*? %b: "?+([-+.\deNaInfity]++)"?+[,}]' % key)
     steps, values = array.array("q"), array.array("d")
     with path.open("rb") as file:
+        file.seek(start)
         while text := file.read(1 << 18) + file.readline():
             found = row.findall(text)
             steps.extend(map(int, map(itemgetter(0), found)))
@@ -225,6 +227,10 @@ class _Loss:
             kind = _Kind(scale, is_signed, is_smoothed=width > 1, has_zeros=not values.all())
             rises = _beyond_noise(functools.partial(_rises, kind), values, levels)
             falls = np.zeros_like(rises)
+            if width == 1 and not is_signed:
+                # A loss near zero swings by many powers of ten, so that no height is beyond noise.
+                highest = np.maximum.accumulate(values)[_HISTORY - 1 : -1]
+                rises[_HISTORY:] |= values[_HISTORY:] > _RECORD * np.maximum(highest, scale)
             for at in np.flatnonzero(rises).tolist():
                 rises[at] = not self._is_common(kind, width, at * width, levels[at], values[at])
             if width == 1:

@@ -39,6 +39,13 @@ def begin(folder: RunFolder, earlier: Path, metrics_bytes: int) -> None:
     write_json(_journal(folder), journal)
 
 
+def discard_checkpoints(folder: RunFolder, paths: list[Path]) -> None:
+    """They are deleted once the resume stands."""
+    (kept := folder.undo / folder.checkpoints.name).mkdir()
+    for path in paths:
+        shutil.move(path, kept / path.name)
+
+
 def commit(folder: RunFolder) -> None:
     """From here on the resume stands."""
     discard(_journal(folder))
@@ -100,6 +107,7 @@ def undo_if_due(folder: RunFolder) -> None:
     for path in (earlier / folder.checkpoints.name).glob("*"):
         discard(folder.checkpoints / path.name)  # A `best` that was made of an older checkpoint.
     _move_entries(earlier / folder.checkpoints.name, folder.checkpoints)
+    _move_entries(folder.undo / folder.checkpoints.name, folder.checkpoints)
     _move_entries(earlier, folder.path, but=(folder.checkpoints.name, folder.metrics.name))
     shutil.copy2(folder.undo / folder.record.name, draft := folder.undo / "draft")
     draft.replace(folder.record)
