@@ -130,7 +130,8 @@ two largest spikes, in `checkpoints/before-spikes/`. All take at most a quarter 
 and a run that ends well deletes all but those. Sharded weights get none.
 
 A snapshot lacks the program's own variables, such as its epoch or its place in a stream or a file.
-If the failure stays away without them, replay **fast-forwards**: it runs the loop from its start to
+If the failure stays away without them, or the snapshot is of a later phase, fold or loader, replay
+ **fast-forwards**: it runs the loop from its start to
 the snapshot's step, and loads the snapshot there. Meanwhile each model gives an earlier answer of
 the right shape, an indexed loader gives an earlier batch, and no gradient or update is computed. It
 gives up if that would take over ten minutes, unless you give `--all`. It cannot bring back what

@@ -121,9 +121,10 @@ def stretches_of(folder: RunFolder, first: int, last: int) -> tuple[Stretch, ...
 def _ask(lab: ProcessLab, summary: RunSummary, question: Probe) -> Trace:
     folder = summary.folder
     if case := case_of(summary):
-        route = case.exact.at(case.exact.start._replace(last=1), case.position)
+        route = case.exact.at(case.jump(1).start, case.position)
     else:  # From the start, since a run that is done has no batch left after its last checkpoint.
-        checkpoint = None if summary.status == "done" else latest_checkpoint(folder)
+        is_from_start = summary.status == "done" or summary.record.observed
+        checkpoint = None if is_from_start else latest_checkpoint(folder)
         start = Start(checkpoint.path.name if checkpoint else None, last=1)
         route = Experiment(start, Horizon(frozen(read_position(folder, 0))))
     return lab.run(route.probed(question))

@@ -170,7 +170,7 @@ class Evidence(SequenceEvidence):
     def passes_in_a_new_process(self) -> bool:
         if not self.route.horizon.position.loaders or self.route.start.last is not None:
             return False
-        trace = self.lab.run(self.case.exact.at(self.case.exact.start._replace(last=2)))
+        trace = self.lab.run(self.case.jump(2))
         return trace.symptom is None and trace.progress.reached
 
     def has_diverged(self) -> bool:

@@ -23,7 +23,6 @@ from toolkit.replay._oracles import (
 )
 from toolkit.replay._routes import Case, ranks_at
 from toolkit.runs._api import (
-    TRAINER,
     Checkpoint,
     Ending,
     LoaderPosition,
@@ -185,7 +184,7 @@ def _case(
         losses = dict(zip(steps[is_before].tolist(), values[is_before].tolist(), strict=True))
     world_size = ranks_at(position, summary.record)
     is_edited = bool(changed_sources(summary.folder))
-    is_observed = summary.record.observed is not None
+    notes = {name: one.state.get("snapshot") for name, one in _checkpoints(summary).items()}
     return Case(
         oracle,
         headline,
@@ -197,8 +196,8 @@ def _case(
         losses=losses,
         is_edited=is_edited if is_edited or has_sources(summary.folder) else None,
         can_start_all=summary.record.latest.distributed and can_start(world_size),
-        snapshots=frozenset(name for name in starts if is_observed and name and name != TRAINER),
-        is_observed=is_observed,
+        snapshots={name: bool(one.get("is_late")) for name, one in notes.items() if one},
+        is_observed=summary.record.observed is not None,
     )
 
 

@@ -195,7 +195,11 @@ class Inquiry:
             if is_there and mark.tags and batch.tags and tuple(mark.tags) != batch.tags:
                 reason = f"{batch} now holds other sequences."
         is_jump = route.start.last and self.case.is_affordable(self.case.exact)
-        if reason is None or (trace.symptom is None and is_jump):
+        # The program may change its dataset as it goes, which a snapshot leaves out.
+        is_unprepared = (
+            route.start.checkpoint in self.case.snapshots and not route.start.fast_forward
+        )
+        if reason is None or (trace.symptom is None and is_jump) or is_unprepared:
             return None
         words = f"Cannot decide: the data is no longer what the run had. {reason}"
         return Verdict("undecided", f"{words} Put the data back, or start a new run.", False)
@@ -278,8 +282,8 @@ def _growing_memory(trace: Trace, case: Case) -> list[str]:
 
 
 def _instead(trace: Trace) -> str:
-    if trace.shortfall is not None:
-        return trace.shortfall
+    if reason := trace.shortfall or trace.refusal:
+        return reason
     if trace.symptom is not None:
         return f"It failed in a different way: {trace.symptom.headline}"
     return (

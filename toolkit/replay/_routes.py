@@ -53,7 +53,8 @@ class Case:
             has not kept them all, and those that it has are the same.
         can_start_all: This machine, or the allocation that it is in, has room for all the ranks.
         has_no_limit: The user has asked for every batch, whatever that costs.
-        snapshots: Those of `starts` that lack the program's own variables.
+        snapshots: Those of `starts` that lack the program's own variables, each with whether it is
+            of a later phase, to which only a fast-forward leads.
         is_observed: The run is of an unchanged program, by `toolkit run --`.
     """
 
@@ -70,14 +71,24 @@ class Case:
     is_edited: bool | None = False
     can_start_all: bool = True
     has_no_limit: bool = False
-    snapshots: frozenset[str] = frozenset()
+    snapshots: Mapping[str | None, bool] = field(default_factory=dict)
     is_observed: bool = False
 
     @property
     def exact(self) -> Experiment:
         """Every batch since the last checkpoint before the failure."""
         horizon = Horizon(self.position, self.batches_ahead)
-        return Experiment(Start(next(iter(self.starts))), horizon, (self.rank,))
+        return Experiment(self.start_at(next(iter(self.starts))), horizon, (self.rank,))
+
+    def start_at(self, name: str | None, *, fast_forwards: bool = False) -> Start:
+        if name not in self.snapshots or not (fast_forwards or self.snapshots[name]):
+            return Start(name)
+        return Start(name, fast_forward=math.inf if self.has_no_limit else _FAST_FORWARD_SECONDS)
+
+    def jump(self, last: int) -> Experiment:
+        """The last batches, from the newest state that a program can take up at once."""
+        name = next(name for name in self.starts if not self.snapshots.get(name))
+        return self.exact.at(Start(name, last))
 
     @property
     def whole(self) -> Experiment:
@@ -134,12 +145,8 @@ class Case:
     def routes(self, last: int | None = None) -> Iterator[Experiment]:
         """Yield all that can be afforded, in the order in which they are tried."""
         alone = [*self._jumps(last), self.exact, *self.of_other_ranks(), *self._earlier()]
-        if (
-            self.exact != self.whole
-            and self.starts[self.whole.start.checkpoint] > AFFORDABLE_SECONDS
-        ):
-            seconds = math.inf if self.has_no_limit else _FAST_FORWARD_SECONDS
-            forward = self.exact.at(self.exact.start._replace(fast_forward=seconds))
+        forward = self.exact.at(self.start_at(self.exact.start.checkpoint, fast_forwards=True))
+        if forward not in alone and self.starts[self.whole.start.checkpoint] > AFFORDABLE_SECONDS:
             alone.insert(alone.index(self.whole), forward)
         together = [self.with_all_ranks(route) for route in alone if route.ranks == (self.rank,)]
         together = [route for route in together if not route.start.from_failure]
@@ -153,13 +160,9 @@ class Case:
         """List the routes that see more of the run's history, the widest first."""
         names = [*self.starts]
         own = names.index(route.start.checkpoint) + (route.start.last is None)
-        starts = [r.start for r in [self.exact, *self._earlier()]]
-        forward = dict.fromkeys(self.snapshots, route.start.fast_forward)
-        wider = [
-            route.at(Start(name, fast_forward=forward.get(name or "", 0)))
-            for name, *_ in starts
-            if names.index(name) >= own
-        ]
+        chosen = [one.start.checkpoint for one in [self.exact, *self._earlier()]]
+        starts = (self.start_at(n, fast_forwards=route.start.fast_forward > 0) for n in chosen)
+        wider = [route.at(start) for start in starts if names.index(start.checkpoint) >= own]
         most = math.inf if self.has_no_limit else _AFFORDABLE_FOR_A_CAUSE
         wider = [one for one in wider if self.is_affordable(one, most)]
         if not wider and (route.start.last or SOON) < SOON:
@@ -174,7 +177,7 @@ class Case:
         if start.last is None and not self.is_affordable(
             route, AFFORDABLE_SECONDS / self.world_size
         ):
-            start = start._replace(last=SOON)
+            start = self.jump(SOON).start if start.fast_forward else start._replace(last=SOON)
         return [
             replace(route.at(start, as_rank(route.horizon.position, rank)), ranks=(rank,))
             for rank in ranks[:_MOST_OTHER_RANKS]
@@ -190,10 +193,9 @@ class Case:
         together = f", with all {self.world_size} ranks" if len(route.ranks) > 1 else ""
         if start.last is None:
             rank = f" of rank {route.ranks[0]}" if self.world_size > len(route.ranks) else ""
-            forward = ", after running the loop up to there without training" * bool(
-                start.fast_forward
-            )
-            return f"every batch{rank} since {origin}{together}{forward}"
+            if start.fast_forward:
+                together += ", after running the loop up to there without training"
+            return f"every batch{rank} since {origin}{together}"
         earlier = f" and up to {start.last - 1} before it" if start.last > 1 else ""
         state = "saved at the failure" if start.from_failure else f"at {origin}"
         return (
@@ -214,15 +216,15 @@ class Case:
         # The state at the failure holds what the old code did, and no resume begins there.
         if count == 1 and self.has_saved_state and not self.is_edited:
             yield exact.at(Start(name, 1, from_failure=True))
-        yield exact.at(Start(name, count))
+        yield self.jump(count)
         if not is_affordable and count < SOON:
-            yield exact.at(Start(name, SOON))
+            yield self.jump(SOON)
 
     def _earlier(self) -> list[Experiment]:
         """The harm may be in the checkpoint: try the one before, the oldest, and the start."""
         names = [*self.starts][1:]
         chosen = {*names[:1], *names[-2:], self.whole.start.checkpoint}
-        return [self.exact.at(Start(name)) for name in names if name in chosen]
+        return [self.exact.at(self.start_at(name)) for name in names if name in chosen]
 
 
 def as_rank(position: RankPosition, rank: int) -> RankPosition:

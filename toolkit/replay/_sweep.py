@@ -11,7 +11,6 @@ from toolkit.replay._experiment import (
     Given,
     OutOfBudget,
     Skip,
-    Start,
     Trace,
     Use,
 )
@@ -172,7 +171,7 @@ class Sweep:
             return None
         marks = [mark for mark in origin.horizon.position.loaders if mark.loader != last.loader]
         mark = LoaderPosition(last.loader, last.address, stages[last.loader], None)
-        start = Start(origin.start.checkpoint, self._span, origin.start.from_failure)
+        start = origin.start._replace(last=self._span)
         return origin.at(start, RankPosition((*marks, mark), step=origin.horizon.position.step))
 
     def _explain(self, experiment: Experiment, trace: Trace, skip: Skip) -> bool:

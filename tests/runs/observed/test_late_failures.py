@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 
@@ -63,8 +64,8 @@ def pretend_it_took(run, seconds):
 
 @pytest.fixture
 def fail_at_hour_nine(cli, write, tmp_path):
-    def run(batches, setup="", fault=""):
-        write("train.py", PROGRAM.format(batches=batches, setup=setup, fault=fault))
+    def run(batches="", setup="", fault="", program=PROGRAM, **more):
+        write("train.py", program.format(batches=batches, setup=setup, fault=fault, **more))
         flag = write("is_live", "")
         command = "run", "--dir", "r", "--", sys.executable, "train.py"
         cli(*command, env={"TOOLKIT_SNAPSHOT_SECONDS": "2"})
@@ -187,3 +188,51 @@ def test_a_resume_does_not_go_on_from_a_snapshot(fail_at_hour_nine, cli, metrics
     assert metrics("r")[:32] == before
     assert len(metrics("r")) == 40
     assert not list(tmp_path.glob("r/**/watched"))
+
+
+FOLDS = """
+import os, time, torch
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+torch.manual_seed(0)
+data, step = TensorDataset(torch.randn(120, 3), torch.randint(3, (120,))), 0
+{setup}
+for fold in range(3):
+    model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 3))
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
+    for x, y in DataLoader(Subset(data, range(40 * fold, 40 * fold + 40)), 4, shuffle={shuffle}):
+        step += 1
+        if step == 26 and os.path.exists("is_live"):
+            time.sleep(3)
+        {fault}
+        optimizer.zero_grad(), nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step(), schedule.step()
+"""
+
+
+def test_a_later_fold_has_snapshots_from_which_it_takes_the_runs_steps(fail_at_hour_nine, replay):
+    fail_at_hour_nine(program=FOLDS, shuffle=True, fault=BY_CHANCE.replace("33", "30"))
+    verdict, said = replay()
+    assert "without training" in said
+    assert verdict["verdict"] == "gone"
+
+
+def test_a_bad_item_in_a_later_fold_is_found(fail_at_hour_nine, replay, cli):
+    fail_at_hour_nine(program=FOLDS, shuffle=False, setup="data.tensors[1][115] = 7")
+    for options in ([], ["--all"]):
+        verdict, _ = replay("--isolate", *options)
+        assert (verdict["tags"], verdict["conclusive"]) == (["seq-35"], True)
+    assert cli(*shlex.split(verdict["command"])[1:]).returncode == 0
+
+
+def test_a_dataset_that_grows_is_not_taken_for_changed_data(fail_at_hour_nine, replay):
+    setup = "labels[45] = 7; rows = torch.utils.data.Subset(TensorDataset(features, labels), [])"
+    grown = "setattr(rows, 'indices', range(12 * epoch + 12)) or loader"
+    fail_at_hour_nine(grown, setup + "; loader = DataLoader(rows, 3)")
+    verdict, _ = replay("--isolate")
+    assert ([tag.rpartition("/")[2] for tag in verdict["tags"]], verdict["conclusive"]) == (
+        ["seq-45"],
+        True,
+    )

@@ -16,7 +16,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -226,6 +226,11 @@ class _ObservedSource(TorchSource):
 
     def content(self, position: Position, share: Share, used: Position) -> dict[str, Any]:
         return {}
+
+    def position_in(self, state: Mapping[str, Any], share: Share) -> Position:
+        if self._attempt.is_fast_forwarding:  # Its dataset may yet grow to that size.
+            state = {**state, "size": self._size}
+        return super().position_in(state, share)
 
     def data_since(self, address: BatchAddress) -> int:
         return int(read_facts(self.log_path(address.epoch, address.rank)).get("data_since", 1))

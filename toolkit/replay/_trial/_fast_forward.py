@@ -10,16 +10,24 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sized
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolkit._libraries import Patches
 from toolkit.replay._trial._server import silenced
 from toolkit.runs._api import TrialParticipant, unwrapped
 
-_KEPT_ANSWERS = 4  # Of each model, since one may take gigabytes.
+_KEPT_ANSWERS = 6  # Of each model, since one may take gigabytes.
 _SECONDS_TO_JUDGE = 10
+
+
+class _Remembered(NamedTuple):
+    """A model's answers by the outline of their input, and a zero for each weight."""
+
+    answers: dict[object, Any]
+    gradients: dict[Any, Any]
 
 
 class FastForward(TrialParticipant):
@@ -31,9 +39,9 @@ class FastForward(TrialParticipant):
 
     def __init__(self, on_step: Callable[[float], None]) -> None:
         self._on_step, self._patches, self._quiet = on_step, Patches(), contextlib.ExitStack()
-        self._idle: set[int] = set()  # The ids of optimizers.
-        self._answers: dict[object, dict[object, Any]] = {}
-        self._zeros: dict[Any, Any] = {}  # A gradient for each weight.
+        # Both are weak, since the snapshot names objects by counting those that are alive.
+        self._idle: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._models: weakref.WeakKeyDictionary[Any, _Remembered] = weakref.WeakKeyDictionary()
         self._is_inside, self._began, self._told = False, 0.0, 0.0
 
     def start(self) -> None:
@@ -47,10 +55,10 @@ class FastForward(TrialParticipant):
     def update(self, optimizer: Any) -> None:
         if not self.attempt.is_fast_forwarding or self.attempt.resumed_from is None:
             return
-        if not self._idle:
+        if not self._began:
             self._begin()
-        if id(optimizer) not in self._idle:
-            self._idle.add(id(optimizer))
+        if optimizer not in self._idle:
+            self._idle.add(optimizer)
             self._skip_updates(optimizer)
         if (now := time.monotonic()) > self._told + 1:
             self._told, spent = now, now - self._began
@@ -61,7 +69,9 @@ class FastForward(TrialParticipant):
         """The snapshot is loaded."""
         self._patches.undo()
         self._quiet.close()
-        self._answers, self._zeros = {}, {}
+        self._models.clear()
+        for optimizer in self._idle:
+            optimizer.step = getattr(optimizer.step, "real", optimizer.step)
 
     def _begin(self) -> None:
         torch = sys.modules["torch"]
@@ -81,9 +91,10 @@ class FastForward(TrialParticipant):
                 self._is_inside = False
 
         def backward(*_: object, **__: object) -> None:
-            for weight, zero in self._zeros.items():
-                if weight.requires_grad and weight.grad is None:
-                    weight.grad = zero
+            for model in self._models.values():
+                for weight, zero in model.gradients.items():
+                    if weight.requires_grad and weight.grad is None:
+                        weight.grad = zero
 
         self._patches.replace(torch.nn.Module, "__call__", call_module)
         self._patches.replace(torch.autograd, "backward", backward)
@@ -94,15 +105,15 @@ class FastForward(TrialParticipant):
         inputs = trees.tree_leaves((args, kwargs))
         if any(isinstance(one, torch.Tensor) and one.requires_grad for one in inputs):
             return model(*args, **kwargs)  # It is to be differentiated, as for a penalty.
-        answers = self._answers.setdefault((id(model), model.training), {})
-        if (key := (*kwargs, *map(_outline, inputs))) not in answers:
+        answers, gradients = self._models.setdefault(model, _Remembered({}, {}))
+        if (key := (model.training, *kwargs, *map(_outline, inputs))) not in answers:
             if len(answers) == _KEPT_ANSWERS:
                 del answers[next(iter(answers))]
             with torch.no_grad():
                 answers[key] = model(*args, **kwargs)
             for weight in model.parameters():
-                if weight.requires_grad and weight not in self._zeros:
-                    self._zeros[weight] = torch.zeros_like(weight)
+                if weight.requires_grad and weight not in gradients:
+                    gradients[weight] = torch.zeros_like(weight)
         return trees.tree_map_only(torch.Tensor, torch.clone, answers[key])
 
     def _skip_updates(self, optimizer: Any) -> None:
@@ -116,7 +127,8 @@ class FastForward(TrialParticipant):
                 return hooked(optimizer, *args, **kwargs)
             return real(*args, **kwargs)  # A schedule that is made meanwhile keeps this method.
 
-        self._patches.replace(optimizer, "step", MethodType(step, optimizer))
+        vars(step)["real"] = real
+        optimizer.step = MethodType(step, optimizer)
 
 
 def _outline(value: object) -> object:

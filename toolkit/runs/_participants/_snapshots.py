@@ -7,6 +7,7 @@ program's own variables, so a replay begins at it, and a resume does not.
 import contextlib
 import gc
 import importlib
+import itertools
 import math
 import os
 import random
@@ -14,6 +15,7 @@ import shutil
 import sys
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -128,16 +130,29 @@ class _Objects(Participant):
         super().__init__(attempt)
         self._steps, self._observer = steps, steps.observer
         self._has_begun = False
+        self._met: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._numbers = map(str, itertools.count(1))
+        steps.before_first_update.append(self._meet)
 
     def _begin_once(self) -> None:
         if not self._has_begun and self._observer.living("optimizer"):
-            self._has_begun, objects = True, self._named()
-            optimizers = {n: t for n, t in objects.items() if kind_of(t) == "optimizer"}
-            schedules_of = self._observer.schedules_of
-            self._begin({n: OptimizerSettings(t, schedules_of(t)) for n, t in optimizers.items()})
+            gc.collect()
+            for optimizer in self._observer.living("optimizer"):
+                self._met.add(optimizer)
+                self._note(next(self._numbers), optimizer)
+            self._has_begun = True
 
-    def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
-        """Training is about to begin, with optimizers that were built so."""
+    def _meet(self, optimizer: Any) -> None:
+        self._begin_once()
+        if optimizer not in self._met:
+            self._met.add(optimizer)
+            self._note(next(self._numbers), optimizer)
+
+    def _note(self, number: str, optimizer: Any) -> None:
+        """It is about to train, and still as it was built."""
+
+    def _settings_of(self, optimizer: Any) -> OptimizerSettings:
+        return OptimizerSettings(optimizer, self._observer.schedules_of(optimizer))
 
     def _named(self) -> dict[str, Any]:
         """Of the models: those that are trained, and others of their class, such as averages."""
@@ -167,45 +182,43 @@ class Snapshots(_Objects):
         self._due = self._last + self._interval
         self._seconds: float | None = None  # What a snapshot takes.
         self._is_possible = attempt.rank == 0
-        self._records: dict[str, Any] = {}
-        self._optimizers: set[int] = set()
-        self._loader: str | None = None  # That of the first update.
-        self._is_after_update = False
+        self._records: weakref.WeakKeyDictionary[Any, tuple[str, Any]] = weakref.WeakKeyDictionary()
+        self._has_later_optimizer = False
+        self._first_loader: str | None = None  # That of the first update.
+        self._loader: str | None = None  # That of the last, if a snapshot is due at its next batch.
         self._spikes: dict[int, Spike] = {}  # By their first steps.
         self._room = 0  # For so many snapshots before spikes.
         self._objects: dict[str, Any] = {}
-        steps.before_first_update.append(self._before_first_update)
+        self._notes: dict[str, Any] = {}
 
-    def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
-        self._records = {name: one.record for name, one in settings.items()}
-        self._optimizers = set(map(id, self._observer.living("optimizer")))
-
-    def _before_first_update(self, optimizer: Any) -> None:
-        self._begin_once()
-        # A trial could not be put into a later phase or fold: it would be building the first.
-        self._is_possible &= id(optimizer) in self._optimizers
+    def _note(self, number: str, optimizer: Any) -> None:
+        self._records[optimizer] = number, self._settings_of(optimizer).record
+        self._has_later_optimizer = self._has_begun
 
     def logged(self) -> None:
-        if self._loader is not None and time.monotonic() < self._due:
+        if (now := time.monotonic()) < self._due and self._first_loader is not None:
             return
         loader = ""
         for position in self.attempt.positions.values():
             loader = position.loader if position.is_open else loader
-        self._loader = loader if self._loader is None else self._loader
-        self._is_after_update = loader == self._loader
-        if self._is_after_update and not loader:
-            self._take_if_due()
-        elif self._is_after_update:
+        self._first_loader = loader if self._first_loader is None else self._first_loader
+        # A trial comes to the first loader at once, so wait in case that has its turn again.
+        if loader != self._first_loader and now < self._due + self._interval / 2:
+            self._loader = None
+        elif loader:
+            self._loader = loader
             self.attempt.mute(self.batch, False)
+        else:
+            self._take_if_due(loader)
 
     def batch(self, event: BatchEvent) -> None:
         if not self._has_begun:
             self._begin_once()
-        elif not self._is_after_update:
+        elif self._loader is None:
             self.attempt.mute(self.batch)
         elif event.stage == "fetching" and event.loader == self._loader:
-            self._is_after_update = False
-            self._take_if_due()
+            self._loader = None
+            self._take_if_due(event.loader)
 
     def checkpoint(self, event: CheckpointEvent) -> None:
         if event.files is None or not self._objects:
@@ -213,7 +226,7 @@ class Snapshots(_Objects):
         (folder := event.files / SUBFOLDER).mkdir()
         for name, thing in self._objects.items():
             _files.save(folder, name, _files.state_of(thing), name=name)
-        event.state["snapshot"] = {"loader": self._loader, "optimizers": self._records}
+        event.state["snapshot"] = self._notes
 
     def end(self, event: EndEvent) -> None:
         folder = self.attempt.folder
@@ -224,7 +237,7 @@ class Snapshots(_Objects):
                 discard_out_of_sight(path, folder)
                 discard(folder.random / path.name)
 
-    def _take_if_due(self) -> None:
+    def _take_if_due(self, loader: str) -> None:
         if not self._is_possible:
             self._due = math.inf
         if (began := time.monotonic()) < self._due or not self._has_begun:
@@ -232,6 +245,12 @@ class Snapshots(_Objects):
         if self._steps.has_gradients or threading.get_ident() != self._thread:
             return
         is_chosen = _INTERVAL_VARIABLE in os.environ
+        self._notes = {
+            "loader": loader,
+            "optimizers": dict(self._records.values()),
+            # In a later phase or fold, whose objects a program that has just begun does not have.
+            "is_late": self._has_later_optimizer or loader != self._first_loader,
+        }
         try:
             with unobserved():
                 self._take((began - self._last) * _SHARE_OF_TIME, is_chosen=is_chosen)
@@ -278,15 +297,16 @@ class FromSnapshot(_Objects):
         super().__init__(attempt, steps)
         self._notes = attempt.resumed_from and attempt.resumed_from.state.get("snapshot")
         self._step = attempt.resumed_from.step if attempt.resumed_from else 0
-        self._settings: dict[str, OptimizerSettings] = {}
+        self._built: list[tuple[Any, OptimizerSettings, dict[str, Any]]] = []  # And as in the run.
         self._rates: dict[int, float] = {}  # By step, where the program sets them by hand.
         self._shares: dict[int, list[float]] = {}  # Each group's part of that, by optimizer.
         self._has_begun = not self._notes
         steps.before_update.append(self._before_update)
         steps.before_row.append(self._drops_row)
 
-    def _begin(self, settings: dict[str, OptimizerSettings]) -> None:
-        self._settings = settings
+    def _note(self, number: str, optimizer: Any) -> None:
+        if self._notes and (then := self._notes["optimizers"].get(number)):
+            self._built.append((optimizer, self._settings_of(optimizer), then))
 
     def batch(self, event: BatchEvent) -> None:
         if self._notes:
@@ -296,7 +316,6 @@ class FromSnapshot(_Objects):
                 self._load()
 
     def _before_update(self, optimizer: Any) -> None:
-        self._begin_once()
         shares, rate = self._shares.get(id(optimizer)), self._rates.get(self.attempt.step + 1)
         if shares and rate is not None:
             set_rates(optimizer, [share * rate for share in shares])
@@ -316,15 +335,14 @@ class FromSnapshot(_Objects):
         if not notes or (checkpoint := self.attempt.resumed_from) is None:
             return
         with unobserved():
-            objects = self._named()
-            for name, thing in objects.items():
+            for name, thing in self._named().items():
                 if file := _files.find(Path(checkpoint.path, SUBFOLDER), name):
                     thing.load_state_dict(_files.load(file))
-            for name, settings in self._settings.items():
-                if then := notes["optimizers"].get(name):
-                    if not self.attempt.is_fast_forwarding:
-                        self._follow_rates(objects[name], then, settings.record)
-                    settings.apply(then)
+            for optimizer, settings, then in self._built:
+                if not self.attempt.is_fast_forwarding:
+                    self._follow_rates(optimizer, then, settings.record)
+                settings.apply(then)
+        self._built = []
         self.attempt.step, self.attempt.is_fast_forwarding = self._step, False
         self.attempt.tell("watch")
 

@@ -12,6 +12,7 @@ from toolkit import _startup
 from toolkit._errors import ResumeRefusedError
 from toolkit._libraries import Patches
 from toolkit._logging import log as logger
+from toolkit.datasets._api import outer_frames
 from toolkit.diagnostics._api import mark_progress
 from toolkit.runs._participants._observer import Observer, weights_of
 from toolkit.runs._participants._participant import Attempt, Participant
@@ -78,6 +79,10 @@ class Steps(Participant):
         self._stepping: int | None = None  # The id of the outermost optimizer that is at it.
         self._rate: Any = None
         self._places: list[weakref.ref[Any]] = []
+        # Where each optimizer was made, and those from there that had trained by then.
+        self._origins: weakref.WeakKeyDictionary[Any, tuple[object, Any]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._in_step: set[int] | None = None  # The places that this step has had.
         self._newest: weakref.ref[Any] | None = None  # The optimizer that was made last.
         self._unheard: tuple[int, Sequence[LoaderPosition]] | None = None
@@ -172,9 +177,16 @@ class Steps(Participant):
             if self._newest is None and os.getpid() == self.attempt.process:
                 _startup.take_ownership(is_driver=False)
             self._newest = weakref.ref(thing)
+            site = [(frame.f_code, frame.f_lasti) for frame in outer_frames()]
+            trained = filter(None, (held() for held in self._places))
+            earlier = [one for one in trained if self._origins.get(one, [None])[0] == site]
+            self._origins[thing] = site, weakref.WeakSet(earlier)
 
     def _give_place(self, optimizer: Any) -> None:
-        """An optimizer takes the place, and so the metrics' names, of one that it replaces."""
+        """An optimizer takes the place, and so the metrics' names, of one that it replaces.
+
+        That one is gone, has its weights, or was made by the same call, as for the fold before.
+        """
         if self._stepping is not None:  # It is the inner one of a wrapper.
             return
         own = set(map(id, weights_of(optimizer)))
@@ -183,8 +195,10 @@ class Steps(Participant):
                 hear(optimizer)
             living = self.observer.living("model")
             self.models.update(m for m in living if not own.isdisjoint(map(id, weights_of(m))))
+        _, earlier = self._origins.get(optimizer, (None, ()))
         for place, held in enumerate(self._places):
-            if (other := held()) is None or not own.isdisjoint(map(id, weights_of(other))):
+            other = held()
+            if other is None or other in earlier or not own.isdisjoint(map(id, weights_of(other))):
                 self._places[place] = weakref.ref(optimizer)
                 return
         self._places.append(weakref.ref(optimizer))
