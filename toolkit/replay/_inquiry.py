@@ -196,10 +196,8 @@ class Inquiry:
                 reason = f"{batch} now holds other sequences."
         is_jump = route.start.last and self.case.is_affordable(self.case.exact)
         # The program may change its dataset as it goes, which a snapshot leaves out.
-        is_unprepared = (
-            route.start.checkpoint in self.case.snapshots and not route.start.fast_forward
-        )
-        if reason is None or (trace.symptom is None and is_jump) or is_unprepared:
+        is_bare = route.start.checkpoint in self.case.snapshots and not route.start.fast_forward
+        if reason is None or (trace.symptom is None and is_jump) or is_bare:
             return None
         words = f"Cannot decide: the data is no longer what the run had. {reason}"
         return Verdict("undecided", f"{words} Put the data back, or start a new run.", False)

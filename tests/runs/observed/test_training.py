@@ -269,6 +269,24 @@ def test_a_nan_that_ends_the_run_later_is_not_shown_with_later_batches(observe, 
     assert "seq-12" not in said
 
 
+def test_a_folds_optimizers_log_as_those_before_also_if_these_are_kept(observe, write, rows):
+    write(
+        "train.py",
+        """
+        import torch
+        kept = []
+        for fold in (1, 2):
+            weights = [torch.nn.Parameter(torch.ones(())) for _ in "ab"]
+            kept += [torch.optim.SGD([weight], 0.0) for weight in weights]
+            for size, weight, optimizer in zip((1, 10), weights, kept[-2:]):
+                (fold * size * weight).backward(), optimizer.step()
+        """,
+    )
+    observe("train.py")
+    losses = [(row["step"], *item) for row in rows() for item in row.items() if "loss" in item[0]]
+    assert losses == [(1, "loss", 1), (1, "loss_2", 10), (2, "loss", 2), (2, "loss_2", 20)]
+
+
 def test_a_loss_is_logged_with_the_weight_that_backward_was_given(cli, observe, write, rows):
     write(
         "train.py",
