@@ -25,6 +25,8 @@ from toolkit.runs._api import (
     Participant,
     attempt_of,
     first_nan,
+    point_to,
+    pointer_to,
     save_settings,
     shielded,
 )
@@ -47,6 +49,8 @@ class _Libraries(Participant):
         self._trainer: int | None = None  # The id of the first, while it trains.
         self._has_trained = False
         self._saved: Path | None = None
+        self._training: list[Any] = []  # The sources of Lightning's training batches.
+        self._is_in_epoch = False
         self._last_in_use: object = None
         self._handed_out: deque[list[str]] | None = None  # The tags of batches yet to be used.
 
@@ -84,7 +88,7 @@ class _Libraries(Participant):
         self._patches.replace(owner, name, wrapper)
 
     def _join_torch(self, torch: Any) -> None:
-        _loaders().follow_loaders(self._run, self._patches)
+        self._lineages = _loaders().follow_loaders(self._run, self._patches)
 
     # Settings.
 
@@ -188,13 +192,30 @@ class _Libraries(Participant):
             old(trainer, *args, **kwargs)
             with shielded:
                 given = inspect.signature(old).bind(trainer, *args, **kwargs).arguments
-                # From the middle of an epoch, Lightning would begin its data again.
-                is_between = trainer.is_last_batch and not trainer.validating
-                if is_between and not given.get("weights_only"):
+                if not given.get("weights_only") and self._can_go_on(trainer):
                     self._note_saved(trainer, Path(given["filepath"]))
 
         self._wrap(module.Trainer, "fit", fit)
         self._wrap(module.Trainer, "save_checkpoint", save)
+
+    def _can_go_on(self, trainer: Any) -> bool:
+        """Tell whether Lightning could go on from here, and note where its training loaders are."""
+        if id(trainer) != self._trainer or (loaders := trainer.fit_loop._combined_loader) is None:
+            return False
+        loop, sources = trainer.fit_loop.epoch_loop, self._sources()
+        progress = loop.batch_progress.current
+        self._training = [sources.get(one) for one in loaders.flattened]
+        self._is_in_epoch = progress.ready > 0 and not trainer.is_last_batch
+        if progress.ready != progress.processed:  # As after an exception.
+            return False
+        if trainer.is_last_batch and not trainer.validating:
+            return True
+        # Before version 2.5 it would take a batch again, or leave one out.
+        is_able = hasattr(loop, "restarted_on_last") and not loop._should_accumulate()
+        return is_able and (all(self._training) or not self._is_in_epoch)
+
+    def _sources(self) -> dict[Any, Any]:
+        return {loader: one.source for loader, one in self._lineages.of_loader.items()}
 
     def _train(self, train: Method, call: inspect.BoundArguments, start: str) -> Any:
         """Begin the first training where this attempt does. `start` names the argument."""
@@ -226,6 +247,11 @@ class _Libraries(Participant):
         nan = first_nan(self.attempt.folder)
         if id(trainer) != self._trainer or self._run.replaying or (nan and nan.is_lasting):
             return
+        start = self.attempt.resumed_from
+        if start and start.step == self.attempt.step:  # Lightning may end that epoch once more.
+            if self.attempt.rank == 0:
+                point_to(start, path.absolute())
+            return
         self._saved = path.absolute()
         try:
             with shielded:
@@ -234,9 +260,15 @@ class _Libraries(Participant):
             self._saved = None
 
     def checkpoint(self, event: CheckpointEvent) -> None:
-        if self._saved is not None and self.attempt.rank == 0:
-            event.state["file"] = str(self._saved)
-            event.state["file_time"] = self._saved.stat().st_mtime_ns
+        if self._saved is None:
+            return
+        if self.attempt.rank == 0:
+            event.state.update(pointer_to(self._saved))
+        for loader, source in self._sources().items():
+            if source and source.passes and event.files:
+                trains = source in self._training
+                goes_on = trains and self._is_in_epoch
+                source.passes.save(loader, event.files, trains=trains, goes_on=goes_on)
 
 
 def _loaders() -> Any:

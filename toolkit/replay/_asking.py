@@ -57,9 +57,12 @@ def show_data(
             found = itertools.chain(*locate(lab, summary, question))
             return [one.shown or Section(f"No recent batch has {one.tag!r}.") for one in found]
         if not (stretches := stretches_of(summary.folder, step, step)):
+            source = "each run.log, from a Loader or from what was passed to run.attach"
+            if summary.record.observed:
+                source = "each update, from a DataLoader whose dataset has indices"
             raise ToolkitKeyError(
                 f"The run {summary.folder} has noted no batch for step {step}. It notes them for "
-                "each run.log, from a Loader or from what was passed to run.attach."
+                f"{source}."
             )
         before = (one.skipped for one in summary.record.attempts if (one.step or 0) < step)
         skipped = {(name, tag) for some in before for name in some for tag in some[name]}

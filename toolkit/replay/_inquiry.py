@@ -208,6 +208,10 @@ class Inquiry:
         if case.with_all_ranks(route) in self._passed:
             route = case.with_all_ranks(route)
         route = self._faithful(route.ranks) or route
+        if not self._passed:
+            return self._too_costly(
+                f"Cannot decide without replaying {case.describe(route)}", route
+            )
         if (exact := self._passed.get(route)) is None:
             return self._too_short("The failure did not come back with the last batches")
         if exact.symptom is not None:

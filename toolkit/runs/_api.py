@@ -48,6 +48,8 @@ from toolkit.runs._store._checkpoints import (
     TRAINER,
     Checkpoint,
     latest_checkpoint,
+    point_to,
+    pointer_to,
     resumable_checkpoints,
     trainer_checkpoints,
 )

@@ -31,6 +31,7 @@ from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem, TorchBatches
 from toolkit._integrations._torch_loader._indexed import index_sampler, length_of
 from toolkit._integrations._torch_loader._lineages import Lineages, SkippedItems
+from toolkit._integrations._torch_loader._passes import Passes
 from toolkit._integrations._torch_loader._recorded import (
     LOG_VERSION,
     Recorded,
@@ -52,21 +53,22 @@ from toolkit.datasets._api import (
     Share,
     spread_over,
 )
-from toolkit.diagnostics._api import Mark
+from toolkit.diagnostics._api import Mark, mark_progress
 from toolkit.runs import Run
 from toolkit.runs._api import LineFile, attempt_of, shielded
 
 _MOST_BYTES = 256 << 20  # Of one loader's orders, for all ranks together.
 _LEAST_EPOCHS, _MOST_EPOCHS = 4, 1000
+_LIGHTNING = ("lightning", "pytorch_lightning")
 # These hold no batch back, or we know which.
-_KNOWN_WRAPPERS = ("tqdm", "rich", "accelerate", "transformers", "lightning", "pytorch_lightning")
+_KNOWN_WRAPPERS = ("tqdm", "rich", "accelerate", "transformers", *_LIGHTNING)
 _LISTS_OF_KEYS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 # Where a trainer knows the user's rows better than the dataset that it has made of them.
 tags_of_dataset: "weakref.WeakKeyDictionary[Any, Sequence[str]]" = weakref.WeakKeyDictionary()
 
 
-def follow_loaders(run: Run, patches: Patches) -> None:
+def follow_loaders(run: Run, patches: Patches) -> Lineages:
     attempt, skipped = attempt_of(run), SkippedItems()
     lineages = Lineages(attempt, writes=not run.replaying)
     construct, iterate, sampler_of = (
@@ -86,13 +88,16 @@ def follow_loaders(run: Run, patches: Patches) -> None:
     def observed_iter(loader: DataLoader[Any]) -> Any:
         source = None
         # accelerate stays one batch ahead of the loop. Its dispatcher deals out what rank 0 reads.
-        caller = sys._getframe(1).f_code.co_qualname.partition(".")[0]
+        code = sys._getframe(1).f_code
+        caller = code.co_qualname.partition(".")[0]
         with shielded:
             is_own = os.getpid() == attempt.process and attempt.end is None
             if is_own and _is_followable(loader) and caller != "DataLoaderDispatcher":
                 lineage = lineages.of_loader.get(loader) or lineages.find(loader)
                 if lineage.source is None:
                     lineage.source = _ObservedSource(run, loader, lineages, skipped)
+                if lineage.source.passes is None and library_of(code.co_filename) in _LIGHTNING:
+                    lineage.source.keep_passes()
                 lineage.source.prepare(loader, is_fetched_ahead=caller == "DataLoaderShard")
                 source = lineage.source
         if source is None:
@@ -101,6 +106,8 @@ def follow_loaders(run: Run, patches: Patches) -> None:
             return _TrialIterator(source, loader, functools.partial(iterate, loader))
         source.is_starting, began = True, time.perf_counter()
         try:
+            if source.passes:
+                source.passes.begin(loader, "iter")
             return _LiveIterator(source, loader, iterate(loader))
         finally:
             source.is_starting = False
@@ -115,6 +122,7 @@ def follow_loaders(run: Run, patches: Patches) -> None:
     patches.replace(DataLoader, "__init__", observed_init)
     patches.replace(DataLoader, "__iter__", observed_iter)
     patches.replace(DataLoader, "_index_sampler", property(tapped_sampler))
+    return lineages
 
 
 def _is_followable(loader: DataLoader[Any]) -> bool:
@@ -132,6 +140,7 @@ class _ObservedSource(TorchSource):
         self.is_starting, self._lineages, self._skipped = False, lineages, skipped
         self.live: _LiveReading | None = None
         self.wrapped: _WrappedPass | None = None
+        self.passes: Passes | None = None
         self.open_iterator: weakref.ref[_Iterator] | None = None
         self.workers: list[WorkerStandIn] = []
         self._log_sizes: deque[tuple[Path, int]] = deque()
@@ -154,6 +163,12 @@ class _ObservedSource(TorchSource):
         own = own or id_tags(loader.dataset)
         self.names = Tags("" if own else self._lineages.prefix_of(loader, self._size), own)
         vars(self).pop("_batches", None)
+
+    def keep_passes(self) -> None:
+        self.handle.meet_supervisor()
+        self.passes = Passes(self._attempt, self.label)
+        if self.passes.is_resuming and not self.passes.goes_on:  # It may have been cut short.
+            self.handle.end_iteration()
 
     def prepare(self, loader: DataLoader[Any], *, is_fetched_ahead: bool) -> None:
         """The program has called `iter`."""
@@ -220,7 +235,11 @@ class _ObservedSource(TorchSource):
         reading, self.live = self.live, None
         with OwnGenerators(0):  # A sampler may draw to tell its length.
             length = length_of(index_sampler(self.loader))
-        reading.batches = None if length is None else position.step + length
+        # Under Hugging Face's resume, the sampler has only the rest of the epoch.
+        done = 0 if self.passes else position.step
+        reading.batches = None if length is None else done + length
+        if self.passes:
+            self.passes.is_resuming = False
         reading.log = self._begin_log(position, share, reading)
         return reading
 
@@ -346,7 +365,7 @@ class _Tap:
 
     def __init__(self, keys: Iterator[Any], source: _ObservedSource) -> None:
         self._keys, self._names, self._is_batched = keys, source.names, source.is_batched
-        self._omissions = source.omissions
+        self._omissions, self._source = source.omissions, source if source.passes else None
         self._ahead: list[Any] = []
         self._last: list[TaggedItem] = []
         self.waiting: deque[list[str]] = deque()
@@ -368,6 +387,9 @@ class _Tap:
             self._ahead.append(self._take())
 
     def _take(self) -> Any:
+        if (source := self._source) and source.passes:
+            self._source = None
+            source.passes.begin(source.loader, "order")
         keys = next(self._keys, NO_MORE)
         if keys is NO_MORE or self.is_lost:
             return keys
@@ -416,6 +438,11 @@ class _LiveReading(EpochReading):
             raise
         return Fetched(tags or None, None)
 
+    def pass_over(self) -> None:
+        """The log has that batch already."""
+        self._tap.waiting.popleft()
+        self._tap.unlogged.popleft()
+
     def deliver(self, address: BatchAddress, fetched: Fetched) -> Any:
         return self.held.pop()  # The handle keeps `fetched`, which must not keep the batch alive.
 
@@ -456,6 +483,8 @@ class _LiveIterator(_Iterator):
         # Persistent workers have one iterator, which a later `iter` starts anew.
         if tap is None or self.is_over or self._iterator._sampler_iter is not tap:
             return self._unfollowed()
+        if self._batches is None and (passes := self._source.passes) and passes.is_resuming:
+            self._pass_over(handle.position().step if passes.goes_on else 0)
         if not self._loader.num_workers:
             tap.look_ahead()
         if tap.is_lost:
@@ -466,8 +495,8 @@ class _LiveIterator(_Iterator):
                 if self._goes_on_at is not None:
                     handle.go_to(self._goes_on_at)
                 self._source.live, self._batches = reading, handle.iterate()
-                passes = attempt_of(self._source.run).backward_passes
-                self._source.wrapped = _WrappedPass.taken_by(sys._getframe(1), passes)
+                backward = attempt_of(self._source.run).backward_passes
+                self._source.wrapped = _WrappedPass.taken_by(sys._getframe(1), backward)
             batch = next(self._batches, NO_MORE)
         except BaseException as error:
             self._batches, is_programs, reading.error = None, error is reading.error, None
@@ -486,6 +515,12 @@ class _LiveIterator(_Iterator):
             wrapped.batches += 1
             wrapped.tags.append(handle.last_tags)
         return batch
+
+    def _pass_over(self, count: int) -> None:
+        for _ in range(count):
+            next(self._iterator)
+            self._reading.pass_over()
+            mark_progress()
 
     def _unfollowed(self) -> Any:
         if isinstance(tap := self._iterator._sampler_iter, _Tap):

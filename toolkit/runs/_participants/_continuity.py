@@ -42,7 +42,7 @@ from toolkit.runs._participants._participant import (
     MetricsEvent,
     Participant,
 )
-from toolkit.runs._store._checkpoints import Checkpoint
+from toolkit.runs._store._checkpoints import TRAINER, Checkpoint
 
 
 class Continuity(Participant):
@@ -57,6 +57,10 @@ class Continuity(Participant):
         self._is_repeating = False
         self._first_seed: int | None = None  # PyTorch's, as the program had set it before its loop.
         self._borrowed_seed: int | None = None  # That of the rank whose generators this one gets.
+        # In an observed program every loader resumes. A Trainer may evaluate after its checkpoint
+        # and not on a resume, or the other way round, so there only the training's batch counts.
+        self._training: str | None = None
+        self._only: str | None = None
         self.iterated_anew: list[str] = []
         self.note: dict[str, Any] = {}
         self.held: dict[str, list[RandomState | None]] = {}
@@ -68,6 +72,7 @@ class Continuity(Participant):
                 self._borrowed_seed = checkpoint.state.get("first_seed") if attempt.rank else None
             self._to_restore = {"at_next_batch": own["at_checkpoint"], **own}
             self.note = self._read(checkpoint, 0) | {"held": {}} | own
+            self._only = self.note.get("only")
             self.iterated_anew = self.note.get("iterated_anew", [])
 
     @contextmanager
@@ -118,18 +123,21 @@ class Continuity(Participant):
     def metrics(self, event: MetricsEvent) -> None:
         # The run has gone on, so reading `last_checkpoint` must not turn the generators back.
         self._to_restore.pop("at_checkpoint", None)
+        self._training = next((one.loader for one in event.loaders[::-1] if one.is_open), None)
         self.attempt.mute(self.metrics)
 
     def checkpoint(self, event: CheckpointEvent) -> None:
         title, loaders = event.title, event.state["loaders"]
         event.state["random"], event.state["first_seed"] = random_state(), self._first_seed
         self._to_restore = {}
+        self._only = self._training if self.attempt.record.observed and title == TRAINER else None
         if title.isdigit() or not self._awaits_batch:  # Earlier ones will not be resumed from.
             self._notes = {}
         self._notes[title] = {
             "loaders": _places(loaders),
             "at_checkpoint": event.state["random"],
             "held": self.held,
+            "only": self._only,
         }
         self.held = {}
         self._awaits_batch = True
@@ -147,7 +155,7 @@ class Continuity(Participant):
             # A `break` straight after the checkpoint: the code after that loop has yet to run.
             if self._awaits_batch:
                 self._undecided.pop(event.loader, None)
-        elif not event.resumes or self._is_repeating:
+        elif not event.resumes or self._is_repeating or self._only not in (None, event.loader):
             return
         elif self._to_restore:
             if state := self._to_restore.get("at_next_batch"):

@@ -122,6 +122,8 @@ class MetricsFile(Participant):
             event.state["step"] = self.attempt.step
             self._put_back(len(self._owed))
         event.state["metrics_bytes"] = size_of(self.attempt.folder.metrics)
+        if self.attempt.record.observed:  # Its rows are its updates, and those all come again.
+            return
         moves = self.attempt.positions
         # The loader that trains has a batch in hand, or had one for most rows, or came first.
         training = max(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit._run_record import read_json
+from toolkit._run_record import read_json, write_json
 from toolkit.runs._store._folder import RunFolder, discard
 
 STATE_FILE = ".toolkit.json"
@@ -148,6 +148,16 @@ def drafts_of(folder: RunFolder) -> Path:
 def complete_paths(folder: RunFolder) -> list[Path]:
     paths = (file.parent for file in folder.checkpoints.glob(f"*/{STATE_FILE}"))
     return [path for path in paths if path.name != TRAINER or _is_file_unchanged(path)]
+
+
+def pointer_to(file: Path) -> dict[str, Any]:
+    return {"file": str(file), "file_time": file.stat().st_mtime_ns}
+
+
+def point_to(checkpoint: Checkpoint, file: Path) -> None:
+    """The Trainer has saved that state again, and may have deleted the first file."""
+    state = checkpoint.state | pointer_to(file)
+    write_json(checkpoint.path / STATE_FILE, {"time": checkpoint.time, "progress": state})
 
 
 def _is_file_unchanged(path: Path) -> bool:
