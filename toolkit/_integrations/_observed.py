@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from toolkit import diagnostics
+from toolkit._generators import random_state, restore_random
 from toolkit._libraries import Patches
 from toolkit._run_record import read_json, write_json
 from toolkit.runs import Run
@@ -49,7 +50,7 @@ class _Libraries(Participant):
         self._trainer: int | None = None  # The id of the first, while it trains.
         self._has_trained = False
         self._saved: Path | None = None
-        self._training: list[Any] = []  # The sources of Lightning's training batches.
+        self._training: list[Any] = []  # The sources of the Trainer's training batches.
         self._is_in_epoch = False
         self._last_in_use: object = None
         self._handed_out: deque[list[str]] | None = None  # The tags of batches yet to be used.
@@ -88,7 +89,7 @@ class _Libraries(Participant):
         self._patches.replace(owner, name, wrapper)
 
     def _join_torch(self, torch: Any) -> None:
-        self._lineages = _loaders().follow_loaders(self._run, self._patches)
+        self._lineages = _torch_loader("_observed").follow_loaders(self._run, self._patches)
 
     # Settings.
 
@@ -141,8 +142,22 @@ class _Libraries(Participant):
             result = old(trainer, *args, **kwargs)
             if not trainer.args.save_only_model:
                 folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+                with shielded:
+                    loader = trainer.callback_handler.train_dataloader
+                    source = self._sources().get(getattr(loader, "base_dataloader", None))
+                    at = source and source.handle.position()
+                    self._training = [source]
+                    self._is_in_epoch = bool(at and 0 < at.step < (at.batches or 0))
                 self._note_saved(trainer, folder)
             return result
+
+        def load_draws(old: Method, trainer: Any, *args: Any, **kwargs: Any) -> None:
+            # In mid-epoch it does this after it has fetched a step's batches, which may have drawn.
+            passes = (source.passes for source in self._sources().values() if source)
+            goes_on = id(trainer) == self._trainer and any(one and one.goes_on for one in passes)
+            drawn = random_state() if goes_on else {}
+            old(trainer, *args, **kwargs)
+            restore_random(drawn)
 
         def remove_columns(old: Method, trainer: Any, dataset: Any, *args: Any, **kw: Any) -> Any:
             stripped = old(trainer, dataset, *args, **kw)
@@ -151,7 +166,7 @@ class _Libraries(Participant):
                 if tags := hf.tags_of_rows(
                     trainer, dataset, is_training=dataset is trainer.train_dataset
                 ):
-                    _loaders().tags_of_dataset[stripped] = tags
+                    _torch_loader("_followed").tags_of_dataset[stripped] = tags
             return stripped
 
         def gather(old: Method, *args: Any, **kwargs: Any) -> Any:
@@ -170,6 +185,7 @@ class _Libraries(Participant):
         self._wrap(module.Trainer, "_remove_unused_columns", remove_columns)
         self._wrap(module.Trainer, "get_batch_samples", gather)
         self._wrap(module.Trainer, "training_step", step)
+        self._wrap(module.Trainer, "_load_rng_state", load_draws)
 
     def batch(self, event: BatchEvent) -> None:
         place = event.loader, event.address
@@ -212,7 +228,8 @@ class _Libraries(Participant):
             return True
         # Before version 2.5 it would take a batch again, or leave one out.
         is_able = hasattr(loop, "restarted_on_last") and not loop._should_accumulate()
-        return is_able and (all(self._training) or not self._is_in_epoch)
+        are_followed = all(one and one.handle.position().step for one in self._training)
+        return is_able and (are_followed or not self._is_in_epoch)
 
     def _sources(self) -> dict[Any, Any]:
         return {loader: one.source for loader, one in self._lineages.of_loader.items()}
@@ -224,6 +241,7 @@ class _Libraries(Participant):
         with shielded:
             call.arguments[start] = self._start_of_training(call.arguments.get(start))
         self._has_trained, self._trainer = True, id(call.args[0])
+        self._lineages.has_trainer = True
         try:
             return train(*call.args, **call.kwargs)
         finally:
@@ -271,5 +289,5 @@ class _Libraries(Participant):
                 source.passes.save(loader, event.files, trains=trains, goes_on=goes_on)
 
 
-def _loaders() -> Any:
-    return importlib.import_module("toolkit._integrations._torch_loader._observed")
+def _torch_loader(module: str) -> Any:
+    return importlib.import_module(f"toolkit._integrations._torch_loader.{module}")

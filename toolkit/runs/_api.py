@@ -9,6 +9,7 @@ from toolkit.runs._live._ranks import free_port, one_rank_environment
 from toolkit.runs._live._run import attempt_of, parts_of
 from toolkit.runs._live._trial import TrialParticipant, as_trial
 from toolkit.runs._participants._environment import tell_of_changed_variables
+from toolkit.runs._participants._loaders import in_a_child
 from toolkit.runs._participants._observer import (
     Observer,
     inner,

@@ -44,6 +44,13 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
+def innermost_sampler(loader: DataLoader[Any]) -> Any:
+    sampler = index_sampler(loader)
+    while getattr(sampler, "batch_sampler", None) is not None:  # As accelerate wraps it.
+        sampler = sampler.batch_sampler
+    return sampler
+
+
 def length_of(thing: Any) -> int | None:
     try:
         return len(thing)

@@ -58,6 +58,7 @@ class Lineages:
 
     def __init__(self, attempt: Attempt, *, writes: bool) -> None:
         self.of_loader: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()
+        self.has_trainer = False  # One whose checkpoints the run goes on from.
         self._attempt, self._writes = attempt, writes
         self._by_origin: dict[object, dict[object, Lineage]] = {}  # And then by their data.
         self._fingerprints: dict[int, str] = {}  # By the id of a living dataset.

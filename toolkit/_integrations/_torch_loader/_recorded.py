@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from toolkit._errors import ToolkitValueError
 from toolkit._generators import OwnGenerators
 from toolkit._integrations._torch_loader._batches import Omissions, TaggedItem
-from toolkit._integrations._torch_loader._indexed import Indexed, index_sampler, length_of
+from toolkit._integrations._torch_loader._indexed import Indexed, innermost_sampler, length_of
 from toolkit._integrations._torch_loader._orders import IndexOrder, Records
 from toolkit._integrations._torch_loader._tags import Tags
 from toolkit.datasets._api import BatchAddress, Lookback
@@ -27,9 +28,7 @@ _REMEMBERED_BATCHES = 4096
 
 def cutting_of(loader: DataLoader[Any]) -> list[Any]:
     """Describe what makes the batches. If the user has changed that, a trial makes its own."""
-    sampler = index_sampler(loader)
-    while getattr(sampler, "batch_sampler", None) is not None:  # As accelerate wraps it.
-        sampler = sampler.batch_sampler
+    sampler = innermost_sampler(loader)
     size, drops_last = getattr(sampler, "batch_size", None), getattr(sampler, "drop_last", False)
     kinds = f"{type(sampler).__name__} of {type(getattr(sampler, 'sampler', None)).__name__}"
     return [
@@ -74,6 +73,15 @@ class WorkerStandIn:
                 yield
         finally:
             torch_worker._worker_info = outer
+
+
+def read_here(loader: DataLoader[Any], keys: Any, seed: int = 0) -> Any:
+    """Make the batch of a sampler's keys in this process. `seed` is that of a worker."""
+    is_collated = loader.batch_sampler is not None
+    fetcher = _MapDatasetFetcher(loader.dataset, is_collated, loader.collate_fn, False)
+    worker = WorkerStandIn(loader, 0, seed) if loader.num_workers else None
+    with worker.at_work() if worker else contextlib.nullcontext():
+        return fetcher.fetch(keys)
 
 
 class Recorded(Indexed):

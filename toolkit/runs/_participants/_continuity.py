@@ -131,8 +131,10 @@ class Continuity(Participant):
         event.state["random"], event.state["first_seed"] = random_state(), self._first_seed
         self._to_restore = {}
         self._only = self._training if self.attempt.record.observed and title == TRAINER else None
-        if title.isdigit() or not self._awaits_batch:  # Earlier ones will not be resumed from.
-            self._notes = {}
+        if title.isdigit() or not self._awaits_batch:
+            # Earlier ones will not be resumed from, but for a Trainer's before a snapshot.
+            is_kept = self._awaits_batch and self.attempt.record.observed
+            self._notes = {key: n for key, n in self._notes.items() if is_kept and key == TRAINER}
         self._notes[title] = {
             "loaders": _places(loaders),
             "at_checkpoint": event.state["random"],

@@ -330,25 +330,29 @@ def _is_another_row(old: Readings, new: Readings) -> bool:
 
 
 def _read_apart(handle: LoaderHandle, tag: str) -> Readings:
+    def read(seed: int) -> Sample:
+        with OwnGenerators(seed):
+            return as_sample(digests(item, with_nan=True) for item in handle.items(tag))
+
+    found: Readings = in_a_child(lambda: [read(0), read(1)])
+    return found
+
+
+def in_a_child(work: Callable[[], object]) -> Any:
+    """Return its JSON values, or None if it has failed or taken some seconds."""
     with tempfile.TemporaryFile() as file:
         with warnings.catch_warnings(action="ignore"):  # Of threads, which the child does not use.
             child = os.fork()
         if child == 0:
             try:
                 _prepare_child()
-                readings = []
-                for seed in (0, 1):
-                    with OwnGenerators(seed):
-                        rows = (digests(item, with_nan=True) for item in handle.items(tag))
-                        readings.append(as_sample(rows))
-                os.write(file.fileno(), json.dumps(readings).encode())
+                os.write(file.fileno(), json.dumps(work()).encode())
             finally:
                 os._exit(0)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(child, 0)
         file.seek(0)
-        found: Readings = json.loads(file.read() or "null")
-        return found
+        return json.loads(file.read() or "null")
 
 
 def _prepare_child() -> None:
