@@ -27,8 +27,8 @@ _MOVING_DATA = (
     "order, mend that and start a new run."
 )
 _OTHER_STEPS = (
-    "Cannot decide: the failure did not come back, but nor did the run's first losses. Either the "
-    "data has changed, or the program begins otherwise each time, as with a seed from the clock."
+    "Cannot decide: the failure did not come back, but nor did the run's first losses. Either its "
+    "data or its first weights have changed, or it takes a seed from outside, such as the clock."
 )
 _PLACE = re.compile(r"(^|/)seq-")
 
@@ -234,8 +234,8 @@ class Inquiry:
             return self._too_costly(
                 f"{words}Replaying {case.describe(case.whole)} would tell", case.whole
             )
-        is_unsteered = case.is_observed and case.position.batch is None and case.is_edited is False
-        if is_unsteered and case.has_runs_losses(exact) is False:
+        is_repeated = case.is_observed and case.is_edited is False and route.start == Start()
+        if is_repeated and case.has_runs_losses(exact) is False:
             return Verdict("undecided", _OTHER_STEPS, conclusive=False)
         if case.is_edited:
             words += ", but nor does it with the run's own code, so no trial shows a fix."
