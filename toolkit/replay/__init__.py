@@ -127,17 +127,17 @@ A run keeps its two latest snapshots of weights, optimizers, schedules, scalers 
 takes one every two minutes, or more seldom to keep them under 0.5% of its time;
 `TOOLKIT_SNAPSHOT_SECONDS` sets the interval instead. It also keeps the last one before each of its
 two largest spikes, in `checkpoints/before-spikes/`. All take at most a quarter of the free disk,
-and a run that ends well deletes all but those. Sharded weights get none.
+and a run that ends well deletes all but those. Sharded weights get none, nor does a program
+without an optimizer.
 
 A snapshot lacks the program's own variables, such as its epoch or its place in a stream or a file.
 If the failure stays away without them, or the snapshot is of a later phase, fold or loader, replay
- **fast-forwards**: it runs the loop from its start to
-the snapshot's step, and loads the snapshot there. Meanwhile each model gives an earlier answer of
-the right shape, an indexed loader gives an earlier batch, and no gradient or update is computed. It
-gives up if that would take over ten minutes, unless you give `--all`. It cannot bring back what
-depends on the model's answers, as an environment does, nor the draws of an indexed loader's
-workers. So a fast-forward that passes counts only if its next losses are the run's: their distance
-must be under 5% of the run's own from step to step.
+**fast-forwards**: it runs the loop from its start to the snapshot's step, and loads the snapshot
+there. Meanwhile each model gives an earlier answer of the right shape, an indexed loader gives an
+earlier batch, and no gradient or update is computed. It gives up if that would take over ten
+minutes, unless you give `--all`. It cannot bring back what depends on the model's answers, as an
+environment does, nor the draws of an indexed loader's workers. So a fast-forward that passes counts
+only if its next 8 losses are the run's, within a tenth of the run's change from step to step.
 
 ## What an audit leaves alone
 

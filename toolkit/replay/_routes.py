@@ -1,6 +1,7 @@
 """What is known of a failure before any trial, and the routes to it, from cheap to faithful."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,7 +23,7 @@ _MOST_OTHER_RANKS = 64
 # A loss has diverged if its last values are this many times beyond all that it had in calm times.
 _GROWN = 4
 _LEAST_ROWS = 3
-_COMPARED_STEPS, _SHARE_OF_NOISE = 8, 0.05
+_COMPARED_STEPS, _SHARE_OF_NOISE = 8, 0.1
 
 
 class Growth(NamedTuple):
@@ -106,10 +107,13 @@ class Case:
         """Compare a trial's first steps with the run's; None if they have none in common."""
         run = {step: value for step, value in self.losses.items() if math.isfinite(value)}
         steps = [step for step in trace.losses if step in run and step - 1 in run][:_COMPARED_STEPS]
-        apart = sum(abs(trace.losses[step] - run[step]) for step in steps)
+        if not steps:
+            return None
+        # Medians, since a batch that was fetched ahead of a snapshot may be another.
+        apart = statistics.median(abs(trace.losses[step] - run[step]) for step in steps)
         # With another batch, a loss would be about as far from the run's as the one before is.
-        noise = sum(abs(run[step] - run[step - 1]) for step in steps)
-        return apart <= _SHARE_OF_NOISE * noise if steps else None
+        noise = statistics.median(abs(run[step] - run[step - 1]) for step in steps)
+        return apart <= _SHARE_OF_NOISE * noise
 
     @property
     def is_in_untagged_item(self) -> bool:

@@ -1,11 +1,14 @@
 """Programs with a Hugging Face or Lightning Trainer, under `toolkit run --`."""
 
+import gzip
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
+STORED_PASS = Path(__file__).parents[1] / "samples/pass-v1.json.gz"
 OBSERVE = "run", "--dir", "r", "--", sys.executable, "train.py"
 
 MODEL = """
@@ -60,7 +63,7 @@ class Model(Mixin, lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.1)
 
 trainer = lightning.Trainer(
-    max_epochs=3, accelerator="cpu", logger=False, enable_progress_bar=False,
+    max_steps=12, accelerator="cpu", logger=False, enable_progress_bar=False,
     accumulate_grad_batches=2,
     callbacks=[ModelCheckpoint(every_n_train_steps=5 * WORKERS or None)],
 )
@@ -87,6 +90,10 @@ def test_a_trainer_resumes_exactly(
     first, second = json.loads(re.search(r"ValueError: failing on (.*)", failed.stderr)[1])
     key = "tags_in_use" if library == "transformers" else "tags"
     assert f"{key} = ['seq-{first}', 'seq-{second}']" in failed.stderr
+    if (library, workers) == ("lightning", 1):  # What an earlier version has stored.
+        note = tmp_path / "r/checkpoints/trainer/loader#1.rank0.json"
+        assert note.exists()
+        note.write_bytes(gzip.decompress(STORED_PASS.read_bytes()))
     resumed = cli("resume", "r")
     assert f"at step {saved_at}, from the Trainer's checkpoint" in resumed.stderr
     assert resumed.returncode == 0, resumed.stderr

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader
 
+from toolkit._errors import ResumeRefusedError
 from toolkit._generators import copy_generators, random_state, restore_random, to_json
 from toolkit._integrations._torch_loader._indexed import index_sampler, innermost_sampler
 from toolkit._integrations._torch_loader._recorded import read_here
@@ -43,6 +44,8 @@ class Passes(Participant):
         places = [attempt.resumed_from.path] if attempt.resumed_from else []
         files = (self._path(place, rank) for place in places for rank in (attempt.rank, 0))
         note = next((read_json(file) for file in files if file.exists()), {})
+        if note.get("version", 0) > _VERSION:
+            raise ResumeRefusedError(f"{attempt.resumed_from} is from a newer toolkit. Upgrade it.")
         self._saved: dict[str, Draws] = note.get("draws", {})
         self.is_resuming, self.goes_on = bool(note), bool(note.get("goes_on"))
 
