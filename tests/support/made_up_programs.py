@@ -373,7 +373,7 @@ class Program:
         return self._traces[experiment, attempt]
 
     def _trial(self, experiment):
-        data, (name, last, from_failure) = self.data, experiment.start
+        data, (name, last, from_failure, _) = self.data, experiment.start
         saved = self._states.get("failure" if from_failure else name) or self._new_state()
         state = SimpleNamespace(**{**vars(saved), "unsaved": 0, "is_the_run": False})
         first = state.age

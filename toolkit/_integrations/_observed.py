@@ -50,6 +50,7 @@ class _Libraries(Participant):
         self._trainer: int | None = None  # The id of the first, while it trains.
         self._has_trained = False
         self._saved: Path | None = None
+        self._lineages: Any = None  # Of its loaders, once PyTorch is joined.
         self._training: list[Any] = []  # The sources of the Trainer's training batches.
         self._is_in_epoch = False
         self._last_in_use: object = None
@@ -232,7 +233,8 @@ class _Libraries(Participant):
         return is_able and (are_followed or not self._is_in_epoch)
 
     def _sources(self) -> dict[Any, Any]:
-        return {loader: one.source for loader, one in self._lineages.of_loader.items()}
+        lineages = self._lineages.of_loader if self._lineages else {}
+        return {loader: lineage.source for loader, lineage in lineages.items()}
 
     def _train(self, train: Method, call: inspect.BoundArguments, start: str) -> Any:
         """Begin the first training where this attempt does. `start` names the argument."""
@@ -240,8 +242,8 @@ class _Libraries(Participant):
             return train(*call.args, **call.kwargs)
         with shielded:
             call.arguments[start] = self._start_of_training(call.arguments.get(start))
+            self._lineages.has_trainer = True
         self._has_trained, self._trainer = True, id(call.args[0])
-        self._lineages.has_trainer = True
         try:
             return train(*call.args, **call.kwargs)
         finally:

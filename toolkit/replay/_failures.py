@@ -206,7 +206,7 @@ def _checkpoints(summary: RunSummary) -> dict[str, Checkpoint]:
     folder, found = summary.folder, resumable_checkpoints(summary.folder)
     if summary.record.observed:
         found += [*trainer_checkpoints(folder), *kept_for_spikes(folder)]
-        found = sorted({one.time: one for one in found[::-1]}.values(), key=lambda one: -one.time)
+        found.sort(key=lambda one: -one.time)
     return {str(one.path.relative_to(folder.checkpoints)): one for one in found}
 
 

@@ -255,7 +255,10 @@ class Inquiry:
         with contextlib.suppress(OutOfBudget):
             for route, passed in self._passed.items():
                 old = route.plus(OwnCode())
-                if passed.symptom or not oracle.is_met_by(lab.run(old).symptom):
+                is_short = self.case.position.loaders and not passed.progress.reached
+                if passed.symptom or passed.shortfall or passed.refusal or is_short:
+                    continue
+                if not oracle.is_met_by(lab.run(old).symptom):
                     continue
                 # A failure by chance would otherwise pass for mended one time in four.
                 # A seed from the clock is the same in all forks of one start.

@@ -430,7 +430,10 @@ def _merged(ranks: list[Heard]) -> Trace:
     leading = next(iter(failed), traces[0])
     if shortfall := next((trace.shortfall for trace in traces if trace.shortfall), None):
         # What goes wrong with made-up answers says nothing about the run.
-        return Trace(shortfall=f"{shortfall}{f': {leading.trouble}' if failed else '.'}")
+        return Trace(
+            shortfall=f"{shortfall}{f': {leading.trouble}' if failed else '.'}",
+            answers=leading.answers,
+        )
     progress = Progress(*map(max, zip(*(trace.progress for trace in traces), strict=True)))
     return replace(
         leading,

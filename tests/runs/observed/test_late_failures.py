@@ -112,6 +112,7 @@ def test_a_failure_that_needs_the_programs_epoch_comes_back(fail_at_hour_nine, r
     verdict, said = replay("--isolate")
     assert "The same failure came back" in said.partition("without training")[2]
     assert "it came with 'seq-17'" in verdict["remarks"][0]
+    assert "calls" not in said.partition("Swapping")[2]  # Only the first trial prints.
 
 
 @pytest.mark.parametrize("batches", ["slices()", "loader"])
@@ -222,8 +223,9 @@ def test_a_later_fold_has_snapshots_from_which_it_takes_the_runs_steps(fail_at_h
 def test_a_bad_item_in_a_later_fold_is_found(fail_at_hour_nine, replay, cli):
     fail_at_hour_nine(program=FOLDS, shuffle=False, setup="data.tensors[1][115] = 7")
     for options in ([], ["--all"]):
-        verdict, _ = replay("--isolate", *options)
+        verdict, said = replay("--isolate", *options)
         assert (verdict["tags"], verdict["conclusive"]) == (["seq-35"], True)
+        assert "item 115 of the whole TensorDataset" in said
     assert cli(*shlex.split(verdict["command"])[1:]).returncode == 0
 
 
@@ -233,3 +235,10 @@ def test_a_dataset_that_grows_is_not_taken_for_changed_data(fail_at_hour_nine, r
     fail_at_hour_nine(grown, setup + "; loader = DataLoader(rows, 3)")
     verdict, _ = replay("--isolate")
     assert [tag.rpartition("/")[2] for tag in verdict["tags"]] == ["seq-45"]
+
+
+def test_an_edit_that_only_spoils_the_fast_forward_is_no_fix(fail_at_hour_nine, replay, tmp_path):
+    fail_at_hour_nine("slices()", setup="labels[130] = 7")
+    edit = "step += 1; assert step < 3 or optimizer.state[model[0].bias]['step'] > 1"
+    (program := tmp_path / "train.py").write_text(program.read_text().replace("step += 1", edit))
+    assert replay()[0]["verdict"] == "undecided"

@@ -29,9 +29,7 @@ from toolkit._integrations._torch_loader._followed import (
 from toolkit._integrations._torch_loader._indexed import index_sampler
 from toolkit._integrations._torch_loader._lineages import Lineages, SkippedItems
 from toolkit._libraries import Patches
-from toolkit.datasets._api import (
-    NO_MORE,
-)
+from toolkit.datasets._api import NO_MORE
 from toolkit.runs import Run
 from toolkit.runs._api import attempt_of, shielded
 

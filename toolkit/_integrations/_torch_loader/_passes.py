@@ -65,7 +65,7 @@ class Passes(Participant):
         def draws() -> bool:
             keys = next(iter(index_sampler(loader)))
             first, *others = (digests(read_here(loader, keys, seed)) for seed in range(_READINGS))
-            return any(other != first for other in others)
+            return not first or any(other != first for other in others)
 
         if not loader.num_workers or self.attempt.record.inexact or in_a_child(draws) is False:
             return False

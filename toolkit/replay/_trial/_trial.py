@@ -209,6 +209,8 @@ class _Trial(TrialParticipant):
     def watch(self) -> None:
         if self._experiment.start.fast_forward:  # The snapshot is loaded.
             self.notes.set("shortfall", None)
+            if self._echo is None:  # A fork has just got its server's streams back.
+                close_streams()
             if self._nan_finder is not None and not self._marks:
                 self._nan_finder.start()
 

@@ -156,9 +156,7 @@ class Loaders(Participant):
         else:
             name, resumes = self.names.moved(handle, stage), handle.resumes
             self.passes += stage == "finished"
-            self._in_loop = (
-                (weakref.ref(handle), name, resumes) if stage == "in use" else (None, name, resumes)
-            )
+            self._in_loop = weakref.ref(handle) if stage == "in use" else None, name, resumes
             listeners = self.attempt.joined["batch"]
         if stage != "fetching" and self._positions:
             self._positions.waited(handle.waited, stage)
