@@ -100,8 +100,17 @@ def copy_generators() -> dict[str, Any]:
 def to_json(copies: dict[str, Any]) -> RandomState:
     _, key, *rest = copies["numpy"]
     plain = {"python": copies["python"], "numpy": [np.asarray(key).tolist(), *rest]}
-    # Not `.numpy()`, which fails where PyTorch was built for an older NumPy.
-    return {name: plain.get(name) or bytes(state.tolist()).hex() for name, state in copies.items()}
+    return {name: plain.get(name) or state_as_text(state) for name, state in copies.items()}
+
+
+def state_as_text(state: Any) -> str:
+    """For a PyTorch generator's. `.numpy()` fails where PyTorch was built for an older NumPy."""
+    return bytes(state.tolist()).hex()
+
+
+def state_from_text(text: str) -> Any:
+    torch = sys.modules["torch"]
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
 
 
 def restore_random(state: RandomState) -> None:
@@ -117,7 +126,7 @@ def restore_random(state: RandomState) -> None:
 
 def _restore_torch(torch: Any, state: RandomState) -> None:
     def tensor(name: str) -> Any:
-        return torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8)
+        return state_from_text(state[name])
 
     torch.set_rng_state(tensor("torch"))
     for kind, devices in _accelerators(torch).items():

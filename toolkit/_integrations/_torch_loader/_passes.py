@@ -12,7 +12,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from toolkit._errors import ResumeRefusedError
-from toolkit._generators import copy_generators, random_state, restore_random, to_json
+from toolkit._generators import (
+    copy_generators,
+    random_state,
+    restore_random,
+    state_as_text,
+    state_from_text,
+    to_json,
+)
 from toolkit._integrations._torch_loader._indexed import index_sampler, innermost_sampler
 from toolkit._integrations._torch_loader._recorded import read_here
 from toolkit._logging import log
@@ -109,11 +116,11 @@ def _generators_of(loader: DataLoader[Any]) -> list[Any]:
 
 
 def _copy(loader: DataLoader[Any]) -> Draws:
-    own = [bytes(one.get_state().tolist()).hex() for one in _generators_of(loader)]
+    own = [state_as_text(one.get_state()) for one in _generators_of(loader)]
     return {"global": random_state(), "own": own}
 
 
 def _restore(loader: DataLoader[Any], draws: Draws) -> None:
     restore_random(draws.get("global", {}))
     for generator, state in zip(_generators_of(loader), draws["own"], strict=False):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+        generator.set_state(state_from_text(state))

@@ -43,6 +43,7 @@ from toolkit.runs._participants._participant import (
     Participant,
 )
 from toolkit.runs._store._checkpoints import TRAINER, Checkpoint
+from toolkit.runs._store._positions import RankPosition
 
 
 class Continuity(Participant):
@@ -123,7 +124,7 @@ class Continuity(Participant):
     def metrics(self, event: MetricsEvent) -> None:
         # The run has gone on, so reading `last_checkpoint` must not turn the generators back.
         self._to_restore.pop("at_checkpoint", None)
-        self._training = next((one.loader for one in event.loaders[::-1] if one.is_open), None)
+        self._training = batch.loader if (batch := RankPosition(event.loaders).batch) else None
         self.attempt.mute(self.metrics)
 
     def checkpoint(self, event: CheckpointEvent) -> None:

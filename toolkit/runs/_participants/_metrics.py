@@ -107,7 +107,7 @@ class MetricsFile(Participant):
         # Note each loader that has moved since the last row, and last the one in use.
         positions = event.loaders
         if len(positions) > 1:
-            main = ([position for position in positions if position.is_open] or positions)[-1]
+            main = RankPosition(positions).batch or positions[-1]
             positions = [*(position for position in positions if position is not main), main]
         for position in positions:
             loader, address, stage, _ = position

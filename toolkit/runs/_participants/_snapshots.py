@@ -47,7 +47,7 @@ from toolkit.runs._store._before_spikes import keep_for, kept_for_spikes, recent
 from toolkit.runs._store._checkpoints import discard_out_of_sight, numbered_paths
 from toolkit.runs._store._folder import discard
 from toolkit.runs._store._metrics import read_rows
-from toolkit.runs._store._positions import first_nan
+from toolkit.runs._store._positions import RankPosition, first_nan
 from toolkit.runs._store._spikes import Spike, spikes_in
 
 _LONG_SEED = 2**32
@@ -198,9 +198,8 @@ class Snapshots(_Objects):
     def logged(self) -> None:
         if (now := time.monotonic()) < self._due and self._first_loader is not None:
             return
-        loader = ""
-        for position in self.attempt.positions.values():
-            loader = position.loader if position.is_open else loader
+        batch = RankPosition(list(self.attempt.positions.values())).batch
+        loader = batch.loader if batch else ""
         self._first_loader = loader if self._first_loader is None else self._first_loader
         # A trial comes to the first loader at once, so wait in case that has its turn again.
         if loader != self._first_loader and now < self._due + self._interval / 2:
